@@ -1,0 +1,153 @@
+"""Times PyTorch's attention kernels on the scoreboard's cases, by the scoreboard's method.
+
+    peers.py dense|flex CASE...
+
+Prints CSV rows `suite,case,pass,who,ms`. `./dev bench` runs this and adds the ratios.
+"""
+
+import multiprocessing
+import statistics
+import sys
+import time
+from collections.abc import Callable
+from multiprocessing.synchronize import Barrier, Lock
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+from torch.nn.functional import scaled_dot_product_attention
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+Keep = Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+Rewrite = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
+Shape = tuple[int, int, int, int]
+
+WARM_UP_CALLS, REST_SECONDS, BATCHES, CALLS = 3, 0.3, 5, 10
+LARGEST_RELATIVE_ERROR = 1e-2
+FLEX_SHAPE: Shape = (2, 16, 8192, 128)
+DOCUMENTS = [300, 1748, 700, 2372, 72, 1000, 2000]
+
+
+def median_ms(call: Callable[[], object]) -> float:
+    def batch(calls: int) -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            call()
+        torch.cuda.synchronize()
+        return (time.perf_counter() - start) * 1e3 / calls
+
+    batch(WARM_UP_CALLS)
+    time.sleep(REST_SECONDS)
+    return statistics.median(batch(CALLS) for _ in range(BATCHES))
+
+
+def unfused(inputs: list[Tensor], keep: Keep | None, rewrite: Rewrite | None) -> Tensor:
+    """Attention in f32 for the first head."""
+    q, k, v = (tensor[0, 0].float() for tensor in inputs)
+    rows = torch.arange(len(q), device="cuda")
+    zero = rows[0]
+    scores = q @ k.T / q.shape[-1] ** 0.5
+    if rewrite:
+        scores = rewrite(scores, zero, zero, rows[:, None], rows[None, :])
+    if keep:
+        scores = scores.masked_fill(~keep(zero, zero, rows[:, None], rows[None, :]), -torch.inf)
+    return scores.softmax(-1) @ v
+
+
+class Side:
+    """One peer on one case, checked and ready to be timed."""
+
+    def __init__(self, shape: Shape, attend: Attend, keep: Keep | None, rewrite: Rewrite | None) -> None:
+        self.attend = attend
+        self.inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+        self.out = attend(*self.inputs)
+        self.gradient = torch.randn_like(self.out)
+        expected = unfused(self.inputs, keep, rewrite)
+        gradients = torch.autograd.grad(expected, self.inputs, self.gradient[0, 0].float())
+        for got, wanted in zip([self.out, *self.backward()], [expected, *(each[0, 0] for each in gradients)]):
+            error = ((got[0, 0].float() - wanted).norm() / wanted.float().norm()).item()
+            assert error < LARGEST_RELATIVE_ERROR, f"a peer is off by {error}"
+        del expected, gradients
+        torch.cuda.empty_cache()
+
+    def backward(self) -> tuple[Tensor, ...]:
+        return torch.autograd.grad(self.out, self.inputs, self.gradient, retain_graph=True)
+
+    def report(self, suite: str, case: str, who: str) -> None:
+        print(f"{suite},{case},fwd,{who},{median_ms(lambda: self.attend(*self.inputs)):.4f}", flush=True)
+        print(f"{suite},{case},bwd,{who},{median_ms(self.backward):.4f}", flush=True)
+
+
+def causal(_batch: Tensor, _head: Tensor, q: Tensor, kv: Tensor) -> Tensor:
+    return q >= kv
+
+
+def dense(case: str) -> None:
+    size_text, length_text, kind = case.split("-")
+    size, length, is_causal = int(size_text[1:]), int(length_text[1:]), kind == "causal"
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+
+    for who, backend in [("cudnn", SDPBackend.CUDNN_ATTENTION), ("fa2", SDPBackend.FLASH_ATTENTION)]:
+        with sdpa_kernel(backend):
+            shape = (16384 // length, 2048 // size, length, size)
+            Side(shape, attend, causal if is_causal else None, None).report("dense", case, who)
+
+
+def flex_rules(case: str) -> tuple[Keep | None, Rewrite | None]:
+    heads = FLEX_SHAPE[1]
+    ids = torch.repeat_interleave(torch.tensor(DOCUMENTS, device="cuda")).int()
+    slopes = torch.exp2(-8.0 * torch.arange(1, heads + 1, device="cuda") / heads)
+    rules: dict[str, tuple[Keep | None, Rewrite | None]] = {
+        "full": (None, None),
+        "causal": (causal, None),
+        "window1024": (lambda b, h, q, kv: (q >= kv) & (q - kv < 1024), None),
+        "documents": (lambda b, h, q, kv: (q >= kv) & (ids[q] == ids[kv]), None),
+        "prefix2048": (lambda b, h, q, kv: (q >= kv) | (kv < 2048), None),
+        "alibi": (causal, lambda score, b, h, q, kv: score - slopes[h] * (q - kv).abs()),
+        "softcap": (causal, lambda score, b, h, q, kv: 50.0 * torch.tanh(score / 50.0)),
+    }
+    return rules[case]
+
+
+def flex(case: str, all_compiled: Barrier, card: Lock) -> None:
+    """Runs in a process of its own: the cases compile side by side, and then take the card in turn."""
+    try:
+        # A backward pass that may reuse its saved buffers cannot be run twice.
+        torch._functorch.config.donated_buffer = False
+        keep, rewrite = flex_rules(case)
+        length = FLEX_SHAPE[2]
+        blocks = create_block_mask(keep, None, None, length, length, device="cuda") if keep else None
+        compiled = torch.compile(flex_attention, dynamic=False)
+        side = Side(FLEX_SHAPE, lambda q, k, v: compiled(q, k, v, score_mod=rewrite, block_mask=blocks), keep, rewrite)
+    except BaseException:
+        all_compiled.abort()
+        raise
+    all_compiled.wait()
+    with card:
+        side.report("flex", case, "flex")
+
+
+def main(suite: str, cases: list[str]) -> int:
+    print(f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}", file=sys.stderr)
+    if suite == "dense":
+        for case in cases:
+            dense(case)
+        return 0
+    context = multiprocessing.get_context("spawn")
+    all_compiled, card = context.Barrier(len(cases)), context.Lock()
+    workers = [context.Process(target=flex, args=(case, all_compiled, card)) for case in cases]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    return int(any(worker.exitcode for worker in workers))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) < 3 or sys.argv[1] not in ("dense", "flex"):
+        sys.exit(__doc__)
+    sys.exit(main(sys.argv[1], sys.argv[2:]))

@@ -1,0 +1,60 @@
+//! Figures that have no peer: what rules, tables and long sequences cost.
+
+use crate::{
+    cases::{FLEX_SHAPE, document_ids},
+    timing::{Tensors, sync},
+};
+use burn::tensor::{DType, Device, Tensor};
+use burn_flash_attention::{Attention, Mask, Score, lookup};
+use std::time::Instant;
+
+const MIB: f64 = (1 << 20) as f64;
+
+/// Must run first: the pool's high-water mark stands in for a peak, which Burn does not record.
+pub fn long_sequence_memory(device: &Device) {
+    let usage = || {
+        sync(device);
+        device.memory_pool_usage().expect("CUDA has a memory pool")
+    };
+    let shape = [1, 16, 131_072, 128];
+    let tensors = Tensors::random(shape, device);
+    let attention = Attention::new().mask(Mask::causal());
+    let results = tensors.results(|q, k, v| attention.forward(q, k, v));
+    let usage = usage();
+    assert!(results.iter().all(|result| result.clone().cast(DType::F32).sum().into_scalar::<f32>().is_finite()));
+    let tensor = (shape.iter().product::<usize>() * 2) as f64;
+    // q, k, v, the output, and a gradient for each.
+    let beyond = usage.bytes_reserved as f64 - 8.0 * tensor;
+    println!("memory at {shape:?}, causal: {:.0} MiB reserved beyond inputs, output and gradients, {:.2}x q, k and v", beyond / MIB, beyond / (3.0 * tensor));
+}
+
+pub fn rules(device: &Device) {
+    let tensors = Tensors::random(FLEX_SHAPE, device);
+    let both_passes = |mask: Mask| {
+        let attention = Attention::new().mask(mask);
+        (tensors.forward_ms(|| attention.clone()), tensors.backward_ms(&attention))
+    };
+    let (band, closure) = (both_passes(Mask::causal()), both_passes(Mask::keep(|at| at.distance.ge(0))));
+    println!("causal as a closure: {:.3}x the time of Mask::causal() forward, {:.3}x backward", closure.0 / band.0, closure.1 / band.1);
+
+    let ids = document_ids(FLEX_SHAPE[0], device);
+    let documents = || Attention::new().mask(Mask::causal() & Mask::documents(ids.clone()));
+    let shared = documents();
+    let (kept, rebuilt) = (tensors.forward_ms(|| shared.clone()), tensors.forward_ms(documents));
+    println!("tables for documents: {:.3} ms, {:.1}% of a forward call of {kept:.3} ms", rebuilt - kept, (rebuilt / kept - 1.0) * 100.0);
+
+    // A literal that no earlier run has used keeps the driver's cache of compiled kernels out of it.
+    let unseen = 1000 + (std::time::UNIX_EPOCH.elapsed().expect("it is after 1970").as_millis() % 1_000_000) as i32;
+    let table = lookup(Tensor::<2>::zeros([FLEX_SHAPE[1], 257], &device.clone().autodiff()).require_grad());
+    let learned = Attention::new()
+        .mask(Mask::keep(|at| at.distance.ge(0) | at.kv.eq(unseen)))
+        .score(Score::from_fn(|score, at| score + table.at((at.head, at.distance.clamp(-128, 128) + 128))));
+    sync(device);
+    let start = Instant::now();
+    let results = tensors.results(|q, k, v| learned.forward(q, k, v));
+    sync(device);
+    println!("first forward and backward of a new mask and learned score rule: {:.1} s", start.elapsed().as_secs_f64());
+    drop(results);
+    let (forward, backward) = (tensors.forward_ms(|| learned.clone()), tensors.backward_ms(&learned));
+    println!("that rule, a causal table by distance: {:.2}x the time of Mask::causal() forward, {:.2}x backward", forward / band.0, backward / band.1);
+}

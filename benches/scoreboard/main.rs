@@ -1,0 +1,127 @@
+//! Times this crate beside PyTorch's attention kernels on one GPU. `docs/performance.md` has the method.
+
+#[path = "../../tests/support/backward_from.rs"]
+mod backward_from;
+mod cases;
+mod costs;
+mod report;
+mod timing;
+
+use burn::tensor::{Device, DeviceType};
+use cases::Case;
+use clap::{Parser, ValueEnum};
+use report::Times;
+use std::process::{Command, ExitCode, Stdio};
+use timing::Tensors;
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Suite {
+    /// Full and causal attention, beside cuDNN and FlashAttention-2.
+    Dense,
+    /// Masks and score rules, beside compiled FlexAttention.
+    Flex,
+    /// Memory, tile tables and compile time.
+    Costs,
+}
+
+/// Prints CSV rows `suite,case,pass,who,ms`, and a table of ratios for each suite.
+#[derive(Parser)]
+struct Options {
+    /// The suites to run [default: all].
+    suites: Vec<Suite>,
+    /// Run only the cases whose names contain this.
+    #[arg(long, default_value = "")]
+    filter: String,
+    /// Time only this crate.
+    #[arg(long)]
+    no_peers: bool,
+    /// A Python that has PyTorch with CUDA.
+    #[arg(long, default_value = "python3")]
+    python: String,
+    /// `cargo bench` passes this.
+    #[arg(long, hide = true)]
+    bench: bool,
+}
+
+fn time_ours(cases: &[Case], device: &Device, times: &mut Times) {
+    for case in cases {
+        let tensors = Tensors::random(case.shape, device);
+        let attention = (case.attention)(case.shape[0], case.shape[1], device);
+        tensors.check(case, &attention);
+        times.record(&case.name, "fwd", "ours", tensors.forward_ms(|| attention.clone()));
+        times.record(&case.name, "bwd", "ours", tensors.backward_ms(&attention));
+    }
+}
+
+/// The script travels inside this binary, so that the binary can be copied to another machine.
+fn time_peers(python: &str, suite: &str, cases: &[Case], times: &mut Times) -> Result<(), String> {
+    let failed = |error: std::io::Error| format!("cannot run {python}: {error}");
+    let folder = tempfile::tempdir().map_err(failed)?;
+    let script = folder.path().join("peers.py");
+    std::fs::write(&script, include_str!("../peers.py")).map_err(failed)?;
+    let output = Command::new(python).arg(script).arg(suite).args(cases.iter().map(|case| &case.name)).stderr(Stdio::inherit()).output().map_err(failed)?;
+    for line in String::from_utf8_lossy(&output.stdout).lines() {
+        match line.split(',').collect::<Vec<_>>()[..] {
+            [_, case, pass, who, ms] if let Ok(ms) = ms.parse() => times.record(case, pass, who, ms),
+            _ => eprintln!("{line}"),
+        }
+    }
+    output.status.success().then_some(()).ok_or(format!("the peers failed under {python}"))
+}
+
+fn run(options: &Options) -> Result<(), String> {
+    let device = Device::enumerate(DeviceType::Cuda).into_vec().into_iter().next().ok_or("the benchmark needs an NVIDIA GPU")?;
+    eprintln!("{}", device.identity().map_or("an unknown card".into(), |card| card.name));
+    let wanted = |suite| options.suites.is_empty() || options.suites.contains(&suite);
+    if wanted(Suite::Costs) {
+        costs::long_sequence_memory(&device);
+        costs::rules(&device);
+    }
+    let suites = [(Suite::Dense, "dense", cases::dense(), &["cudnn", "fa2"][..]), (Suite::Flex, "flex", cases::flex(), &["flex"][..])];
+    let mut outcome = if wanted(Suite::Costs) { Ok(()) } else { Err(format!("no case contains `{}`", options.filter)) };
+    for (suite, name, mut cases, peers) in suites {
+        cases.retain(|case| wanted(suite) && case.name.contains(&options.filter));
+        if cases.is_empty() {
+            continue;
+        }
+        let mut times = Times::new(name);
+        time_ours(&cases, &device, &mut times);
+        device.memory_cleanup();
+        timing::sync(&device);
+        outcome = if options.no_peers { Ok(()) } else { time_peers(&options.python, name, &cases, &mut times) };
+        times.print_ratios(&cases, if options.no_peers { &[] } else { peers });
+        outcome.clone().map_err(|error| format!("{error}; pass --python with one that has PyTorch, or --no-peers"))?;
+    }
+    outcome
+}
+
+// TUNE
+fn sweep(text: &str) {
+    let device = Device::cuda(0);
+    for line in text.split_whitespace() {
+        let parts: Vec<_> = line.split(':').collect();
+        let (pass, filter) = (parts[0], parts[1]);
+        for v in ["TUNE_FWD", "TUNE_BWD", "TUNE_L2"] { unsafe { std::env::remove_var(v) } }
+        if parts[2] != "-" { unsafe { std::env::set_var(if pass == "f" { "TUNE_FWD" } else { "TUNE_BWD" }, parts[2]) } }
+        if let Some(l2) = parts.get(3) { unsafe { std::env::set_var("TUNE_L2", l2) } }
+        print!("{line:34}");
+        for case in cases::dense().into_iter().chain(cases::flex()).filter(|c| filter.split('+').any(|f| c.name.starts_with(f))) {
+            let t = Tensors::random(case.shape, &device);
+            let a = (case.attention)(case.shape[0], case.shape[1], &device);
+            let ms = if pass == "f" { t.forward_ms(|| a.clone()) } else { t.backward_ms(&a) / 2.5 };
+            print!(" {:4.0}", case.forward_flops() / ms / 1e9);
+        }
+        println!();
+    }
+}
+
+fn main() -> ExitCode {
+    if let Ok(text) = std::env::var("TUNE_SWEEP") { sweep(&text); return ExitCode::SUCCESS; } // TUNE
+    match run(&Options::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -1,0 +1,54 @@
+//! The measurements of a run, and the table of ratios.
+
+use crate::cases::Case;
+use std::collections::HashMap;
+
+/// Milliseconds by case, pass and side, for one suite.
+pub struct Times {
+    suite: &'static str,
+    ms: HashMap<[String; 3], f64>,
+}
+
+impl Times {
+    pub fn new(suite: &'static str) -> Self {
+        Self { suite, ms: HashMap::new() }
+    }
+
+    /// Keeps a measurement, and prints it as a CSV row.
+    pub fn record(&mut self, case: &str, pass: &str, who: &str, ms: f64) {
+        println!("{},{case},{pass},{who},{ms:.4}", self.suite);
+        self.ms.insert([case, pass, who].map(String::from), ms);
+    }
+
+    fn get(&self, case: &Case, pass: &str, who: &str) -> Option<f64> {
+        self.ms.get(&[&case.name, pass, who].map(String::from)).copied()
+    }
+
+    /// Prints a Markdown table: our TFLOP/s, and how many times faster than each peer that is.
+    pub fn print_ratios(&self, cases: &[Case], peers: &[&str]) {
+        let passes = [("fwd", 1.0), ("bwd", 2.5)];
+        let columns = || passes.into_iter().flat_map(|(pass, work)| [None].into_iter().chain(peers.iter().copied().map(Some)).map(move |peer| (pass, work, peer)));
+        let ratio = |case: &Case, pass, peer| Some(self.get(case, pass, peer)? / self.get(case, pass, "ours")?);
+        let line = |first: &str, cell: &dyn Fn(&'static str, f64, Option<&str>) -> Option<String>| {
+            let cells: Vec<_> = columns().map(|(pass, work, peer)| cell(pass, work, peer).unwrap_or_default()).collect();
+            println!("| {first} | {} |", cells.join(" | "));
+        };
+        println!();
+        line(self.suite, &|pass, _, peer| Some(peer.map_or(format!("{pass} TFLOP/s"), |peer| format!("vs {peer}"))));
+        line("---", &|_, _, _| Some("---:".into()));
+        for case in cases {
+            line(&case.name, &|pass, work, peer| match peer {
+                Some(peer) => Some(format!("{:.2}x", self.get(case, pass, peer)? / self.get(case, pass, "ours")?)),
+                None => Some(format!("{:.0}", case.forward_flops() * work / self.get(case, pass, "ours")? / 1e9)),
+            });
+        }
+        let means: HashMap<_, _> = columns()
+            .filter_map(|(pass, _, peer)| {
+                let logs: Option<Vec<f64>> = cases.iter().map(|case| Some(ratio(case, pass, peer?)?.ln())).collect();
+                Some(((pass, peer?.to_owned()), (logs?.iter().sum::<f64>() / cases.len() as f64).exp()))
+            })
+            .collect();
+        line("geometric mean", &|pass, _, peer| Some(format!("{:.2}x", means.get(&(pass, peer?.to_owned()))?)));
+        println!();
+    }
+}

@@ -1,0 +1,95 @@
+//! Checking and timing our side of a case.
+
+use crate::{backward_from::seeded, cases::Case};
+use burn::tensor::{DType, Device, Distribution, Tensor};
+use burn_flash_attention::Attention;
+use std::time::{Duration, Instant};
+
+const WARM_UP_CALLS: usize = 3;
+/// The card throttles under sustained load, so each side starts from a rest.
+const REST: Duration = Duration::from_millis(300);
+const BATCHES: usize = 5;
+const CALLS: usize = 10;
+
+/// bf16 rounds to 2^-9, and a result passes through a few such roundings.
+const LARGEST_RELATIVE_ERROR: f32 = 1e-2;
+
+pub fn sync(device: &Device) {
+    device.sync().expect("the device has not faulted");
+}
+
+/// The median time of one `call`, in milliseconds. What `prepare` makes for each call is not timed.
+fn median_ms<P, R>(device: &Device, prepare: impl Fn() -> P, call: impl Fn(P) -> R) -> f64 {
+    let batch = |calls: usize| {
+        let prepared: Vec<P> = (0..calls).map(|_| prepare()).collect();
+        sync(device);
+        let start = Instant::now();
+        // Fusion skips work whose results are dropped, so they are held until the end.
+        let results: Vec<R> = prepared.into_iter().map(&call).collect();
+        sync(device);
+        let elapsed = start.elapsed();
+        drop(results);
+        elapsed.as_secs_f64() * 1e3 / calls as f64
+    };
+    batch(WARM_UP_CALLS);
+    std::thread::sleep(REST);
+    let mut times: Vec<f64> = (0..BATCHES).map(|_| batch(CALLS)).collect();
+    times.sort_by(f64::total_cmp);
+    times[BATCHES / 2]
+}
+
+/// q, k, v and the incoming gradient.
+pub struct Tensors(pub [Tensor<4>; 4]);
+
+impl Tensors {
+    pub fn random(shape: [usize; 4], device: &Device) -> Self {
+        Self(std::array::from_fn(|_| Tensor::random(shape, Distribution::Normal(0.0, 1.0), (device, DType::BF16))))
+    }
+
+    fn device(&self) -> Device {
+        self.0[0].device()
+    }
+
+    pub fn forward(&self, attention: &Attention) -> Tensor<4> {
+        let [q, k, v, _] = self.0.clone();
+        attention.forward(q, k, v)
+    }
+
+    /// The output, the leaves, and a loss whose backward pass starts from the incoming gradient.
+    fn tracked(&self, attend: impl Fn(Tensor<4>, Tensor<4>, Tensor<4>) -> Tensor<4>) -> (Tensor<4>, [Tensor<4>; 3], Tensor<1>) {
+        let leaves: [Tensor<4>; 3] = std::array::from_fn(|input| self.0[input].clone().autodiff().require_grad());
+        let [q, k, v] = leaves.clone();
+        let out = attend(q, k, v);
+        (out.clone().inner(), leaves, seeded(out, self.0[3].clone()))
+    }
+
+    /// The output and the gradients of q, k and v.
+    pub fn results(&self, attend: impl Fn(Tensor<4>, Tensor<4>, Tensor<4>) -> Tensor<4>) -> [Tensor<4>; 4] {
+        let (out, leaves, loss) = self.tracked(attend);
+        let gradients = loss.backward();
+        let [q, k, v] = leaves.map(|leaf| leaf.grad(&gradients).expect("every input has a gradient"));
+        [out, q, k, v]
+    }
+
+    /// Compares the first head with the reference, and makes sure that the others are finite.
+    pub fn check(&self, case: &Case, attention: &Attention) {
+        let first_head = |tensor: Tensor<4>| tensor.slice([0..1, 0..1]);
+        let small = (case.attention)(1, 1, &self.device());
+        let expected = Self(self.0.clone().map(first_head)).results(|q, k, v| small.reference(q, k, v));
+        let norm = |tensor: Tensor<4>| tensor.cast(DType::F32).square().sum().into_scalar::<f32>().sqrt();
+        for ((name, got), expected) in ["out", "dq", "dk", "dv"].into_iter().zip(self.results(|q, k, v| attention.forward(q, k, v))).zip(expected) {
+            assert!(norm(got.clone()).is_finite(), "{}: {name} is not finite", case.name);
+            let error = norm(first_head(got) - expected.clone()) / norm(expected);
+            assert!(error < LARGEST_RELATIVE_ERROR, "{}: {name} is off by {error}", case.name);
+        }
+    }
+
+    /// `attention` is called anew for each call.
+    pub fn forward_ms(&self, attention: impl Fn() -> Attention) -> f64 {
+        median_ms(&self.device(), || (), |()| self.forward(&attention()))
+    }
+
+    pub fn backward_ms(&self, attention: &Attention) -> f64 {
+        median_ms(&self.device(), || self.tracked(|q, k, v| attention.forward(q, k, v)).2, |loss| loss.backward())
+    }
+}

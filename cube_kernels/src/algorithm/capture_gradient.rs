@@ -1,0 +1,156 @@
+//! Summing the gradients of the tensors that a score rule reads.
+//!
+//! Scores that are known to read one element are summed inside the tile: a row, a column, a diagonal
+//! or all of it, as the indices say. Each unit then keeps a running sum for as long as the element
+//! stays the same, across tiles too, and only a change of element costs an atomic add.
+
+use super::{Lanes, Layout, recompute::weighted};
+use crate::{
+    launch::{Buffer, Real, real},
+    rule::{Depends, Id, Node, Offsets, Site, SiteExpand},
+};
+use cubecl::{intrinsic, prelude::*};
+use std::collections::BTreeMap;
+
+type Value = NativeExpand<Real>;
+
+/// A running sum for one element.
+#[derive(CubeType)]
+struct Run {
+    offset: RuntimeCell<usize>,
+    sum: RuntimeCell<Real>,
+}
+
+#[cube]
+impl Run {
+    fn new() -> Run {
+        Run { offset: RuntimeCell::<usize>::new(0usize), sum: RuntimeCell::<Real>::new(real(0.0)) }
+    }
+
+    fn flush(&self, gradient: &Buffer) {
+        if self.sum.read() != real(0.0) {
+            gradient.add(self.offset.read(), self.sum.read());
+        }
+    }
+
+    fn add(&self, gradient: &Buffer, offset: usize, value: Real, owned: bool) {
+        let moved = offset != self.offset.read();
+        if moved {
+            self.flush(gradient);
+        }
+        self.sum.store(select(moved, real(0.0), self.sum.read()) + select(owned, value, real(0.0)));
+        self.offset.store(offset);
+    }
+}
+
+/// A unit's running sums, one for each read of a learned tensor.
+#[derive(CubeType)]
+pub(crate) struct CaptureGradients {
+    runs: Sequence<Run>,
+    /// False where another unit adds the same scores.
+    active: bool,
+}
+
+#[cube]
+impl CaptureGradients {
+    pub fn new(site: &Site, active: bool) -> CaptureGradients {
+        intrinsic!(|scope| {
+            let mut runs = Sequence::__expand_new(scope);
+            site.learned().iter().for_each(|_| runs.__expand_push_method(scope, Run::__expand_new(scope)));
+            CaptureGradientsExpand { runs, active }
+        })
+    }
+
+    /// Adds one step, given the gradients of the rule's results, row by row.
+    pub fn add<L: Lanes>(&self, site: &Site, to_scores: &Sequence<Real>, #[comptime] layout: Layout) {
+        intrinsic!(|scope| {
+            for (number, learned) in site.learned().iter().enumerate() {
+                let run = self.runs.__expand_index_method(scope, number.into());
+                let terms = terms(scope, site, learned.derivative, to_scores, layout);
+                for (at, value, owned) in reduce::<L>(scope, site.graph().depends(learned.load), terms, layout) {
+                    let offset = site.gradient_offset(scope, learned.load, at);
+                    run.__expand_add_method(scope, site.gradient(learned.load), offset, value, both::expand(scope, owned, self.active));
+                }
+            }
+        })
+    }
+
+    pub fn flush(&self, site: &Site) {
+        intrinsic!(|scope| {
+            for (number, learned) in site.learned().iter().enumerate() {
+                self.runs.__expand_index_method(scope, number.into()).__expand_flush_method(scope, site.gradient(learned.load));
+            }
+        })
+    }
+}
+
+/// What each score adds to the element that it read, with its row and column offsets.
+fn terms(scope: &Scope, site: &SiteExpand, derivative: Id, to_scores: &SequenceExpand<Real>, layout: Layout) -> Vec<((i32, i32), Value)> {
+    let is_one = *site.graph().node(derivative) == Node::float(1.0);
+    let term = |(index, to_score): (usize, Value)| {
+        let (row, column) = (index / layout.columns, index % layout.columns);
+        let value = match is_one {
+            true => to_score,
+            false => weighted::expand(scope, to_score, site.value(scope, derivative, layout.offsets(row, column)).into()),
+        };
+        ((layout.row_offset(row), layout.column_offset(column)), value)
+    };
+    to_scores.iter_cloned().enumerate().map(term).collect()
+}
+
+/// Sums the terms that read the same element. Gives each sum with a place that reads that element,
+/// and whether this unit is the one to add it.
+fn reduce<L: Lanes>(scope: &Scope, depends: Depends, terms: Vec<((i32, i32), Value)>, layout: Layout) -> Vec<(Offsets, Value, NativeExpand<bool>)> {
+    let (on_rows, on_columns) = match layout.transposed {
+        true => (Depends::KEY, Depends::QUERY),
+        false => (Depends::QUERY, Depends::KEY),
+    };
+    let depends = depends.within_tile();
+    let diagonal = depends == Depends::DISTANCE;
+    let along_rows = [Depends::NOTHING, on_rows].contains(&depends);
+    let along_columns = [Depends::NOTHING, on_columns].contains(&depends);
+
+    let mut sums = BTreeMap::<(i32, i32), Value>::new();
+    for ((row, column), term) in terms {
+        let place = match diagonal {
+            true => (0, column - row),
+            false => (if along_columns { 0 } else { row }, if along_rows { 0 } else { column }),
+        };
+        sums.entry(place).and_modify(|sum| *sum = sum.__expand_add_method(scope, term)).or_insert(term);
+    }
+    if diagonal && layout.is_interleaved() {
+        sums = skewed::<L>(scope, &sums, layout.pair_step as i32);
+    }
+    let across_units = |((row, column), mut sum): ((i32, i32), Value)| {
+        let mut owned: NativeExpand<bool> = true.into();
+        if along_rows {
+            sum = L::__expand_row_sum(scope, sum);
+            owned = L::__expand_leads_row(scope);
+        }
+        if along_columns || diagonal {
+            sum = L::__expand_column_sum(scope, sum);
+            owned = both::expand(scope, owned, L::__expand_leads_column(scope));
+        }
+        (layout.orient(row, column), sum, owned)
+    };
+    sums.into_iter().map(across_units).collect()
+}
+
+/// Lines up the diagonals of the units that share columns. They reach one pair further left.
+fn skewed<L: Lanes>(scope: &Scope, sums: &BTreeMap<(i32, i32), Value>, step: i32) -> BTreeMap<(i32, i32), Value> {
+    let at = |column: i32| sums.get(&(0, column)).copied().unwrap_or_else(|| real::expand(scope, 0.0));
+    let pairs: Vec<i32> = sums.keys().map(|&(_, column)| column).filter(|column| column % step == 0).collect();
+    let mut lined_up = BTreeMap::new();
+    for pair in std::iter::once(pairs[0] - step).chain(pairs) {
+        for member in 0..2 {
+            let value = L::__expand_skew(scope, (at(pair), at(pair + 1)), (at(pair + step), at(pair + step + 1)), member);
+            lined_up.insert((0, pair + member), value);
+        }
+    }
+    lined_up
+}
+
+#[cube]
+fn both(a: bool, b: bool) -> bool {
+    a && b
+}

@@ -1,0 +1,158 @@
+//! A unit's rows, and which of their scores the mask leaves visible.
+
+use super::{Lanes, Layout, Task};
+use crate::{
+    blocks::Span,
+    launch::{Real, real},
+    rule::Site,
+};
+use cubecl::prelude::*;
+
+/// The units in which scores are held.
+///
+/// With no score rule, a dot product keeps its size and the scale joins the factor that the
+/// exponential needs anyway. Only the scale's sign is applied early, so that the maximum is right.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(crate) struct Scale {
+    pub whole: Real,
+    /// 1, -1 or 0.
+    pub sign: Real,
+    /// From a held score to a natural logarithm. Positive.
+    pub to_natural: Real,
+    /// From a held score to an exponent in the engine's base.
+    pub to_exponent: Real,
+}
+
+#[cube]
+impl Scale {
+    pub fn new<L: Lanes>(task: &Task, #[comptime] has_score_rule: bool) -> Scale {
+        let whole = task.scale.get::<Real>();
+        let (zero, one) = (real(0.0), real(1.0));
+        let sign = if has_score_rule { one } else { select(whole > zero, one, select(whole < zero, -one, zero)) };
+        let to_natural = if has_score_rule { one } else { select(whole == zero, one, whole.abs()) };
+        Scale { whole, sign, to_natural, to_exponent: to_natural * L::log_e() }
+    }
+}
+
+/// The columns of one step, as one unit sees them.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(crate) struct Columns {
+    /// The unit's first column.
+    pub own: i32,
+    /// Columns before this one belong to another step.
+    pub first: i32,
+    /// Whether the mask may hide anything here.
+    pub partial: bool,
+}
+
+/// The rows that a unit holds for one head.
+#[derive(CubeType)]
+pub(crate) struct Rows {
+    site: Site,
+    /// The unit's first row.
+    own: i32,
+    span: Span,
+    pub scale: Scale,
+    #[cube(comptime)]
+    pub layout: Layout,
+}
+
+/// One bit for each of a unit's scores, set where it is visible.
+#[derive(CubeType)]
+pub(crate) struct Visible {
+    words: Array<u32>,
+    #[cube(comptime)]
+    words_per_row: usize,
+}
+
+#[cube]
+impl Visible {
+    pub fn everything(#[comptime] layout: Layout) -> Visible {
+        let words_per_row = comptime!(layout.columns.div_ceil(32));
+        let mut words = Array::new(comptime!(layout.rows * words_per_row));
+        #[unroll]
+        for word in 0..comptime!(layout.rows * words_per_row) {
+            words[word] = u32::MAX;
+        }
+        Visible { words, words_per_row }
+    }
+
+    pub fn at(&self, #[comptime] row: usize, #[comptime] column: usize) -> bool {
+        self.words[comptime!(row * self.words_per_row + column / 32)] & comptime!(1u32 << (column % 32)) != 0
+    }
+}
+
+/// How many of a unit's columns lie less than `offset` past its first.
+#[cube]
+fn columns_before(offset: i32, #[comptime] layout: Layout) -> i32 {
+    let offset = max(offset, 0i32) as u32;
+    let step = comptime!(layout.pair_step as u32);
+    (offset / step * 2 + min(offset % step, 2u32)) as i32
+}
+
+/// A word whose lowest `count` bits are set.
+#[cube]
+fn low_bits(count: i32) -> u32 {
+    select(count >= 32, u32::MAX, (1u32 << (max(count, 0i32) as u32 & 31)) - 1)
+}
+
+#[cube]
+impl Rows {
+    pub fn new<L: Lanes>(task: &Task, site: &Site, span: Span, own: i32, #[comptime] layout: Layout) -> Rows {
+        Rows {
+            site: site.hoisted(own, layout.transposed, layout.rows, layout.row_step),
+            own,
+            span,
+            scale: Scale::new::<L>(task, site.has_score()),
+            layout,
+        }
+    }
+
+    /// The rule at the unit's scores of one step.
+    pub fn site(&self, columns: Columns) -> Site {
+        self.site.at(columns.own, comptime!(!self.layout.transposed))
+    }
+
+    /// Applies the whole mask: the ends of the sequences, the band and the mask rule.
+    pub fn mask(&self, columns: Columns, visible: &mut Visible) {
+        let layout = comptime!(self.layout);
+        let site = self.site(columns);
+        #[unroll]
+        for r in 0..layout.rows {
+            let row = self.own + comptime!(layout.row_offset(r));
+            let exists = row >= self.span.first_row && row < self.span.end_row;
+            let first = max(row + self.span.lowest, columns.first);
+            let end = select(exists, min(row + self.span.highest + 1, self.span.end_column), first);
+            let (skipped, reached) = (columns_before(first - columns.own, layout), columns_before(end - columns.own, layout));
+            #[unroll]
+            for word in 0..visible.words_per_row {
+                let base = comptime!(word * 32);
+                let mut bits = low_bits(reached - comptime!(base as i32)) & (low_bits(skipped - comptime!(base as i32)) ^ u32::MAX);
+                if site.has_keep() {
+                    #[unroll]
+                    for bit in 0..comptime!((layout.columns - base).min(32)) {
+                        bits &= select(site.keep(comptime!(layout.offsets(r, base + bit))), u32::MAX, comptime!(!(1u32 << bit)));
+                    }
+                }
+                visible.words[comptime!(r * visible.words_per_row + word)] = bits;
+            }
+        }
+    }
+
+    /// Sets the values that the mask hides to `hidden`, and multiplies the others by `factor`.
+    pub fn hide(&self, columns: Columns, values: &mut Array<Real>, factor: Real, hidden: Real) {
+        let layout = comptime!(self.layout);
+        let mut visible = Visible::everything(layout);
+        self.mask(columns, &mut visible);
+        #[unroll]
+        for r in 0..layout.rows {
+            #[unroll]
+            for c in 0..layout.columns {
+                let i = comptime!(layout.index(r, c));
+                values[i] = select(visible.at(r, c), values[i] * factor, hidden);
+            }
+        }
+    }
+}

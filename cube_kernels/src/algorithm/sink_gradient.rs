@@ -1,0 +1,51 @@
+//! The gradient of the sinks.
+
+use super::{Job, Task};
+use crate::{
+    DeviceTensor,
+    launch::{Binding, Buffer, Launcher, Real, Spec, real},
+    rule::Exact,
+};
+use cubecl::prelude::*;
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    task: Task,
+    lse: Buffer,
+    deltas: Buffer,
+}
+
+/// One cube for each head. A sink is a key whose value is zero, so its weight's gradient is too.
+#[cube]
+fn kernel(args: &Args, #[comptime] units: usize) {
+    let task = &args.task;
+    let head = CUBE_POS as i32;
+    if head < task.heads {
+        let site = task.site::<Exact>(0i32, head);
+        let sink = site.sink();
+        let mut sum = real(0.0);
+        for batch in 0..task.batch {
+            for query in range_stepped(UNIT_POS as i32, task.queries, comptime!(units as i32)) {
+                let row = task.row_index(batch, head, query);
+                let share = (sink - args.lse.load::<Real>(row)).exp() * args.deltas.load::<Real>(row);
+                sum -= select(sink == real(f64::NEG_INFINITY), real(0.0), share);
+            }
+        }
+        let mut sums = Shared::<[Real]>::new_slice(units);
+        sums[UNIT_POS as usize] = sum;
+        sync_cube();
+        if UNIT_POS == 0 {
+            for unit in 1..units {
+                sum += sums[unit];
+            }
+            site.add_sink_gradient(sum);
+        }
+    }
+}
+
+/// `deltas` holds each query's mean weight gradient.
+pub(crate) fn sum_sink_gradient(launcher: &Launcher<'_>, job: Job<'_>, lse: &DeviceTensor, deltas: &DeviceTensor) {
+    let units = launcher.hardware.units_per_cube(512);
+    let spec = Spec { name: "attention_sink_gradient", units, cubes: job.call.problem.heads };
+    launcher.launch::<Args, usize>(spec, kernel::expand, ArgsLaunch::new(job.task(), Binding::read(lse), Binding::read(deltas)), units);
+}

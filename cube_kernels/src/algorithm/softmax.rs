@@ -1,0 +1,152 @@
+//! The online softmax of the forward pass.
+
+use super::{Columns, Lanes, Layout, Rows, Scale};
+use crate::{
+    launch::{Buffer, Real, real},
+    rule::Site,
+};
+use cubecl::prelude::*;
+
+/// The running softmax of a unit's rows.
+#[derive(CubeType)]
+pub(crate) struct Softmax {
+    max: Array<Real>,
+    /// Over this unit's columns only.
+    sum: Array<Real>,
+    /// What the last step asks earlier sums to be multiplied by.
+    pub correction: Array<Real>,
+    #[cube(comptime)]
+    layout: Layout,
+}
+
+/// A finished row.
+#[derive(CubeType)]
+pub(crate) struct RowTotal {
+    /// What the row's weighted sum of values is multiplied by.
+    pub factor: Real,
+    lse: Real,
+    max: Real,
+    log_sum: Real,
+}
+
+/// What is subtracted from a row's scores: its maximum, unless it has seen no key yet.
+#[cube]
+fn origin(max: Real) -> Real {
+    select(max == real(f64::NEG_INFINITY), real(0.0), max)
+}
+
+#[cube]
+impl Softmax {
+    pub fn new(#[comptime] layout: Layout) -> Softmax {
+        let mut softmax = Softmax { max: Array::new(layout.rows), sum: Array::new(layout.rows), correction: Array::new(layout.rows), layout };
+        #[unroll]
+        for r in 0..layout.rows {
+            softmax.max[r] = real(f64::NEG_INFINITY);
+            softmax.sum[r] = real(0.0);
+        }
+        softmax
+    }
+
+    /// Turns one step's dot products into weights, in place.
+    pub fn step<L: Lanes>(&mut self, rows: &Rows, columns: Columns, scores: &mut Array<Real>) {
+        let layout = comptime!(self.layout);
+        let site = rows.site(columns);
+        if site.has_score() {
+            #[unroll]
+            for c in 0..layout.columns {
+                #[unroll]
+                for r in 0..layout.rows {
+                    let i = comptime!(layout.index(r, c));
+                    scores[i] = site.score(scores[i] * rows.scale.whole, comptime!(layout.offsets(r, c)));
+                }
+            }
+        }
+        if columns.partial || rows.scale.sign != real(1.0) {
+            rows.hide(columns, scores, rows.scale.sign, real(f64::NEG_INFINITY));
+        }
+        let shifts = self.raise_maxima::<L>(rows.scale, scores);
+        #[unroll]
+        for r in 0..layout.rows {
+            let mut sum = self.sum[r] * self.correction[r];
+            #[unroll]
+            for c in 0..layout.columns {
+                let i = comptime!(layout.index(r, c));
+                let weight = L::power(fma(scores[i], rows.scale.to_exponent, shifts[r]));
+                scores[i] = weight;
+                sum += weight;
+            }
+            self.sum[r] = sum;
+        }
+    }
+
+    /// Updates the maxima and corrections. Returns what to add to each row's exponents.
+    fn raise_maxima<L: Lanes>(&mut self, scale: Scale, scores: &mut Array<Real>) -> Array<Real> {
+        let layout = comptime!(self.layout);
+        let mut shifts = Array::<Real>::new(layout.rows);
+        let mut huge = false;
+        #[unroll]
+        for r in 0..layout.rows {
+            let mut top = self.max[r];
+            #[unroll]
+            for c in 0..layout.columns {
+                top = max(top, scores[comptime!(layout.index(r, c))]);
+            }
+            top = L::row_max(top);
+            self.correction[r] = L::power((self.max[r] - origin(top)) * scale.to_exponent);
+            self.max[r] = top;
+            shifts[r] = -origin(top) * scale.to_exponent;
+            huge = huge || shifts[r].abs() > L::fused_limit();
+        }
+        // Rounding a huge shift would leave a residue in the exponent that is itself huge.
+        if L::any(huge) {
+            #[unroll]
+            for r in 0..layout.rows {
+                let top = origin(self.max[r]);
+                shifts[r] = real(0.0);
+                #[unroll]
+                for c in 0..layout.columns {
+                    scores[comptime!(layout.index(r, c))] -= top;
+                }
+            }
+        }
+        shifts
+    }
+
+    /// Closes a row, adding the head's sink if there is one.
+    pub fn finish<L: Lanes>(&self, site: &Site, scale: Scale, #[comptime] row: usize) -> RowTotal {
+        let sum = L::row_sum(self.sum[row]);
+        let empty = sum == real(0.0);
+        let top = origin(self.max[row]);
+        let mut log_sum = sum.ln();
+        let mut factor = real(1.0) / sum;
+        let mut lse = top * scale.to_natural + log_sum;
+        if site.has_sink() {
+            let with_sink = log_add_exp(log_sum, site.sink() - top * scale.to_natural);
+            factor *= (log_sum - with_sink).exp();
+            log_sum = with_sink;
+            lse = log_add_exp(lse, site.sink());
+        }
+        RowTotal {
+            factor: select(empty, real(0.0), factor),
+            lse,
+            max: top,
+            // An infinite sum makes every weight that backward recomputes zero.
+            log_sum: select(empty, real(f64::INFINITY), log_sum * L::log_e()),
+        }
+    }
+}
+
+#[cube]
+fn log_add_exp(a: Real, b: Real) -> Real {
+    let gap = select(a == b, real(0.0), -(a - b).abs());
+    max(a, b) + gap.exp().log1p()
+}
+
+#[cube]
+impl RowTotal {
+    pub fn store(&self, lse: &Buffer, normalizer: &Buffer, row_index: usize) {
+        lse.store::<Real>(row_index, self.lse);
+        normalizer.store::<Real>(row_index * 2, self.max);
+        normalizer.store::<Real>(row_index * 2 + 1, self.log_sum);
+    }
+}

@@ -1,0 +1,128 @@
+//! Classifying the cells of a mask rule: does it keep anything there, and does it hide anything?
+
+use super::CELL;
+use crate::{
+    DeviceTensor,
+    algorithm::{Job, Task},
+    launch::{Binding, Buffer, Launcher, Spec},
+    rule::{Exact, Site, keep_bounds},
+};
+use cubecl::{ir::UIntKind, prelude::*};
+
+pub(super) const KEEPS: u32 = 1;
+pub(super) const HIDES: u32 = 2;
+/// A class takes a byte, but not every runtime can store one: a cube writes a whole word.
+const CELLS_PER_WORD: usize = 4;
+/// A unit evaluates a square of this side at a time, sharing its loads along rows and columns.
+const PATCH: usize = 8;
+
+/// The classes, as `[batch, heads, query cells, words]`.
+#[derive(CubeType, CubeLaunch)]
+pub(super) struct Cells {
+    words: Buffer,
+    /// One if the mask is the same for all.
+    pub batch: usize,
+    pub heads: usize,
+    rows: usize,
+    words_per_row: usize,
+}
+
+impl Cells {
+    pub fn bind(words: Binding, tensor: &DeviceTensor) -> CellsLaunch {
+        CellsLaunch::new(words, tensor.shape[0], tensor.shape[1], tensor.shape[2], tensor.shape[3])
+    }
+}
+
+#[cube]
+impl Cells {
+    /// `matrix` counts the batch entries and heads that the mask tells apart.
+    pub fn class(&self, matrix: usize, query_cell: usize, key_cell: usize) -> u32 {
+        let word = self.words.load::<u32>((matrix * self.rows + query_cell) * self.words_per_row + key_cell / CELLS_PER_WORD);
+        (word >> (key_cell % CELLS_PER_WORD * 8) as u32) & (KEEPS | HIDES)
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    task: Task,
+    cells: Cells,
+}
+
+/// The class of the pairs of one patch that exist and lie in the band.
+#[cube]
+fn patch_class(task: &Task, site: &Site, query: i32, key: i32, keys: i32) -> u32 {
+    let here = site.at(query, false).at(key, true);
+    let mut class = 0u32;
+    #[unroll]
+    for row in 0..PATCH {
+        let row = comptime!(row as i32);
+        let first = query + row + task.lowest - key;
+        let end = select(query + row < task.queries, min(query + row + task.highest + 1, keys) - key, first);
+        #[unroll]
+        for column in 0..PATCH {
+            let column = comptime!(column as i32);
+            let pair = select(here.keep(comptime!((row, column))), KEEPS, HIDES);
+            class |= select(first <= column && column < end, pair, 0u32);
+        }
+    }
+    class
+}
+
+/// This unit's share of the class of one cell.
+#[cube]
+fn cell_class(task: &Task, site: &Site, query: i32, key: i32, #[comptime] units: usize) -> u32 {
+    let keys = site.key_limit(task.keys);
+    let reach = comptime!(CELL as i32 - 1);
+    let mut class = 0u32;
+    if key < keys && key + reach - query >= task.lowest && key - query - reach <= task.highest {
+        let bounds = keep_bounds(&site.at(query, false).at(key, true), CELL);
+        if bounds.low == bounds.high {
+            class = select(bounds.low == 1, KEEPS, HIDES);
+        } else {
+            let side = comptime!((CELL / PATCH) as i32);
+            for patch in range_stepped(UNIT_POS as i32, comptime!(side * side), comptime!(units as i32)) {
+                let step = comptime!(PATCH as i32);
+                class |= patch_class(task, site, query + patch / side * step, key + patch % side * step, keys);
+            }
+        }
+    }
+    class
+}
+
+#[cube]
+fn kernel(args: &Args, #[comptime] units: usize) {
+    let cells = &args.cells;
+    let row = CUBE_POS / cells.words_per_row;
+    let matrix = row / cells.rows;
+    if matrix < cells.batch * cells.heads {
+        let site = args.task.site::<Exact>((matrix / cells.heads) as i32, (matrix % cells.heads) as i32);
+        let query = (row % cells.rows * CELL) as i32;
+        let mut word = 0u32;
+        for cell in 0..CELLS_PER_WORD {
+            let key = ((CUBE_POS % cells.words_per_row * CELLS_PER_WORD + cell) * CELL) as i32;
+            word |= cell_class(&args.task, &site, query, key, units) << (cell * 8) as u32;
+        }
+        let mut shares = Shared::<[u32]>::new_slice(units);
+        shares[UNIT_POS as usize] = word;
+        sync_cube();
+        if UNIT_POS == 0 {
+            #[unroll]
+            for unit in 1..units {
+                word |= shares[unit];
+            }
+            cells.words.store::<u32>(CUBE_POS, word);
+        }
+    }
+}
+
+/// Classifies a mask that tells apart `matrices`, as `[batch, heads]`.
+pub(super) fn classify(launcher: &mut Launcher<'_>, job: Job<'_>, matrices: [usize; 2]) -> DeviceTensor {
+    let problem = &job.call.problem;
+    let shape = [matrices[0], matrices[1], problem.queries.div_ceil(CELL), problem.keys.div_ceil(CELL * CELLS_PER_WORD)];
+    let cells = DeviceTensor::empty(launcher.client, &shape, ElemType::UInt(UIntKind::U32));
+    launcher.address([&cells]);
+    let units = launcher.hardware.units_per_cube((CELL / PATCH).pow(2));
+    let spec = Spec { name: "attention_classify_cells", units, cubes: cells.len() };
+    launcher.launch::<Args, usize>(spec, kernel::expand, ArgsLaunch::new(job.task(), Cells::bind(Binding::write(&cells), &cells)), units);
+    cells
+}

@@ -1,0 +1,34 @@
+//! Which tiles a cube visits, and which of those need the mask.
+//!
+//! A band gives loop bounds. Any other mask is classified once, in square cells, and the classes are
+//! turned into a list of tiles for each row of tiles that a kernel owns.
+
+mod cache;
+mod classify;
+mod list;
+mod walk;
+
+pub use cache::TableCache;
+pub(crate) use walk::{Span, TileLists, Walk};
+
+/// The side of the squares in which a mask is classified.
+pub const CELL: usize = 64;
+
+/// The tiles of one kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Tiling {
+    /// The rows that a cube owns.
+    pub rows: usize,
+    /// The columns of one step.
+    pub columns: usize,
+    /// Rows are keys and columns are queries.
+    pub transposed: bool,
+}
+
+impl Tiling {
+    /// The number of tiles down and across.
+    pub fn counts(self, problem: &crate::Problem) -> (usize, usize) {
+        let (rows, columns) = if self.transposed { (problem.keys, problem.queries) } else { (problem.queries, problem.keys) };
+        (rows.div_ceil(self.rows), columns.div_ceil(self.columns))
+    }
+}

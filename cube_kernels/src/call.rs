@@ -1,0 +1,96 @@
+//! What goes into the two passes, and what comes out.
+
+use crate::{
+    Problem, TableCache,
+    plan::Plan,
+    rule::{Params, Rule},
+};
+use std::sync::Arc;
+
+/// Everything about a call but its tensors. Forward and backward take the same one.
+#[derive(Debug, Clone)]
+pub struct Call {
+    /// Sizes and settings.
+    pub problem: Problem,
+    /// The mask, score and sink expressions.
+    pub rule: Arc<Rule>,
+    /// The run-time scalars of `rule`.
+    pub params: Params,
+    /// The kernels to run.
+    pub plan: Plan,
+    /// The tile tables of this call's mask.
+    pub tables: Arc<TableCache>,
+}
+
+/// The tensors that both passes read.
+#[derive(Debug, Clone)]
+pub struct Inputs<T> {
+    /// `[batch, heads, queries, head_size]`.
+    pub q: T,
+    /// `[batch, key_heads, keys, head_size]`.
+    pub k: T,
+    /// `[batch, key_heads, keys, value_size]`.
+    pub v: T,
+    /// The tensors that the rule reads, by capture number.
+    pub captures: Vec<T>,
+}
+
+/// The results of the forward pass.
+#[derive(Debug, Clone)]
+pub struct Outputs<T> {
+    /// `[batch, heads, queries, value_size]`, in the memory order of q.
+    pub out: T,
+    /// The natural log-sum-exp, `[batch, heads, queries]`.
+    pub lse: T,
+    /// The log-sum-exp in two parts, a row's maximum and the log of its sum, in the engine's own
+    /// units. Added into one float, a huge maximum would swallow the sum.
+    pub normalizer: T,
+}
+
+/// The gradients that reach the op from above.
+#[derive(Debug, Clone)]
+pub struct Incoming<T> {
+    /// Of the output.
+    pub out: T,
+    /// Of the log-sum-exp, if the loss uses it.
+    pub lse: Option<T>,
+}
+
+/// The results of the backward pass.
+#[derive(Debug, Clone)]
+pub struct Gradients<T> {
+    /// In the type and memory order of q.
+    pub q: T,
+    /// In the type and memory order of k.
+    pub k: T,
+    /// In the type and memory order of v.
+    pub v: T,
+    /// One for each learned capture, contiguous and of type [`Problem::real`].
+    pub captures: Vec<T>,
+}
+
+impl<T> Inputs<T> {
+    /// q, k, v, and then the captures.
+    pub fn iter(&self) -> impl Iterator<Item = &T> {
+        [&self.q, &self.k, &self.v].into_iter().chain(&self.captures)
+    }
+
+    /// Converts the tensors, in the order of [`Self::iter`].
+    pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Inputs<U> {
+        Inputs { q: convert(self.q), k: convert(self.k), v: convert(self.v), captures: self.captures.into_iter().map(convert).collect() }
+    }
+}
+
+impl<T> Outputs<T> {
+    /// Converts the tensors, in the order of the fields.
+    pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Outputs<U> {
+        Outputs { out: convert(self.out), lse: convert(self.lse), normalizer: convert(self.normalizer) }
+    }
+}
+
+impl<T> Incoming<T> {
+    /// Converts the tensors, in the order of the fields.
+    pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Incoming<U> {
+        Incoming { out: convert(self.out), lse: self.lse.map(convert) }
+    }
+}

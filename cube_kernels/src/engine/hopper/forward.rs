@@ -1,0 +1,309 @@
+//! The Hopper forward pass.
+//!
+//! Each warpgroup owns 64 queries. While the tensor cores add one step's values, it takes the
+//! softmax of the next step's scores.
+
+use super::{
+    lanes::{self, Warp},
+    pipeline::{MAILBOX_BYTES, Mailbox, Ring, STAGE_BYTES, register_split, shared_arena},
+    ptx::{self, Half, Product, ROW_BYTES, Registers, Sum},
+    schedule::{Item, Queue, Work},
+    store::{Destination, store_row},
+    tile::{Source, key_window, readable},
+};
+use crate::{
+    DeviceTensor, Inputs, Outputs,
+    algorithm::{Columns, Job, Rows, Softmax, Task},
+    blocks::{Span, TileLists, Tiling, Walk},
+    launch::{Binding, Buffer, Launcher, Real, View, real},
+    plan::ForwardTiles,
+};
+use cubecl::prelude::*;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+struct Config {
+    tiles: ForwardTiles,
+    half: Half,
+}
+
+impl Config {
+    fn tiling(self) -> Tiling {
+        Tiling { rows: self.tiles.queries(), columns: self.tiles.keys, transposed: false }
+    }
+
+    fn scores(self) -> Product {
+        Product { half: self.half, result: Registers::new("score", self.tiles.keys / 2), depth: self.tiles.width, accumulate: false }
+    }
+
+    fn weights(self) -> Registers {
+        Registers::new("weight", self.tiles.keys / 4)
+    }
+
+    fn output(self) -> Product {
+        Product { half: self.half, result: Registers::new("output", self.tiles.width / 2), depth: self.tiles.keys, accumulate: true }
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    q: Source,
+    k: Source,
+    v: Source,
+    task: Task,
+    lists: TileLists,
+    queue: Queue,
+    out: View,
+    lse: Buffer,
+    normalizer: Buffer,
+}
+
+/// The tiles and barriers in shared memory.
+#[derive(CubeType)]
+struct Memory {
+    q: u32,
+    k: u32,
+    v: u32,
+    mailbox: Mailbox,
+    keys: Ring,
+    values: Ring,
+}
+
+#[cube]
+impl Memory {
+    fn new(#[comptime] tiles: ForwardTiles) -> Memory {
+        let ring_bytes = comptime!((tiles.stages * tiles.key_bytes()) as u32);
+        let q = shared_arena(comptime!(tiles.shared_bytes()));
+        let k = q + comptime!(tiles.query_bytes() as u32);
+        let mailbox = k + 2 * ring_bytes;
+        let keys = mailbox + comptime!(MAILBOX_BYTES as u32);
+        let values = keys + comptime!((tiles.stages * STAGE_BYTES) as u32);
+        Memory { q, k, v: k + ring_bytes, mailbox: Mailbox::new(mailbox), keys: Ring::new(keys, tiles.stages), values: Ring::new(values, tiles.stages) }
+    }
+}
+
+/// Loads one step's keys or values into the next buffer of their ring.
+#[cube]
+fn load_step(source: &Source, ring: Ring, buffers: u32, turn: u32, at: Item, key: i32, #[comptime] tiles: ForwardTiles) {
+    let bytes = comptime!(tiles.key_bytes());
+    ring.wait_empty(turn);
+    source.load(buffers + ring.offset(turn, bytes), at.batch, at.head, key, comptime!((tiles.keys, tiles.width)), ring.promise(turn, bytes));
+}
+
+#[cube]
+fn window(args: &Args, walk: Walk, index: i32, span: Span, #[comptime] keys: usize) -> i32 {
+    key_window(walk.step(&args.lists, index).tile * comptime!(keys as i32), span.end_column, keys)
+}
+
+/// The loading warp. Values trail keys by one step, as their uses do.
+#[cube]
+fn load(args: &Args, memory: &Memory, #[comptime] config: Config) {
+    let (tiles, tiling) = (comptime!(config.tiles), comptime!(config.tiling()));
+    let mut number = CUBE_POS_X;
+    let mut posted = 0u32;
+    let mut turn = 0u32;
+    while number < args.queue.items {
+        let item = args.queue.item(number, true);
+        let span = Span::new(&args.task, &args.task.site::<Warp>(item.batch, item.head), item.tile, tiling);
+        let walk = Walk::new(span, &args.lists, item.batch, item.head, item.tile, tiling);
+        let of_keys = Item { batch: item.batch, head: (item.head as u32 / args.task.group as u32) as i32, tile: item.tile };
+        // The first keys go ahead of the queries, whose buffer is the last to become free.
+        let mut key = 0i32;
+        if walk.steps > 0 {
+            key = window(args, walk, 0i32, span, tiles.keys);
+            load_step(&args.k, memory.keys, memory.k, turn, of_keys, key, tiles);
+        }
+        let barrier = memory.mailbox.post(posted, number, comptime!(tiles.query_bytes()));
+        args.q.load(memory.q, item.batch, item.head, span.first_row, comptime!((tiles.queries(), tiles.width)), barrier);
+        posted += 1;
+        for index in 1..walk.steps {
+            let next = window(args, walk, index, span, tiles.keys);
+            load_step(&args.k, memory.keys, memory.k, turn + 1, of_keys, next, tiles);
+            load_step(&args.v, memory.values, memory.v, turn, of_keys, key, tiles);
+            key = next;
+            turn += 1;
+        }
+        number = args.queue.take();
+        if walk.steps > 0 {
+            load_step(&args.v, memory.values, memory.v, turn, of_keys, key, tiles);
+            turn += 1;
+        }
+    }
+    memory.mailbox.post(posted, number, 0usize);
+}
+
+#[cube]
+fn start_scores(memory: &Memory, group: u32, turn: u32, #[comptime] config: Config) {
+    let tiles = comptime!(config.tiles);
+    let q = memory.q + group * comptime!(64 * ROW_BYTES as u32);
+    let k = memory.k + memory.keys.offset(turn, comptime!(tiles.key_bytes()));
+    ptx::begin_products();
+    ptx::multiply_tiles(comptime!(config.scores()), q, comptime!(Sum::OverChannels { rows: tiles.queries() }), k, comptime!(Sum::OverChannels { rows: tiles.keys }));
+    ptx::commit_products();
+}
+
+#[cube]
+fn start_output(memory: &Memory, turn: u32, #[comptime] config: Config) {
+    let v = memory.v + memory.values.offset(turn, comptime!(config.tiles.key_bytes()));
+    memory.values.wait_full(turn);
+    ptx::begin_products();
+    ptx::multiply_registers(comptime!(config.output()), comptime!(config.weights()), v, comptime!(Sum::OverRows { rows: config.tiles.keys }));
+    ptx::commit_products();
+}
+
+#[cube]
+fn columns(args: &Args, walk: Walk, index: i32, span: Span, #[comptime] keys: usize) -> Columns {
+    let step = walk.step(&args.lists, index);
+    let first = step.tile * comptime!(keys as i32);
+    Columns { own: key_window(first, span.end_column, keys) + lanes::first_column(), first, partial: step.partial }
+}
+
+/// Computes and stores one item, whose first step is `first_turn` of the rings. Returns its steps.
+#[cube]
+fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32, #[comptime] config: Config) -> u32 {
+    let (tiles, tiling, layout) = (comptime!(config.tiles), comptime!(config.tiling()), comptime!(lanes::layout(config.tiles.keys, false)));
+    let (scores, weights, output) = (comptime!(config.scores().result), comptime!(config.weights()), comptime!(config.output().result));
+    let task = &args.task;
+    let site = task.site::<Warp>(item.batch, item.head);
+    let span = Span::new(task, &site, item.tile, tiling);
+    let walk = Walk::new(span, &args.lists, item.batch, item.head, item.tile, tiling);
+    let query = span.first_row + group as i32 * 64 + lanes::first_row();
+    let rows = Rows::new::<Warp>(task, &site, span, query, layout);
+    let mut softmax = Softmax::new(layout);
+    ptx::clear(output);
+
+    if walk.steps > 0 {
+        let first_columns = columns(args, walk, 0i32, span, tiles.keys);
+        memory.keys.wait_full(first_turn);
+        start_scores(memory, group, first_turn, config);
+        ptx::wait_for_products(0usize);
+        memory.keys.release(first_turn);
+        memory.mailbox.ring.release_if(walk.steps == 1, 0u32);
+        let mut first_scores = lanes::read(scores);
+        softmax.step::<Warp>(&rows, first_columns, &mut first_scores);
+        lanes::write_packed(weights, &first_scores, config.half);
+
+        for index in 1..walk.steps {
+            let turn = first_turn + index as u32;
+            let step_columns = columns(args, walk, index, span, tiles.keys);
+            memory.keys.wait_full(turn);
+            if comptime!(tiles.take_turns) {
+                ptx::pair_sync(1 + group);
+            }
+            start_scores(memory, group, turn, config);
+            start_output(memory, turn - 1, config);
+            if comptime!(tiles.take_turns) {
+                ptx::pair_arrive(select(group == comptime!(tiles.groups as u32 - 1), 1u32, group + 2));
+            }
+            ptx::wait_for_products(1usize);
+            memory.keys.release(turn);
+            memory.mailbox.ring.release_if(index + 1 == walk.steps, 0u32);
+            let mut step_scores = lanes::read(scores);
+            softmax.step::<Warp>(&rows, step_columns, &mut step_scores);
+            if comptime!(tiles.flags & 1 != 0) {
+                memory.values.wait_full(turn - 1);
+            }
+            ptx::wait_for_products(0usize);
+            memory.values.release(turn - 1);
+            lanes::write_packed(weights, &step_scores, config.half);
+            if comptime!(tiles.flags & 2 != 0) {
+                if plane_any(softmax.correction[0usize] != real(1.0) || softmax.correction[1usize] != real(1.0)) {
+                    ptx::scale_rows::<Real>(output, softmax.correction[0usize], softmax.correction[1usize]);
+                }
+            } else {
+                ptx::scale_rows::<Real>(output, softmax.correction[0usize], softmax.correction[1usize]);
+            }
+        }
+
+        let last_turn = first_turn + walk.steps as u32 - 1;
+        start_output(memory, last_turn, config);
+        ptx::wait_for_products(0usize);
+        memory.values.release(last_turn);
+    } else {
+        memory.mailbox.ring.release(0u32);
+    }
+
+    #[unroll]
+    for r in 0..2usize {
+        let total = softmax.finish::<Warp>(&site, rows.scale, r);
+        let row = query + comptime!(layout.row_offset(r));
+        let to = Destination { batch: item.batch, head: item.head, row, exists: row < task.queries, channel: 0u32 };
+        store_row(&args.out, to, output, r, total.factor, config.half);
+        if to.exists && lanes::first_column() == 0 {
+            total.store(&args.lse, &args.normalizer, task.row_index(item.batch, item.head, row));
+        }
+    }
+    walk.steps as u32
+}
+
+/// A computing warpgroup.
+#[cube]
+fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] config: Config) {
+    // The right to start products goes round the warpgroups, across items too. The last gives it to the first.
+    if comptime!(config.tiles.take_turns) {
+        if group == comptime!(config.tiles.groups as u32 - 1) {
+            ptx::pair_arrive(1u32);
+        }
+    }
+    let mut received = 0u32;
+    let mut turn = 0u32;
+    let mut number = memory.mailbox.receive(received);
+    while number < args.queue.items {
+        turn += attend(args, memory, group, args.queue.item(number, true), turn, config);
+        received += 1;
+        number = memory.mailbox.receive(received);
+    }
+}
+
+#[cube]
+fn kernel(args: &Args, #[comptime] config: Config) {
+    let groups = comptime!(config.tiles.groups);
+    ptx::declare(comptime!(config.scores().result));
+    ptx::declare(comptime!(config.weights()));
+    ptx::declare(comptime!(config.output().result));
+    let memory = Memory::new(config.tiles);
+    if UNIT_POS_X == 0 {
+        memory.mailbox.ring.init(groups);
+        memory.keys.init(groups);
+        memory.values.init(groups);
+        ptx::fence_async();
+    }
+    sync_cube();
+
+    let group = ptx::uniform(UNIT_POS_X / 128);
+    if group == comptime!(groups as u32) {
+        ptx::shrink_registers(comptime!(register_split(groups).0));
+        if ptx::uniform(lanes::warp()) == 0 {
+            load(args, &memory, config);
+        }
+    } else {
+        ptx::grow_registers(comptime!(register_split(groups).1));
+        compute(args, &memory, group, config);
+    }
+}
+
+pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: ForwardTiles, inputs: &Inputs<DeviceTensor>, outputs: &Outputs<DeviceTensor>) {
+    let problem = &job.call.problem;
+    let config = Config { tiles, half: Half::of(problem.dtype) };
+    let work = Work {
+        batch: problem.batch,
+        heads: problem.heads,
+        tiles: config.tiling().counts(problem).0,
+        bytes_per_head: (problem.keys * (problem.head_size + problem.value_size) * 2 * problem.key_heads).div_ceil(problem.heads),
+    };
+    let counter = Work::counter(launcher);
+    if work.needs_counter(launcher) {
+        launcher.zero(&counter);
+    }
+    let args = ArgsLaunch::new(
+        Source::bind(&readable(launcher, &inputs.q), tiles.queries()),
+        Source::bind(&readable(launcher, &inputs.k), tiles.keys),
+        Source::bind(&readable(launcher, &inputs.v), tiles.keys),
+        job.task(),
+        TileLists::of(launcher, job, config.tiling()),
+        work.queue(&counter),
+        View::write(&outputs.out),
+        Binding::write(&outputs.lse),
+        Binding::write(&outputs.normalizer),
+    );
+    launcher.launch_with_ptx::<Args, Config>(work.spec(launcher, "attention_hopper_forward", tiles.groups), kernel::expand, args, config);
+}

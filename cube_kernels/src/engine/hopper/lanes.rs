@@ -1,0 +1,130 @@
+//! Where wgmma leaves its results.
+//!
+//! Each warp of a warpgroup holds 16 rows. Four neighbouring lanes share a row and the row eight
+//! below it, and each holds two of every eight columns.
+
+use super::ptx::{self, Half, Registers};
+use crate::{
+    algorithm::{Lanes, Layout},
+    launch::{Real, real},
+    rule::Maths,
+};
+use cubecl::prelude::*;
+
+/// A unit's share of 64 rows by `columns`.
+pub(super) fn layout(columns: usize, transposed: bool) -> Layout {
+    Layout { rows: 2, columns: columns / 4, row_step: 8, pair_step: 8, transposed }
+}
+
+#[cube]
+pub(super) fn lane() -> u32 {
+    UNIT_POS_X % 32
+}
+
+/// This warp's number in its warpgroup.
+#[cube]
+pub(super) fn warp() -> u32 {
+    UNIT_POS_X / 32 % 4
+}
+
+/// This unit's first row among its warpgroup's 64.
+#[cube]
+pub(super) fn first_row() -> i32 {
+    (warp() * 16 + lane() / 4) as i32
+}
+
+#[cube]
+pub(super) fn first_column() -> i32 {
+    (lane() % 4 * 2) as i32
+}
+
+/// The results of a finished product.
+#[cube]
+pub(super) fn read(#[comptime] registers: Registers) -> Array<Real> {
+    let mut values = Array::<Real>::new(registers.len);
+    #[unroll]
+    for i in 0..registers.len {
+        values[i] = ptx::get::<Real>(registers, i);
+    }
+    values
+}
+
+/// Rounds `values` into the left operand of a product.
+#[cube]
+pub(super) fn write_packed(#[comptime] registers: Registers, values: &Array<Real>, #[comptime] half: Half) {
+    #[unroll]
+    for i in 0..registers.len {
+        ptx::set::<u32>(registers, i, ptx::pack(values[comptime!(2 * i)], values[comptime!(2 * i + 1)], half));
+    }
+}
+
+/// The lanes of a warp.
+pub(super) struct Warp;
+
+#[cube]
+impl Maths for Warp {
+    fn exp(x: Real) -> Real {
+        ptx::exp2(x * real(std::f64::consts::LOG2_E))
+    }
+
+    fn tanh(x: Real) -> Real {
+        ptx::approximate_tanh(x)
+    }
+
+    fn recip(x: Real) -> Real {
+        ptx::approximate_recip(x)
+    }
+}
+
+#[cube]
+impl Lanes for Warp {
+    fn power(x: Real) -> Real {
+        ptx::exp2(x)
+    }
+
+    fn log_e() -> Real {
+        real(std::f64::consts::LOG2_E)
+    }
+
+    /// The residue stays under 2^-16, far below the rounding of a 16-bit weight.
+    fn fused_limit() -> Real {
+        real(256.0)
+    }
+
+    fn any(condition: bool) -> bool {
+        plane_any(condition)
+    }
+
+    fn row_max(x: Real) -> Real {
+        let pair = max(x, ptx::shuffle_xor::<Real>(x, 1u32));
+        max(pair, ptx::shuffle_xor::<Real>(pair, 2u32))
+    }
+
+    fn row_sum(x: Real) -> Real {
+        let pair = x + ptx::shuffle_xor::<Real>(x, 1u32);
+        pair + ptx::shuffle_xor::<Real>(pair, 2u32)
+    }
+
+    fn column_sum(x: Real) -> Real {
+        let two = x + ptx::shuffle_xor::<Real>(x, 4u32);
+        let four = two + ptx::shuffle_xor::<Real>(two, 8u32);
+        four + ptx::shuffle_xor::<Real>(four, 16u32)
+    }
+
+    fn leads_row() -> bool {
+        lane() % 4 == 0
+    }
+
+    fn leads_column() -> bool {
+        lane() < 4
+    }
+
+    fn skew(pair: (Real, Real), next: (Real, Real), #[comptime] member: i32) -> Real {
+        let shift = lane() / 4 + comptime!(member as u32);
+        let (odd, column) = (shift % 2 == 1, lane() % 4 * 2);
+        // A lane sends the one of its four values that its receiver asks for.
+        let wraps = column + shift % 2 < shift;
+        let sent = select(wraps, select(odd, next.1, next.0), select(odd, pair.1, pair.0));
+        ptx::shuffle::<Real>(sent, lane() / 4 * 4 + (column + shift) % 8 / 2)
+    }
+}

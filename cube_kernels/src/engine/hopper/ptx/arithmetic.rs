@@ -1,0 +1,53 @@
+//! Approximate functions, 16-bit packing, and exchanges within a warp.
+
+use super::{Effect, Half, evaluate};
+use crate::launch::Real;
+use cubecl::{intrinsic, prelude::*};
+
+#[cube]
+pub fn exp2(x: Real) -> Real {
+    intrinsic!(|scope| evaluate(scope, Effect::Ordered, "ex2.approx.ftz.f32 $0, $1;", &[x.expand]))
+}
+
+#[cube]
+pub fn approximate_tanh(x: Real) -> Real {
+    intrinsic!(|scope| evaluate(scope, Effect::Pure, "tanh.approx.f32 $0, $1;", &[x.expand]))
+}
+
+#[cube]
+pub fn approximate_recip(x: Real) -> Real {
+    intrinsic!(|scope| evaluate(scope, Effect::Pure, "rcp.approx.ftz.f32 $0, $1;", &[x.expand]))
+}
+
+/// Rounds two floats into one word.
+#[cube]
+pub fn pack(low: Real, high: Real, #[comptime] half: Half) -> u32 {
+    intrinsic!(|scope| evaluate(scope, Effect::Pure, format!("cvt.rn.{}x2.f32 $0, $1, $2;", half.name()), &[high.expand, low.expand]))
+}
+
+/// The low (0) or high (1) float of a word.
+#[cube]
+pub fn unpack(word: u32, #[comptime] which: usize, #[comptime] half: Half) -> Real {
+    intrinsic!(|scope| {
+        let text = format!("{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; cvt.f32.{} $0, h{which}; }}", half.name());
+        evaluate(scope, Effect::Pure, text, &[word.expand])
+    })
+}
+
+/// The value of the lane whose number differs from this one's in the bits of `mask`.
+#[cube]
+pub fn shuffle_xor<T: Scalar>(value: T, #[comptime] mask: u32) -> T {
+    intrinsic!(|scope| evaluate(scope, Effect::Ordered, format!("shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;"), &[value.expand]))
+}
+
+/// The value of another lane.
+#[cube]
+pub fn shuffle<T: Scalar>(value: T, lane: u32) -> T {
+    intrinsic!(|scope| evaluate(scope, Effect::Ordered, "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", &[value.expand, lane.expand]))
+}
+
+/// A value that is the same throughout the warp, in a form from which ptxas can tell.
+#[cube]
+pub fn uniform(value: u32) -> u32 {
+    shuffle::<u32>(value, 0u32)
+}

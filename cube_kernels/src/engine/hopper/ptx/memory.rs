@@ -1,0 +1,113 @@
+//! Loads, stores and bulk copies by address. Vector accesses need addresses aligned to their size.
+
+use super::{Effect, Registers, evaluate, run, run_if, run_once};
+use crate::launch::Buffer;
+use cubecl::{intrinsic, prelude::*};
+
+/// The address of a buffer's first element.
+#[cube]
+pub fn address_of(buffer: &Buffer) -> u64 {
+    intrinsic!(|scope| {
+        let first: NativeExpand<u64> = buffer.pointer(scope, 0usize.into()).into();
+        let address: NativeExpand<u64> = scope.create_local_mut(u64::__expand_as_type(scope), None).into();
+        BuildAsmExpand::new("cvta.to.global.u64 $0, $1;".into())
+            .push_input(scope, first, InputKind::In, RegSpec::Inferred)
+            .push_output(scope, &address, RegSpec::Inferred)
+            .pure()
+            .nomem()
+            .register(scope);
+        address.read_value(scope).into()
+    })
+}
+
+#[cube]
+pub fn load_shared<T: Scalar>(address: u32) -> T {
+    intrinsic!(|scope| evaluate(scope, Effect::Memory, "ld.shared.b32 $0, [$1];", &[address.expand]))
+}
+
+/// Fills two registers.
+#[cube]
+pub fn load_shared_pair(#[comptime] into: Registers, address: u32) {
+    intrinsic!(|scope| run(scope, Effect::Memory, format!("ld.shared.v2.b32 {}, [$0];", into.list()), &[address.expand]))
+}
+
+/// Stores once for the warp, from the lane that also arrives and copies for it.
+#[cube]
+pub fn store_shared(address: u32, value: u32) {
+    intrinsic!(|scope| run_once(scope, "st.shared.b32 [$0], $1;", &[address.expand, value.expand]))
+}
+
+/// Stores four registers.
+#[cube]
+pub fn store_shared_quad(address: u32, #[comptime] from: Registers) {
+    intrinsic!(|scope| run(scope, Effect::Memory, format!("st.shared.v4.b32 [$0], {};", from.list()), &[address.expand]))
+}
+
+/// Stores the warp's four 8 x 8 blocks of 16-bit values, each transposed. Lane `8 * b + i` gives the
+/// address of the 16 bytes that column `i` of block `b` becomes.
+#[cube]
+pub fn store_blocks_transposed(address: u32, #[comptime] from: Registers) {
+    intrinsic!(|scope| {
+        let text = format!("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [$0], {};", from.list());
+        run(scope, Effect::Memory, text, &[address.expand])
+    })
+}
+
+/// Fills four registers, or leaves them as they are.
+#[cube]
+pub fn load_quad_if(condition: bool, #[comptime] into: Registers, address: u64) {
+    intrinsic!(|scope| run_if(scope, condition, &format!("ld.global.v4.b32 {}, [$1];", into.list()), &[address.expand]))
+}
+
+#[cube]
+pub fn store_quad_if(condition: bool, address: u64, a: u32, b: u32, c: u32, d: u32) {
+    intrinsic!(|scope| {
+        run_if(scope, condition, "st.global.v4.b32 [$1], {$2, $3, $4, $5};", &[address.expand, a.expand, b.expand, c.expand, d.expand])
+    })
+}
+
+/// Adds four registers to four floats, each atomically.
+#[cube]
+pub fn add_quad(address: u64, #[comptime] from: Registers) {
+    intrinsic!(|scope| run(scope, Effect::Memory, format!("red.global.add.v4.f32 [$0], {};", from.list()), &[address.expand]))
+}
+
+/// Adds one to a counter, and gives what it held.
+#[cube]
+pub fn count_up(address: u64) -> u32 {
+    intrinsic!(|scope| evaluate(scope, Effect::Memory, "atom.global.add.u32 $0, [$1], 1;", &[address.expand]))
+}
+
+/// The warp starts to copy one box of a tensor map, counting its bytes on `barrier`. What lies outside the
+/// tensor, before it or behind it, arrives as zeros.
+#[cube]
+pub fn tensor_load(to: u32, map: u64, channel: i32, row: i32, head: i32, batch: i32, barrier: u32) {
+    intrinsic!(|scope| {
+        let text = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {$2, $3, $4, $5}], [$6];";
+        run_once(scope, text, &[to.expand, map.expand, channel.expand, row.expand, head.expand, batch.expand, barrier.expand])
+    })
+}
+
+/// The warp starts to copy contiguous bytes, counting them on `barrier`.
+#[cube]
+pub fn bulk_load(to: u32, from: u64, #[comptime] bytes: usize, barrier: u32) {
+    intrinsic!(|scope| {
+        let text = format!("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {bytes}, [$2];");
+        run_once(scope, &text, &[to.expand, from.expand, barrier.expand])
+    })
+}
+
+/// The warp starts to add contiguous floats in shared memory to global memory, each atomically.
+#[cube]
+pub fn bulk_add(to: u64, from: u32, #[comptime] bytes: usize) {
+    intrinsic!(|scope| {
+        let text = format!("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], {bytes}; cp.async.bulk.commit_group;");
+        run_once(scope, &text, &[to.expand, from.expand])
+    })
+}
+
+/// Waits until this thread's bulk adds have read their shared memory.
+#[cube]
+pub fn wait_for_bulk_reads() {
+    intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.bulk.wait_group.read 0;", &[]))
+}

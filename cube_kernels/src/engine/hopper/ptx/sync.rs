@@ -1,0 +1,53 @@
+//! Barriers and fences.
+
+use super::{Effect, run, run_if, run_once};
+use cubecl::{intrinsic, prelude::*};
+
+/// Sets up an 8-byte barrier in shared memory whose phases each take `arrivals`.
+#[cube]
+pub fn barrier_init(barrier: u32, #[comptime] arrivals: usize) {
+    intrinsic!(|scope| run(scope, Effect::Memory, format!("mbarrier.init.shared::cta.b64 [$0], {arrivals};"), &[barrier.expand]))
+}
+
+/// Arrives once for the warp, and makes the phase also wait for copies of `bytes` in all.
+#[cube]
+pub fn barrier_expect(barrier: u32, #[comptime] bytes: usize) {
+    intrinsic!(|scope| run_once(scope, &format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes};"), &[barrier.expand]))
+}
+
+#[cube]
+pub fn barrier_arrive_if(condition: bool, barrier: u32) {
+    intrinsic!(|scope| run_if(scope, condition, "mbarrier.arrive.shared::cta.b64 _, [$1];", &[barrier.expand]))
+}
+
+/// Waits until the latest phase of this parity has ended. On a new barrier, parity 1 has.
+#[cube]
+pub fn barrier_wait(barrier: u32, parity: u32) {
+    intrinsic!(|scope| {
+        let text = "{ .reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra WAIT; }";
+        run(scope, Effect::Memory, text, &[barrier.expand, parity.expand])
+    })
+}
+
+/// Waits at hardware barrier `id` until two warpgroups have come to it. CubeCL uses number 0.
+#[cube]
+pub fn pair_sync(id: u32) {
+    intrinsic!(|scope| run(scope, Effect::Memory, "bar.sync $0, 256;", &[id.expand]))
+}
+
+/// Counts towards [`pair_sync`] without waiting.
+#[cube]
+pub fn pair_arrive(id: u32) {
+    intrinsic!(|scope| run(scope, Effect::Memory, "bar.arrive $0, 256;", &[id.expand]))
+}
+
+#[cube]
+pub fn warp_sync() {
+    intrinsic!(|scope| run(scope, Effect::Memory, "bar.warp.sync -1;", &[]))
+}
+
+/// Makes this thread's stores to shared memory visible to wgmma and to bulk copies.
+#[cube]
+pub fn fence_async() {
+    intrinsic!(|scope| run(scope, Effect::Memory, "fence.proxy.async.shared::cta;", &[]))
+}

@@ -1,0 +1,65 @@
+//! Loading tiles of q, k, v and the incoming gradient through TMA.
+
+use super::ptx::{self, PANEL, ROW_BYTES};
+use crate::{DeviceTensor, launch::Launcher};
+use cubecl::prelude::*;
+use cubecl_cpp::cuda::ptx::tensor_map_address;
+
+/// TMA and vector loads move 16 bytes at a time.
+const ALIGNMENT: usize = 16;
+
+/// `tensor` itself if TMA can read it, and else a copy.
+pub(super) fn readable(launcher: &Launcher<'_>, tensor: &DeviceTensor) -> DeviceTensor {
+    let aligned = |axis: usize| tensor.shape[axis] == 1 || (tensor.strides[axis] * 2).is_multiple_of(ALIGNMENT);
+    let start = tensor.handle.offset_start.unwrap_or(0) as usize;
+    match tensor.strides[3] == 1 && start.is_multiple_of(ALIGNMENT) && (0..3).all(aligned) {
+        true => tensor.clone(),
+        false => launcher.contiguous(tensor),
+    }
+}
+
+/// A tensor of 16-bit values whose box is one panel.
+#[derive(CubeType, CubeLaunch)]
+pub(super) struct Source {
+    map: TensorMap<u16, Tiled>,
+}
+
+impl Source {
+    /// For tiles of `rows` rows of a [`readable`] tensor.
+    pub fn bind(tensor: &DeviceTensor, rows: usize) -> SourceLaunch {
+        let mut strides = tensor.strides.clone();
+        // Any stride will do for an axis of one, but TMA still wants it aligned.
+        (0..3).filter(|&axis| tensor.shape[axis] == 1).for_each(|axis| strides[axis] = tensor.shape[3]);
+        // SAFETY: these are the tensor's own shape and, wherever they matter, its own strides.
+        let described = unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), strides.into(), tensor.shape.clone().into()) };
+        let mut map = TensorMapArg::<Tiled>::new(TiledArgs { tile_size: [1, 1, rows, PANEL].into() }, described, tensor.dtype)
+            .with_swizzle(TensorMapSwizzle::B128)
+            .with_prefetch(TensorMapPrefetch::B128);
+        // CubeCL uploads the argument's shape for each new value of it, and the kernel never reads it.
+        // SAFETY: the tensor has at least one element.
+        map.tensor = unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), [1].into(), [1].into()) };
+        SourceLaunch::new(map)
+    }
+}
+
+#[cube]
+impl Source {
+    /// Starts to load a tile of `size`, as rows and channels, counting its bytes on `barrier`.
+    pub fn load(&self, to: u32, batch: i32, head: i32, row: i32, #[comptime] size: (usize, usize), barrier: u32) {
+        let map = tensor_map_address(&self.map);
+        #[unroll]
+        for panel in 0..comptime!(size.1 / PANEL) {
+            ptx::tensor_load(to + comptime!((panel * size.0 * ROW_BYTES) as u32), map, comptime!((panel * PANEL) as i32), row, head, batch, barrier);
+        }
+    }
+}
+
+/// The key from which a tile of `keys` keys is loaded, given its first key.
+///
+/// Memory past a sequence's `end` may hold NaN, which a weight of zero does not cancel, and TMA pads
+/// only outside the tensor. So the last tile is moved back until it ends with the sequence, and the
+/// keys that it thereby repeats are masked.
+#[cube]
+pub(super) fn key_window(first: i32, end: i32, #[comptime] keys: usize) -> i32 {
+    min(first, max(end, first) - comptime!(keys as i32))
+}

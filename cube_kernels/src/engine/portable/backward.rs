@@ -1,0 +1,189 @@
+//! The portable backward pass. One kernel serves both walks, with queries and keys changing places.
+
+use super::tile::{Grid, Held, Place, Shape, Stage, Strip};
+use crate::{
+    CELL,
+    algorithm::{CaptureGradients, Columns, Job, Normalizers, Rows, Task, Weights},
+    blocks::{Span, TileLists, Walk},
+    engine::Backward,
+    launch::{Binding, Buffer, Launcher, Real, View, real},
+    plan::PortablePlan,
+    rule::Exact,
+};
+use cubecl::prelude::*;
+
+#[derive(CubeType, CubeLaunch)]
+struct DeltaArgs {
+    out: View,
+    out_gradient: View,
+    lse_gradient: View,
+    deltas: Buffer,
+    heads: usize,
+    queries: usize,
+    rows: usize,
+}
+
+/// Each query's mean weight gradient, less the gradient of its log-sum-exp.
+#[cube]
+fn delta_kernel(args: &DeltaArgs, #[comptime] _config: ()) {
+    if ABSOLUTE_POS < args.rows {
+        let matrix = ABSOLUTE_POS / args.queries;
+        let (batch, head, query) = ((matrix / args.heads) as i32, (matrix % args.heads) as i32, (ABSOLUTE_POS % args.queries) as i32);
+        let (out, gradient) = (args.out.offset(batch, head, query), args.out_gradient.offset(batch, head, query));
+        let mut delta = real(0.0);
+        for channel in 0..args.out.channels {
+            delta += args.out.load(out, channel) * args.out_gradient.load(gradient, channel);
+        }
+        if args.lse_gradient.buffer.is_bound() {
+            delta -= args.lse_gradient.load(args.lse_gradient.offset(batch, head, query), 0usize);
+        }
+        args.deltas.store::<Real>(ABSOLUTE_POS, delta);
+    }
+}
+
+/// The two tensors of the queries, q and the incoming gradient, or those of the keys, k and v.
+#[derive(CubeType, CubeLaunch)]
+struct Side {
+    /// Its products with the other side's are the scores.
+    scoring: View,
+    /// Its products with the other side's are the gradients of the weights.
+    weighting: View,
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    task: Task,
+    lists: TileLists,
+    grid: Grid,
+    rows: Side,
+    columns: Side,
+    /// Of `rows`; the incoming gradient has none.
+    gradients: Side,
+    normalizer: Buffer,
+    deltas: Buffer,
+}
+
+/// The normalizers and deltas of `count` queries. Past the end, where all is masked, the last repeats.
+#[cube]
+fn statistics(args: &Args, batch: i32, head: i32, first: i32, #[comptime] count: usize) -> (Normalizers, Sequence<Real>) {
+    let mut saved = Normalizers { max: Sequence::new(), log_sum: Sequence::new() };
+    let mut deltas = Sequence::<Real>::new();
+    #[unroll]
+    for query in 0..count {
+        let row = args.task.row_index(batch, head, min(first + comptime!(query as i32), args.task.queries - 1));
+        saved.max.push(args.normalizer.load::<Real>(row * 2));
+        saved.log_sum.push(args.normalizer.load::<Real>(row * 2 + 1));
+        deltas.push(args.deltas.load::<Real>(row));
+    }
+    (saved, deltas)
+}
+
+/// Adds what query head `head` gives to the gradients of the unit's rows.
+#[cube]
+fn add_head(args: &Args, place: Place, head: i32, to_scoring: &mut Held, to_weighting: &mut Held, #[comptime] shape: Shape) {
+    let (plan, tiling, layout) = (comptime!(shape.plan), comptime!(shape.tiling()), comptime!(shape.layout()));
+    let (task, batch) = (&args.task, place.batch);
+    let site = task.site::<Exact>(batch, head);
+    let span = Span::new(task, &site, place.tile, tiling);
+    let walk = Walk::new(span, &args.lists, batch, head, place.tile, tiling);
+    let rows = Rows::new::<Exact>(task, &site, span, place.row, layout);
+    let own = Strip { batch, head: place.head, first: place.row, end: span.end_row };
+    let column_head = if comptime!(shape.transposed) { head } else { head / task.group };
+    let mut scoring = Held::first_part(&args.rows.scoring, own, plan);
+    let mut weighting = Held::first_part(&args.rows.weighting, own, plan);
+    let mut stage = Stage::new(shape);
+    // Every part of the channels finds the same gradients of the scores; the first passes them on.
+    let captures = CaptureGradients::new(&site, place.channel == 0);
+    let mut ones = Array::<Real>::new(plan.rows);
+    #[unroll]
+    for r in 0..plan.rows {
+        ones[r] = real(1.0);
+    }
+
+    for index in 0..walk.steps {
+        let step = walk.step(&args.lists, index);
+        let start = step.tile * comptime!(CELL as i32);
+        for first in range_stepped(start, min(start + comptime!(CELL as i32), span.end_column), comptime!(plan.columns as i32)) {
+            let other = Strip { batch, head: column_head, first, end: span.end_column };
+            let products = stage.products(&mut scoring, &args.rows.scoring, own, &args.columns.scoring, other);
+            let mut gradients = stage.products(&mut weighting, &args.rows.weighting, own, &args.columns.weighting, other);
+            let first_query = if comptime!(shape.transposed) { first } else { place.row };
+            let (saved, deltas) = statistics(args, batch, head, first_query, comptime!(if shape.transposed { plan.columns } else { plan.rows }));
+            let weights = Weights::recompute::<Exact>(&rows, Columns { own: first, first, partial: step.partial }, &products, &saved);
+            weights.differentiate::<Exact>(&mut gradients, &deltas, &captures);
+            stage.accumulate(to_scoring, &ones, &gradients, &args.columns.scoring, other, place.channel);
+            if comptime!(shape.transposed) {
+                stage.accumulate(to_weighting, &ones, &weights.values, &args.columns.weighting, other, place.channel);
+            }
+        }
+    }
+    captures.flush(&site);
+}
+
+#[cube]
+fn kernel(args: &Args, #[comptime] shape: Shape) {
+    let plan = comptime!(shape.plan);
+    let task = &args.task;
+    let place = args.grid.place(plan);
+    if place.batch < task.batch {
+        let mut to_scoring = Held::zeros(plan);
+        let mut to_weighting = Held::zeros(plan);
+        if comptime!(shape.transposed) {
+            for member in 0..task.group {
+                add_head(args, place, place.head * task.group + member, &mut to_scoring, &mut to_weighting, shape);
+            }
+        } else {
+            add_head(args, place, place.head, &mut to_scoring, &mut to_weighting, shape);
+        }
+        let end = if comptime!(shape.transposed) { task.keys } else { task.queries };
+        #[unroll]
+        for r in 0..plan.rows {
+            if place.row + comptime!(r as i32) < end {
+                to_scoring.store(&args.gradients.scoring, place, r, task.scale.get::<Real>());
+                if comptime!(shape.transposed) {
+                    to_weighting.store(&args.gradients.weighting, place, r, real(1.0));
+                }
+            }
+        }
+    }
+}
+
+pub(in crate::engine) fn backward(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePlan, tensors: &Backward<'_>) {
+    let problem = &job.call.problem;
+    let Backward { inputs, saved, incoming, gradients, deltas } = *tensors;
+    let args = DeltaArgsLaunch::new(
+        View::read(&saved.out),
+        View::read(&incoming.out),
+        incoming.lse.as_ref().map_or_else(View::absent, View::read),
+        Binding::write(deltas),
+        problem.heads,
+        problem.queries,
+        deltas.len(),
+    );
+    launcher.launch::<DeltaArgs, ()>(launcher.elementwise("attention_portable_deltas", deltas.len()), delta_kernel::expand, args, ());
+
+    for transposed in [false, true] {
+        let shape = Shape { plan, transposed };
+        let queries = SideLaunch::new(View::read(&inputs.q), View::read(&incoming.out));
+        let keys = SideLaunch::new(View::read(&inputs.k), View::read(&inputs.v));
+        let ((spec, grid), job, rows, columns, results) = match transposed {
+            false => (
+                shape.grid("attention_portable_backward_q", [problem.batch, problem.heads, problem.queries, problem.head_size]),
+                job.without_gradients(),
+                queries,
+                keys,
+                SideLaunch::new(View::write(&gradients.q), View::absent()),
+            ),
+            true => (
+                shape.grid("attention_portable_backward_kv", [problem.batch, problem.key_heads, problem.keys, problem.widest_head()]),
+                job,
+                keys,
+                queries,
+                SideLaunch::new(View::write(&gradients.k), View::write(&gradients.v)),
+            ),
+        };
+        let lists = TileLists::of(launcher, job, shape.tiling());
+        let args = ArgsLaunch::new(job.task(), lists, grid, rows, columns, results, Binding::read(&saved.normalizer), Binding::read(deltas));
+        launcher.launch::<Args, Shape>(spec, kernel::expand, args, shape);
+    }
+}

@@ -1,0 +1,181 @@
+//! Kernel arguments for device memory.
+//!
+//! CubeCL's own slices carry their element type in a generic, which cannot describe a rule's
+//! varying list of captures. Here the type is part of the compilation key instead.
+
+use super::{DeviceTensor, Real, opaque_cube_type};
+use cubecl::{
+    intrinsic,
+    ir::{
+        ExpandValue,
+        dialect::memory::IndexOp,
+        pliron::value::Value,
+        types::AtomicType,
+    },
+    prelude::*,
+    server::Handle,
+};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Access {
+    Read,
+    Write,
+    Atomic,
+}
+
+/// The host side of a [`Buffer`]. It may be absent, and the kernel is compiled accordingly.
+#[derive(Clone)]
+pub(crate) struct Binding(Option<(Handle, ElemType, Access)>);
+
+impl Binding {
+    fn new(tensor: &DeviceTensor, access: Access) -> Self {
+        Self(Some((tensor.handle.clone(), tensor.dtype, access)))
+    }
+
+    pub fn read(tensor: &DeviceTensor) -> Self {
+        Self::new(tensor, Access::Read)
+    }
+
+    pub fn write(tensor: &DeviceTensor) -> Self {
+        Self::new(tensor, Access::Write)
+    }
+
+    pub fn atomic(tensor: &DeviceTensor) -> Self {
+        Self::new(tensor, Access::Atomic)
+    }
+
+    pub fn absent() -> Self {
+        Self(None)
+    }
+}
+
+/// Flat memory that converts on load and store. Indices are not checked.
+pub(crate) struct Buffer;
+
+#[derive(Clone, Copy)]
+pub(crate) struct BufferExpand(Option<(Value, ElemType)>);
+
+opaque_cube_type!(Buffer, BufferExpand);
+
+impl BufferExpand {
+    fn bound(&self) -> (Value, ElemType) {
+        self.0.expect("a kernel touches only the buffers that are bound")
+    }
+
+    pub fn dtype(&self) -> ElemType {
+        self.bound().1
+    }
+
+    pub fn pointer(&self, scope: &Scope, index: NativeExpand<usize>) -> ExpandValue {
+        let index = index.read_value(scope);
+        let element = IndexOp::maybe_checked(scope.ctx_mut(), self.bound().0, index, false);
+        scope.register_with_result(&element).into()
+    }
+}
+
+impl LaunchArg for Buffer {
+    type RuntimeArg = Binding;
+    type CompilationArg = Option<(ElemType, Access)>;
+
+    fn register(binding: Binding, launcher: &mut KernelLauncher) -> Self::CompilationArg {
+        let (handle, dtype, access) = binding.0?;
+        // A failed launch marks what it should have written, and leaves its inputs readable.
+        launcher.declare_io(match access {
+            Access::Read => BufferIOAttr::ReadOnly,
+            Access::Write | Access::Atomic => BufferIOAttr::ReadWrite,
+        });
+        let len = handle.size_in_used() as usize / dtype.size();
+        // SAFETY: the length is the handle's own.
+        launcher.register_buffer(unsafe { BufferArg::from_raw_parts(handle, len) }, dtype.size());
+        Some((dtype, access))
+    }
+
+    fn expand(arg: &Self::CompilationArg, builder: &mut KernelBuilder) -> BufferExpand {
+        BufferExpand(arg.map(|(dtype, access)| {
+            let plain = dtype.to_type(builder.ctx_mut());
+            let element = match access {
+                Access::Atomic => AtomicType::get(builder.ctx(), plain).into(),
+                Access::Read | Access::Write => plain,
+            };
+            (builder.buffer(element), dtype)
+        }))
+    }
+}
+
+#[cube]
+impl Buffer {
+    pub fn is_bound(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| self.0.is_some())
+    }
+
+    pub fn load<T: Scalar>(&self, index: usize) -> T {
+        intrinsic!(|scope| {
+            let stored = self.pointer(scope, index).read_value(scope);
+            cast_value(scope, stored, T::__expand_as_type(scope)).into()
+        })
+    }
+
+    pub fn store<T: Scalar>(&self, index: usize, value: T) {
+        intrinsic!(|scope| {
+            let stored = self.dtype().to_type(scope.ctx_mut());
+            let value = cast_value(scope, value.read_value(scope), stored);
+            assign::expand_element(scope, value.into(), self.pointer(scope, index));
+        })
+    }
+
+    /// Adds atomically to a buffer of [`Real`].
+    pub fn add(&self, index: usize, value: Real) {
+        intrinsic!(|scope| {
+            let element: NativeExpand<Atomic<Real>> = self.pointer(scope, index).into();
+            element.__expand_fetch_add_method(scope, value);
+        })
+    }
+}
+
+/// A tensor indexed by batch entry, head, row and channel.
+#[derive(CubeType, CubeLaunch)]
+pub(crate) struct View {
+    pub buffer: Buffer,
+    pub batch_stride: usize,
+    pub head_stride: usize,
+    pub row_stride: usize,
+    pub channel_stride: usize,
+    pub channels: usize,
+}
+
+impl View {
+    /// A tensor of three axes is seen as having one channel.
+    fn bind(binding: Binding, tensor: &DeviceTensor) -> ViewLaunch {
+        let stride = |axis: usize| tensor.strides.get(axis).copied().unwrap_or(0);
+        let channels = tensor.shape.get(3).copied().unwrap_or(1);
+        ViewLaunch::new(binding, stride(0), stride(1), stride(2), stride(3), channels)
+    }
+
+    pub fn read(tensor: &DeviceTensor) -> ViewLaunch {
+        Self::bind(Binding::read(tensor), tensor)
+    }
+
+    pub fn write(tensor: &DeviceTensor) -> ViewLaunch {
+        Self::bind(Binding::write(tensor), tensor)
+    }
+
+    pub fn absent() -> ViewLaunch {
+        ViewLaunch::new(Binding::absent(), 0, 0, 0, 0, 0)
+    }
+}
+
+#[cube]
+impl View {
+    /// Where a row starts.
+    pub fn offset(&self, batch: i32, head: i32, row: i32) -> usize {
+        batch as usize * self.batch_stride + head as usize * self.head_stride + row as usize * self.row_stride
+    }
+
+    pub fn load(&self, offset: usize, channel: usize) -> Real {
+        self.buffer.load::<Real>(offset + channel * self.channel_stride)
+    }
+
+    pub fn store(&self, offset: usize, channel: usize, value: Real) {
+        self.buffer.store::<Real>(offset + channel * self.channel_stride, value)
+    }
+}

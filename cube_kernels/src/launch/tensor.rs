@@ -1,0 +1,58 @@
+//! A tensor on a device, as the host sees it.
+
+use cubecl::{ir::ElemType, prelude::Client, server::Handle};
+use std::cmp::Reverse;
+
+/// A strided view of device memory. Strides count elements.
+#[derive(Debug, Clone)]
+pub struct DeviceTensor {
+    /// The memory, starting at the first element.
+    pub handle: Handle,
+    /// The size of each axis.
+    pub shape: Vec<usize>,
+    /// The step along each axis.
+    pub strides: Vec<usize>,
+    /// The element type.
+    pub dtype: ElemType,
+}
+
+impl DeviceTensor {
+    /// Uninitialized and contiguous.
+    pub(crate) fn empty(client: &Client, shape: &[usize], dtype: ElemType) -> Self {
+        Self::empty_in_order(client, shape, dtype, (0..shape.len()).collect())
+    }
+
+    /// Uninitialized and without gaps, its axes in the memory order of `self`, the last innermost.
+    pub(crate) fn empty_like(&self, client: &Client, shape: &[usize]) -> Self {
+        let last = shape.len() - 1;
+        let mut order: Vec<usize> = (0..last).collect();
+        // A broadcast view has no order to pass on.
+        if (0..last).all(|axis| self.strides[axis] > 0 || self.shape[axis] == 1) {
+            order.sort_by_key(|&axis| (Reverse(self.strides[axis]), self.shape[axis] == 1));
+        }
+        order.push(last);
+        Self::empty_in_order(client, shape, self.dtype, order)
+    }
+
+    fn empty_in_order(client: &Client, shape: &[usize], dtype: ElemType, order: Vec<usize>) -> Self {
+        let mut strides = vec![0; shape.len()];
+        let mut step = 1;
+        for axis in order.into_iter().rev() {
+            strides[axis] = step;
+            step *= shape[axis].max(1);
+        }
+        let bytes = shape.iter().product::<usize>() * dtype.size();
+        Self { handle: client.empty(bytes), shape: shape.to_vec(), strides, dtype }
+    }
+
+    /// The number of elements.
+    pub(crate) fn len(&self) -> usize {
+        self.shape.iter().product()
+    }
+
+    /// One more than the largest offset of an element.
+    pub(crate) fn extent(&self) -> usize {
+        let axes = self.shape.iter().zip(&self.strides);
+        1 + axes.map(|(size, stride)| size.saturating_sub(1) * stride).sum::<usize>()
+    }
+}

@@ -1,0 +1,158 @@
+//! The tile sizes of the Hopper kernels, drawn from measurements on an H100.
+
+use super::{Hardware, Unfit};
+use crate::{Band, Problem, rule::Rule};
+use cubecl::ir::{ElemType, FloatKind};
+
+/// Room for a kernel's barriers, behind its tiles.
+const BARRIER_BYTES: usize = 256;
+
+/// The shape of the forward kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ForwardTiles {
+    /// The head size, padded to 64, 128 or 256.
+    pub width: usize,
+    /// Computing warpgroups, of 64 queries each.
+    pub groups: usize,
+    /// Keys in one step.
+    pub keys: usize,
+    /// Steps that can be in shared memory at once.
+    pub stages: usize,
+    /// The warpgroups take turns at the tensor cores.
+    pub take_turns: bool,
+    /// TUNE
+    pub flags: usize,
+}
+
+impl ForwardTiles {
+    pub(crate) fn queries(&self) -> usize {
+        64 * self.groups
+    }
+
+    pub(crate) fn query_bytes(&self) -> usize {
+        self.queries() * self.width * 2
+    }
+
+    pub(crate) fn key_bytes(&self) -> usize {
+        self.keys * self.width * 2
+    }
+
+    pub(crate) fn shared_bytes(&self) -> usize {
+        self.query_bytes() + 2 * self.stages * self.key_bytes() + BARRIER_BYTES
+    }
+}
+
+/// The shape of the backward kernel, which has two computing warpgroups.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct BackwardTiles {
+    /// The head size, padded to 64, 128 or 256.
+    pub width: usize,
+    /// Queries in one step.
+    pub queries: usize,
+    /// Keys that a cube owns: 64 for each warpgroup, or 64 that both share.
+    pub keys: usize,
+    /// Steps that can be in shared memory at once.
+    pub stages: usize,
+    /// The gradient of q leaves through shared memory, in bulk, and not straight from registers.
+    pub bulk_add: bool,
+}
+
+impl BackwardTiles {
+    /// Whether the warpgroups split the channels of the same keys, for want of registers.
+    pub(crate) fn shares_keys(&self) -> bool {
+        self.keys == 64
+    }
+
+    pub(crate) fn key_bytes(&self) -> usize {
+        self.keys * self.width * 2
+    }
+
+    pub(crate) fn query_bytes(&self) -> usize {
+        self.queries * self.width * 2
+    }
+
+    /// One step's weights, or their gradients.
+    pub(crate) fn score_bytes(&self) -> usize {
+        self.queries * self.keys * 2
+    }
+
+    /// One step's gradients of the scores, and its weights if the warpgroups exchange those too.
+    pub(crate) fn exchange_bytes(&self) -> usize {
+        self.score_bytes() * if self.shares_keys() { 2 } else { 1 }
+    }
+
+    /// One step's share of the gradient of q, in f32.
+    pub(crate) fn outgoing_bytes(&self) -> usize {
+        self.queries * self.width * 4
+    }
+
+    /// One step's maxima, log-sums and deltas.
+    pub(crate) fn statistics_bytes(&self) -> usize {
+        self.queries * 3 * 4
+    }
+
+    pub(crate) fn shared_bytes(&self) -> usize {
+        let stage = 2 * self.query_bytes() + self.statistics_bytes();
+        let outgoing = if self.bulk_add { self.outgoing_bytes() } else { 0 };
+        2 * self.key_bytes() + self.stages * stage + 2 * self.exchange_bytes() + outgoing + BARRIER_BYTES
+    }
+}
+
+/// The shapes of the Hopper kernels.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct HopperPlan {
+    /// Of the forward kernel.
+    pub forward: ForwardTiles,
+    /// Of the backward kernel.
+    pub backward: BackwardTiles,
+}
+
+impl HopperPlan {
+    pub(super) fn new(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Self, Unfit> {
+        if !hardware.is_hopper {
+            return Err(Unfit::Device);
+        }
+        if !matches!(problem.dtype, ElemType::Float(FloatKind::BF16 | FloatKind::F16)) {
+            return Err(Unfit::Dtype(problem.dtype.to_string()));
+        }
+        if let Some(size) = [problem.head_size, problem.value_size].into_iter().find(|size| size % 8 != 0 || *size > 256) {
+            return Err(Unfit::HeadSize(size));
+        }
+        let plan = Self::measured(problem, rule);
+        let needed = plan.forward.shared_bytes().max(plan.backward.shared_bytes());
+        match needed <= hardware.shared_memory {
+            true => Ok(plan),
+            false => Err(Unfit::SharedMemory { needed, offered: hardware.shared_memory }),
+        }
+    }
+
+    fn measured(problem: &Problem, rule: &Rule) -> Self {
+        let width = problem.widest_head().next_power_of_two().max(64);
+        let _unmasked = problem.band == Band::ALL && rule.keep.is_none();
+        let forward = |groups, keys, stages, take_turns| ForwardTiles { width, groups, keys, stages, take_turns, flags: 0 };
+        let backward = |queries, keys, stages, bulk_add| BackwardTiles { width, queries, keys, stages, bulk_add };
+        let mut plan = Self {
+            forward: match width {
+                64 => forward(3, 128, 2, true),
+                128 => forward(2, 128, 2, true),
+                _ if rule.keep.is_some() => forward(2, 64, 2, false),
+                _ => forward(2, 80, 2, false),
+            },
+            backward: match width {
+                64 if rule.has_slope() => backward(64, 128, 2, true),
+                64 => backward(128, 128, 2, true),
+                128 => backward(64, 128, 2, true),
+                _ => backward(64, 64, 2, false),
+            },
+        };
+        // TUNE
+        let numbers = |name| std::env::var(name).ok().map(|text| text.split(',').map(|n| n.parse().unwrap()).collect::<Vec<usize>>());
+        if let Some(n) = numbers("TUNE_FWD") {
+            plan.forward = forward(n[0], n[1], n[2], n[3] == 1);
+ plan.forward.flags = n[4];       }
+        if let Some(n) = numbers("TUNE_BWD") {
+            plan.backward = backward(n[0], n[1], n[2], n[3] == 1);
+        }
+        plan
+    }
+}

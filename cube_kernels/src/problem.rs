@@ -1,0 +1,86 @@
+//! The sizes and settings of one call, free of any tensor.
+
+use cubecl::ir::{ElemType, FloatKind};
+
+/// The longest sequence. Kernels add a position to a band's bound in `i32`.
+pub const MAX_LENGTH: usize = 1 << 29;
+
+/// The diagonals that a mask keeps, as inclusive bounds on `key - query`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Band {
+    /// The lowest diagonal.
+    pub lowest: i32,
+    /// The highest diagonal.
+    pub highest: i32,
+}
+
+impl Band {
+    /// Every diagonal of any problem.
+    pub const ALL: Self = Self { lowest: -(MAX_LENGTH as i32), highest: MAX_LENGTH as i32 };
+
+    /// Bounds of any size, clamped to where they stop making a difference.
+    pub fn new(lowest: i64, highest: i64) -> Self {
+        let clamp = |bound: i64| bound.clamp(Self::ALL.lowest.into(), Self::ALL.highest.into()) as i32;
+        Self { lowest: clamp(lowest), highest: clamp(highest) }
+    }
+}
+
+/// A validated call.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Problem {
+    /// Batch entries.
+    pub batch: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads: a divisor of `heads`.
+    pub key_heads: usize,
+    /// Query rows of a sequence.
+    pub queries: usize,
+    /// Key rows of a sequence.
+    pub keys: usize,
+    /// Channels of a query or key.
+    pub head_size: usize,
+    /// Channels of a value.
+    pub value_size: usize,
+    /// The element type of q, k, v and the output.
+    pub dtype: ElemType,
+    /// The factor on every dot product.
+    pub scale: f64,
+    /// The part of the mask that becomes loop bounds.
+    pub band: Band,
+}
+
+impl Problem {
+    /// The type in which scores, statistics and sums are kept.
+    pub fn real(&self) -> ElemType {
+        match self.dtype {
+            ElemType::Float(FloatKind::F64) => self.dtype,
+            _ => ElemType::Float(FloatKind::F32),
+        }
+    }
+
+    /// Whether there is no pair of a query and a key at all.
+    pub fn is_empty(&self) -> bool {
+        [self.batch, self.heads, self.queries, self.keys].contains(&0)
+    }
+
+    /// The larger of the two head sizes.
+    pub(crate) fn widest_head(&self) -> usize {
+        self.head_size.max(self.value_size)
+    }
+
+    /// The shape of a tensor with one value per query.
+    pub fn row_shape(&self) -> [usize; 3] {
+        [self.batch, self.heads, self.queries]
+    }
+
+    /// The shape of the output.
+    pub fn output_shape(&self) -> [usize; 4] {
+        [self.batch, self.heads, self.queries, self.value_size]
+    }
+
+    /// The shape of [`Outputs::normalizer`](crate::Outputs::normalizer).
+    pub fn normalizer_shape(&self) -> [usize; 4] {
+        [self.batch, self.heads, self.queries, 2]
+    }
+}

@@ -1,0 +1,56 @@
+//! The traced expression: its derivative, its range over a tile, and its inlining into kernels.
+
+mod bind;
+mod derivative;
+mod graph;
+mod ops;
+mod range;
+mod site;
+
+pub(crate) use bind::{RuleArgs, RuleBinding};
+pub use graph::{Binary, Depends, Graph, Id, Kind, Leaf, Node, Part, Unary};
+pub(crate) use range::keep_bounds;
+pub(crate) use site::{Exact, Maths, Offsets, Site, SiteExpand};
+
+/// The expressions of one call. This is the part that is compiled, and so keys the kernels.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Rule {
+    /// Holds the expressions below.
+    pub graph: Graph,
+    /// The score that enters the softmax, from the scaled dot product.
+    pub score: Option<Id>,
+    /// Whether a pair is visible, apart from the band and the key limit.
+    pub keep: Option<Id>,
+    /// The number of keys of a batch entry that may be read at all.
+    pub key_limit: Option<Id>,
+    /// A logit of each head that joins the softmax and has no value. It is a [`Node::Load`].
+    pub sink: Option<Id>,
+}
+
+impl Rule {
+    /// What the visible pairs depend on, apart from the band.
+    pub fn mask_depends(&self) -> Depends {
+        let roots = [self.keep, self.key_limit].into_iter().flatten();
+        roots.fold(Depends::NOTHING, |all, root| all | self.graph.depends(root))
+    }
+
+    /// Whether the score or the sink reads a capture. One that only the mask reads has no gradient.
+    pub fn is_differentiable_in(&self, capture: usize) -> bool {
+        let nodes = self.graph.reachable([self.score, self.sink].into_iter().flatten());
+        nodes.into_iter().any(|id| matches!(*self.graph.node(id), Node::Load { capture: read, .. } if read == capture))
+    }
+
+    /// Whether the derivative to the score is anything but one.
+    pub(crate) fn has_slope(&self) -> bool {
+        derivative::slope(&mut self.graph.clone(), self.score).is_some()
+    }
+}
+
+/// The run-time scalars of a rule, by slot.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Params {
+    /// The values of [`Node::IntParam`].
+    pub ints: Vec<i32>,
+    /// The values of [`Node::FloatParam`].
+    pub floats: Vec<f64>,
+}

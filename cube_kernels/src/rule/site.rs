@@ -1,0 +1,302 @@
+//! Inlining a rule into a kernel.
+//!
+//! A unit's scores lie at fixed offsets from one query and one key. A node is emitted once for each
+//! value of the offsets that it depends on, so what varies only with the key is computed once per
+//! column, what varies only with the distance once per diagonal, and so on.
+
+use super::{
+    Binary, Depends, Graph, Id, Kind, Leaf, Node, Part, RuleArgs, Unary,
+    bind::{Axis, Bound, LearnedLoad},
+    ops,
+};
+use crate::launch::{BufferExpand, Real, opaque_cube_type, real};
+use cubecl::{intrinsic, ir::ExpandValue, prelude::*};
+use std::{cell::RefCell, collections::HashMap, rc::Rc};
+
+/// An engine's elementary functions. A rule uses them on values that depend on the score, which are
+/// inexact anyway; positions and captures always get exact ones, as they may be floored or compared.
+#[cube]
+pub(crate) trait Maths: 'static {
+    fn exp(x: Real) -> Real;
+    fn tanh(x: Real) -> Real;
+    fn recip(x: Real) -> Real;
+}
+
+/// The runtime's own functions.
+pub(crate) struct Exact;
+
+#[cube]
+impl Maths for Exact {
+    fn exp(x: Real) -> Real {
+        x.exp()
+    }
+
+    fn tanh(x: Real) -> Real {
+        x.tanh()
+    }
+
+    fn recip(x: Real) -> Real {
+        real(1.0) / x
+    }
+}
+
+type Function = fn(&Scope, NativeExpand<Real>) -> NativeExpand<Real>;
+
+/// How far a score lies from its site: `(queries, keys)`.
+pub(crate) type Offsets = (i32, i32);
+
+/// A rule at one place. What it emits is visible only in the block where that happens, so each
+/// branch or loop body evaluates on a site of its own, made by [`Site::at`].
+pub(crate) struct Site;
+
+#[derive(Clone)]
+pub(crate) struct SiteExpand {
+    pub(super) bound: Rc<Bound>,
+    maths: [Function; 3],
+    leaves: HashMap<Leaf, ExpandValue>,
+    emitted: RefCell<HashMap<(Id, Offsets), ExpandValue>>,
+    scores: RefCell<HashMap<Offsets, ExpandValue>>,
+}
+
+opaque_cube_type!(Site, SiteExpand);
+
+impl SiteExpand {
+    pub fn graph(&self) -> &Graph {
+        &self.bound.rule.graph
+    }
+
+    /// Reads the value now: a mutable variable would be read when it is used.
+    fn with(mut self, scope: &Scope, leaf: Leaf, value: NativeExpand<i32>) -> Self {
+        self.leaves.insert(leaf, value.read_value(scope).into());
+        self
+    }
+
+    /// Emits the parts of the rule that vary with nothing in a tile but `axis`.
+    fn hoist(&self, scope: &Scope, axis: Depends, places: impl Iterator<Item = Offsets>) {
+        let nodes = self.graph().reachable([self.bound.rule.score, self.bound.rule.keep].into_iter().flatten());
+        for place in places {
+            for &id in &nodes {
+                if [Depends::NOTHING, axis].contains(&self.graph().depends(id).within_tile()) {
+                    self.value(scope, id, place);
+                }
+            }
+        }
+    }
+
+    pub fn value(&self, scope: &Scope, id: Id, at: Offsets) -> ExpandValue {
+        let key = match self.graph().depends(id).within_tile() {
+            Depends::NOTHING => (0, 0),
+            Depends::QUERY => (at.0, 0),
+            Depends::KEY => (0, at.1),
+            Depends::DISTANCE => (at.0 - at.1, 0),
+            _ => at,
+        };
+        if let Some(&value) = self.emitted.borrow().get(&(id, key)) {
+            return value;
+        }
+        let value = self.emit(scope, id, at);
+        self.emitted.borrow_mut().insert((id, key), value);
+        value
+    }
+
+    fn emit(&self, scope: &Scope, id: Id, at: Offsets) -> ExpandValue {
+        match *self.graph().node(id) {
+            Node::Leaf(leaf) => self.leaf(scope, leaf, at),
+            Node::Int(value) => value.into(),
+            Node::Float(bits) => real::expand(scope, f64::from_bits(bits)).into(),
+            Node::Bool(value) => value.into(),
+            Node::IntParam(slot) => self.bound.ints[slot].into(),
+            Node::FloatParam(slot) => self.bound.floats[slot].into(),
+            Node::Load { capture, part, .. } => {
+                let buffer = &self.bound.captures[capture].values;
+                let offset = self.offset(scope, id, at, |axis| axis.stride);
+                match part {
+                    Part::Float => buffer.__expand_load_method::<Real>(scope, offset).into(),
+                    Part::Bool => ops::load_bool::expand(scope, buffer, offset).into(),
+                    _ => ops::load_int::expand(scope, buffer, offset, buffer.dtype(), part).into(),
+                }
+            }
+            Node::Unary(op, a) => self.unary(scope, op, a, at),
+            Node::Binary(op, a, b) => self.binary(scope, op, a, b, at),
+            Node::Select(when, a, b) => {
+                let [when, a, b] = [when, a, b].map(|id| self.value(scope, id, at));
+                match self.graph().kind(id) {
+                    Kind::Int => select::expand::<i32>(scope, when.into(), a.into(), b.into()).into(),
+                    Kind::Float => select::expand::<Real>(scope, when.into(), a.into(), b.into()).into(),
+                    Kind::Bool => select::expand::<bool>(scope, when.into(), a.into(), b.into()).into(),
+                }
+            }
+        }
+    }
+
+    fn leaf(&self, scope: &Scope, leaf: Leaf, at: Offsets) -> ExpandValue {
+        let add = |op, a: ExpandValue, b: ExpandValue| ops::int_binary::expand(scope, op, a.into(), b.into()).into();
+        match leaf {
+            Leaf::Score => self.scores.borrow()[&at],
+            Leaf::Query => add(Binary::Add, self.leaves[&leaf], at.0.into()),
+            Leaf::Key => add(Binary::Add, self.leaves[&leaf], at.1.into()),
+            Leaf::Distance => {
+                let query = add(Binary::Add, self.leaves[&Leaf::Query], self.leaves[&Leaf::Offset]);
+                add(Binary::Add, add(Binary::Sub, query, self.leaves[&Leaf::Key]), (at.0 - at.1).into())
+            }
+            Leaf::Batch | Leaf::Head | Leaf::Offset => self.leaves[&leaf],
+        }
+    }
+
+    fn unary(&self, scope: &Scope, op: Unary, id: Id, at: Offsets) -> ExpandValue {
+        let a = self.value(scope, id, at);
+        let inexact = self.graph().depends(id).on(Depends::SCORE);
+        let [exp, tanh, recip] = self.maths;
+        match (self.graph().kind(id), op) {
+            (Kind::Int, Unary::ToFloat) => Real::__expand_cast_from::<i32>(scope, a.into()).into(),
+            (Kind::Int, _) => ops::int_unary::expand(scope, op, a.into()).into(),
+            (Kind::Bool, Unary::ToInt) => select::expand::<i32>(scope, a.into(), 1.into(), 0.into()).into(),
+            (Kind::Bool, _) => ops::not::expand(scope, a.into()).into(),
+            (Kind::Float, Unary::ToInt) => ops::float_to_int::expand(scope, a.into()).into(),
+            (Kind::Float, Unary::Exp) if inexact => exp(scope, a.into()).into(),
+            (Kind::Float, Unary::Tanh) if inexact => tanh(scope, a.into()).into(),
+            (Kind::Float, Unary::Recip) if inexact => recip(scope, a.into()).into(),
+            (Kind::Float, _) => ops::float_unary::expand(scope, op, a.into()).into(),
+        }
+    }
+
+    fn binary(&self, scope: &Scope, op: Binary, left: Id, right: Id, at: Offsets) -> ExpandValue {
+        let (a, b) = (self.value(scope, left, at), self.value(scope, right, at));
+        let inexact = (self.graph().depends(left) | self.graph().depends(right)).on(Depends::SCORE);
+        match self.graph().kind(left) {
+            Kind::Int if op.compares() => ops::compare::expand::<i32>(scope, op, a.into(), b.into()).into(),
+            Kind::Float if op.compares() => ops::compare::expand::<Real>(scope, op, a.into(), b.into()).into(),
+            Kind::Int => ops::int_binary::expand(scope, op, a.into(), b.into()).into(),
+            // An exact division is a subroutine on a GPU, and would run for every score.
+            Kind::Float if op == Binary::Div && inexact => {
+                let inverse = self.unary(scope, Unary::Recip, right, at);
+                ops::float_binary::expand(scope, Binary::Mul, a.into(), inverse.into()).into()
+            }
+            Kind::Float => ops::float_binary::expand(scope, op, a.into(), b.into()).into(),
+            Kind::Bool => ops::bool_binary::expand(scope, op, a.into(), b.into()).into(),
+        }
+    }
+
+    fn load_parts(&self, load: Id) -> (usize, &[Id]) {
+        match self.graph().node(load) {
+            Node::Load { capture, indices, .. } => (*capture, indices),
+            other => unreachable!("{other:?} is not a load"),
+        }
+    }
+
+    fn offset(&self, scope: &Scope, load: Id, at: Offsets, stride: fn(&Axis) -> NativeExpand<usize>) -> NativeExpand<usize> {
+        let (capture, indices) = self.load_parts(load);
+        let mut axes: Vec<_> = indices.iter().zip(&self.bound.captures[capture].axes).collect();
+        // The terms that vary least come first, so that the compiler can share their sum.
+        axes.sort_by_key(|&(&index, _)| self.graph().depends(index));
+        axes.into_iter().fold(0usize.into(), |offset, (&index, axis)| {
+            ops::advance::expand(scope, offset, self.value(scope, index, at).into(), axis.last, stride(axis))
+        })
+    }
+
+    /// The reads of learned tensors by the score rule.
+    pub fn learned(&self) -> &[LearnedLoad] {
+        &self.bound.learned
+    }
+
+    /// Where the gradient of the tensor that `load` reads is summed.
+    pub fn gradient(&self, load: Id) -> &BufferExpand {
+        &self.bound.captures[self.load_parts(load).0].gradient
+    }
+
+    /// The place in [`Self::gradient`] of the element that `load` reads.
+    pub fn gradient_offset(&self, scope: &Scope, load: Id, at: Offsets) -> NativeExpand<usize> {
+        self.offset(scope, load, at, |axis| axis.gradient_stride)
+    }
+}
+
+#[cube]
+impl Site {
+    /// The rule for one head of one batch entry. `offset` is the keys less the queries.
+    pub fn new<M: Maths>(rule: &RuleArgs, batch: i32, head: i32, offset: i32) -> Site {
+        intrinsic!(|scope| {
+            let site = SiteExpand {
+                bound: rule.0.clone(),
+                maths: [M::__expand_exp, M::__expand_tanh, M::__expand_recip],
+                leaves: HashMap::new(),
+                emitted: RefCell::default(),
+                scores: RefCell::default(),
+            };
+            site.with(scope, Leaf::Batch, batch).with(scope, Leaf::Head, head).with(scope, Leaf::Offset, offset)
+        })
+    }
+
+    /// Fixes the queries or the keys to `count` places, `step` apart, and emits what depends on
+    /// nothing else.
+    pub fn hoisted(&self, first: i32, #[comptime] keys: bool, #[comptime] count: usize, #[comptime] step: usize) -> Site {
+        intrinsic!(|scope| {
+            let site = self.__expand_at_method(scope, first, keys);
+            let offsets = (0..count).map(|index| (index * step) as i32);
+            match keys {
+                true => site.hoist(scope, Depends::KEY, offsets.map(|offset| (0, offset))),
+                false => site.hoist(scope, Depends::QUERY, offsets.map(|offset| (offset, 0))),
+            }
+            site
+        })
+    }
+
+    /// Fixes the first key, or the first query.
+    pub fn at(&self, first: i32, #[comptime] keys: bool) -> Site {
+        intrinsic!(|scope| self.clone().with(scope, if keys { Leaf::Key } else { Leaf::Query }, first))
+    }
+
+    pub fn has_score(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| self.bound.rule.score.is_some())
+    }
+
+    pub fn has_slope(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| self.bound.slope.is_some())
+    }
+
+    pub fn has_keep(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| self.bound.rule.keep.is_some())
+    }
+
+    pub fn has_sink(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| self.bound.rule.sink.is_some())
+    }
+
+    /// The score rule, applied to a scaled dot product.
+    pub fn score(&self, scaled: Real, #[comptime] at: Offsets) -> Real {
+        intrinsic!(|scope| {
+            self.scores.borrow_mut().insert(at, scaled.read_value(scope).into());
+            self.value(scope, self.bound.rule.score.expect("a score rule"), at).into()
+        })
+    }
+
+    /// The derivative of [`Site::score`], which must have been called for the same place.
+    pub fn slope(&self, #[comptime] at: Offsets) -> Real {
+        intrinsic!(|scope| self.value(scope, self.bound.slope.expect("a slope"), at).into())
+    }
+
+    pub fn keep(&self, #[comptime] at: Offsets) -> bool {
+        intrinsic!(|scope| self.value(scope, self.bound.rule.keep.expect("a mask rule"), at).into())
+    }
+
+    /// How many of a sequence's `keys` may be read.
+    pub fn key_limit(&self, keys: i32) -> i32 {
+        intrinsic!(|scope| match self.bound.rule.key_limit {
+            Some(limit) => {
+                let limit = max::expand::<i32>(scope, self.value(scope, limit, (0, 0)).into(), 0.into());
+                min::expand::<i32>(scope, limit, keys)
+            }
+            None => keys,
+        })
+    }
+
+    pub fn sink(&self) -> Real {
+        intrinsic!(|scope| self.value(scope, self.bound.rule.sink.expect("a sink"), (0, 0)).into())
+    }
+
+    pub fn add_sink_gradient(&self, gradient: Real) {
+        intrinsic!(|scope| {
+            let sink = self.bound.rule.sink.expect("a sink");
+            self.gradient(sink).__expand_add_method(scope, self.gradient_offset(scope, sink, (0, 0)), gradient);
+        })
+    }
+}

@@ -1,0 +1,118 @@
+# Sourced by ./dev, which sets `root` and `cache`. Finds or installs what builds and tests need.
+# Nothing here writes to standard output, which `./dev env` keeps for its exports.
+
+# The names of the variables that a build depends on.
+provided=()
+
+fail() {
+  echo "dev: $*" >&2
+  exit 1
+}
+
+have() { command -v "$1" >/dev/null; }
+
+provide() {
+  export "$1=$2"
+  [[ " ${provided[*]} " == *" $1 "* ]] || provided+=("$1")
+}
+
+install_packages() {
+  have apt-get || fail "install these, or their equivalents, and try again: $*"
+  local as_root=()
+  ((EUID == 0)) || as_root=(sudo)
+  echo "dev: installing $*" >&2
+  "${as_root[@]}" apt-get update -qq >&2
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends "$@" >&2 ||
+    fail "could not install $*"
+}
+
+provision_rust() {
+  have c++ || install_packages build-essential
+  have curl || install_packages curl ca-certificates
+  have cargo && return
+  local bin=${CARGO_HOME:-$HOME/.cargo}/bin
+  if [[ ! -x $bin/cargo ]]; then
+    echo "dev: installing Rust" >&2
+    curl --proto '=https' -sSf https://sh.rustup.rs | sh -s -- -y --no-modify-path >&2 ||
+      fail "could not install Rust; get 1.95 or later from https://rustup.rs"
+  fi
+  provide PATH "$bin:$PATH"
+}
+
+# CubeCL downloads an LLVM bundle while it builds. Where it cannot, the system's LLVM 22 stands in.
+provision_llvm() {
+  local version
+  version=$(sed -n '/^name = "tracel-llvm-bundler"$/{n;s/^version = "\(.*\)"$/\1/p;}' "$root/Cargo.lock")
+  local bundle=tracel/tracel-llvm-$version marker=.tracel-llvm-installed
+  local stand_in=$cache/llvm/$bundle
+  if [[ ! -e $stand_in/$marker ]]; then
+    [[ $(uname) == Linux && ! -e ${XDG_DATA_HOME:-$HOME/.local/share}/$bundle/$marker ]] || return 0
+    local release=https://github.com/tracel-ai/tracel-llvm/releases/download/v$version
+    ! curl -fsL --max-time 20 -o /dev/null "$release/linux-x64.checksums.json" || return 0
+  fi
+
+  have llvm-config-22 || install_packages llvm-22-dev libpolly-22-dev libzstd-dev zlib1g-dev libxml2-dev
+  # Only once: a newer marker makes cargo rebuild everything above CubeCL.
+  if [[ ! -e $stand_in/$marker ]]; then
+    mkdir -p "$stand_in/bin"
+    # Debian gives z3 as a path, out of which the bundler would make -llibz3.
+    printf '%s\n' '#!/bin/sh' 'llvm-config-22 "$@" | sed "s,/[^ ]*/libz3[.]so,-lz3,"' >"$stand_in/bin/llvm-config"
+    chmod +x "$stand_in/bin/llvm-config"
+    touch "$stand_in/$marker"
+  fi
+  provide XDG_DATA_HOME "$cache/llvm"
+}
+
+# NVRTC, its headers and ptxas, from NVIDIA's own Python packages.
+cuda_wheels=$cache/cuda/nvidia/cu13
+
+provision_cuda_wheels() {
+  [[ ! -e $cache/cuda/complete ]] || return 0
+  python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
+  echo "dev: installing NVRTC and ptxas into $cache/cuda" >&2
+  python3 -m pip install --quiet --no-deps --upgrade --target "$cache/cuda" \
+    nvidia-cuda-{nvrtc,nvcc,runtime,cccl,crt}'==13.0.*' >&2 || fail "could not install NVIDIA's compiler packages"
+  ln -sf libnvrtc.so.13 "$cuda_wheels/lib/libnvrtc.so"
+  touch "$cache/cuda/complete"
+}
+
+has_gpu() { nvidia-smi -L 2>/dev/null | grep -q '^GPU'; }
+
+# Kernels are compiled at run time, so a GPU needs NVRTC and the CUDA headers.
+provision_cuda() {
+  local toolkit=${CUDA_PATH:-/usr/local/cuda} version=13000
+  if [[ -e $toolkit/include/cuda.h ]]; then
+    version=$(awk '$2 == "CUDA_VERSION" { print $3 }' "$toolkit/include/cuda.h")
+  elif has_gpu; then
+    [[ $(nvidia-smi) != *"CUDA Version: 1"[0-2].* ]] ||
+      fail "the driver predates CUDA 13; update it, or install a CUDA 12 toolkit and set CUDA_PATH"
+    provision_cuda_wheels
+    provide CUDA_PATH "$cuda_wheels"
+    provide LD_LIBRARY_PATH "$cuda_wheels/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+  fi
+  # Left alone, cudarc binds to the newest CUDA that it knows of.
+  provide CUDARC_CUDA_VERSION "${CUDARC_CUDA_VERSION:-$version}"
+}
+
+provision_build() {
+  provision_rust
+  provision_llvm
+  provision_cuda
+}
+
+# Lets the suite compile and assemble the Hopper kernels on any machine.
+provision_null_driver() {
+  [[ $(uname) == Linux ]] || return 0
+  provision_cuda_wheels
+  local folder=$cache/null-driver source=$root/scripts/null-driver.c
+  if ! cmp -s "$source" "$folder/built-from.c"; then
+    mkdir -p "$folder"
+    cargo fetch --quiet --manifest-path "$root/Cargo.toml" >&2
+    grep -rohE 'fn cu[A-Z]\w+' "${CARGO_HOME:-$HOME/.cargo}"/registry/src/*/cudarc-*/src/driver/sys | sort -u |
+      sed 's/^fn \(.*\)/__attribute__((weak)) int \1(void) { return 0; }/' >"$folder/stubs.c"
+    cc -shared -fPIC "$source" "$folder/stubs.c" -o "$folder/libcuda.so.1"
+    ln -sf libcuda.so.1 "$folder/libcuda.so"
+    cp "$source" "$folder/built-from.c"
+  fi
+  export NULL_CUDA_DRIVER=$folder NULL_CUDA_TOOLKIT=$cuda_wheels
+}

@@ -1,0 +1,147 @@
+//! The settings of an attention, and its calls.
+
+use crate::{
+    AttentionError, Engine, Mask, Plan, Score,
+    check::{Checked, check},
+    reference,
+    rule::{Axis, Expression, Lookup},
+};
+use burn::tensor::{DType, Tensor};
+
+/// Scaled dot-product attention with any mask and score rule.
+///
+/// q is `[B, Hq, Sq, D]`, k is `[B, Hkv, Sk, D]` and v is `[B, Hkv, Sk, Dv]`, in any strides. Query
+/// head `h` reads key head `h / (Hq / Hkv)`. The steps are scale, score rules, bias, mask and
+/// softmax, whatever the order of the settings. A row with no visible key gives zeros.
+///
+/// It is cheap to clone. Build it once for each batch and share it among the layers, so that they
+/// share its mask's tile tables.
+#[derive(Debug, Clone, Default)]
+#[must_use]
+pub struct Attention {
+    pub(crate) scale: Option<f64>,
+    pub(crate) mask: Option<Mask>,
+    pub(crate) scores: Vec<Score>,
+    pub(crate) biases: Vec<Score>,
+    pub(crate) sinks: Option<Expression>,
+    pub(crate) engine: Option<Engine>,
+}
+
+impl Attention {
+    /// Every query sees every key, with a scale of `1/sqrt(D)`.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// Sets the factor on the dot products. Any finite value will do, zero and negative ones too.
+    pub fn scale(mut self, scale: f64) -> Self {
+        self.scale = Some(scale);
+        self
+    }
+
+    /// Hides what `mask` does not keep. A second mask is joined to the first with `&`.
+    pub fn mask(mut self, mask: Mask) -> Self {
+        self.mask = Some(match self.mask.take() {
+            Some(earlier) => earlier & mask,
+            None => mask,
+        });
+        self
+    }
+
+    /// Rewrites the scaled scores. Repeated calls apply in order.
+    pub fn score(mut self, score: Score) -> Self {
+        self.scores.push(score);
+        self
+    }
+
+    /// Adds a `[B, Hq, Sq, Sk]` tensor to the scores, after their rules. Axes of size 1 broadcast, and
+    /// minus infinity hides a key. It gets a gradient in its own shape. Repeated calls add up.
+    pub fn bias(mut self, bias: Tensor<4>) -> Self {
+        self.biases.push(Score::bias(bias));
+        self
+    }
+
+    /// Sets one logit for each query head, `[Hq]`, that joins the softmax as a key whose value is
+    /// zero. It is not scaled, and it gets a gradient.
+    pub fn sinks(mut self, sinks: Tensor<1>) -> Self {
+        let sinks = Lookup::shaped(sinks, "`sinks`", &[Axis::Heads]);
+        self.sinks = Some(Expression::of(|at| sinks.at(at.head)));
+        self
+    }
+
+    /// Forces an engine; a call that it cannot take is then an error. Backends other than CubeCL's
+    /// ignore this.
+    pub fn engine(mut self, engine: Engine) -> Self {
+        self.engine = Some(engine);
+        self
+    }
+
+    /// The output, `[B, Hq, Sq, Dv]`, in the memory order of q.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_forward`](Self::try_forward) returns an error.
+    #[track_caller]
+    pub fn forward(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Tensor<4> {
+        or_panic(self.try_forward(q, k, v))
+    }
+
+    /// As [`forward`](Self::forward), with bad input as an error.
+    ///
+    /// Like any Burn op this only queues work, so a launch that fails later, for want of memory say,
+    /// is reported when its result is read.
+    pub fn try_forward(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Result<Tensor<4>, AttentionError> {
+        self.run(q, k, v).map(|(out, _)| out)
+    }
+
+    /// The output and the natural log-sum-exp of each row, `[B, Hq, Sq]` in f32. It includes the
+    /// sinks, and is minus infinity for a row with no visible key. Both are differentiable.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_forward`](Self::try_forward) returns an error.
+    #[track_caller]
+    pub fn forward_with_lse(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> (Tensor<4>, Tensor<3>) {
+        let (out, lse) = or_panic(self.run(q, k, v));
+        (out, lse.cast(DType::F32))
+    }
+
+    /// The same function in plain Burn ops, computed in f32 or wider. It stores the score matrix.
+    ///
+    /// # Panics
+    ///
+    /// On bad input, with the message of [`try_forward`](Self::try_forward).
+    #[track_caller]
+    pub fn reference(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Tensor<4> {
+        let checked = or_panic(check(self, &q, &k, &v));
+        reference::attend(&checked, q, k, v).0
+    }
+
+    /// Says which kernels a call would run, and why. It launches nothing.
+    pub fn plan(&self, q: &Tensor<4>, k: &Tensor<4>, v: &Tensor<4>) -> Result<Plan, AttentionError> {
+        self.prepare(q, k, v).map(|(_, plan)| plan)
+    }
+
+    fn prepare(&self, q: &Tensor<4>, k: &Tensor<4>, v: &Tensor<4>) -> Result<(Checked, Plan), AttentionError> {
+        let checked = check(self, q, k, v)?;
+        let plan = Plan::new(&checked, &q.device(), self.engine)?;
+        Ok((checked, plan))
+    }
+
+    fn run(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Result<(Tensor<4>, Tensor<3>), AttentionError> {
+        let (checked, plan) = self.prepare(&q, &k, &v)?;
+        Ok(match plan.fused {
+            #[cfg(feature = "cubecl")]
+            Some(plan) => crate::op::attend(checked, plan, self.mask.as_ref().map(Mask::tables).unwrap_or_default(), q, k, v),
+            _ => reference::attend(&checked, q, k, v),
+        })
+    }
+}
+
+#[track_caller]
+fn or_panic<T>(result: Result<T, AttentionError>) -> T {
+    match result {
+        Ok(value) => value,
+        Err(error) => panic!("attention: {error}"),
+    }
+}

@@ -1,0 +1,112 @@
+//! What can be wrong with a call.
+
+use crate::Engine;
+use burn::tensor::DType;
+
+/// Why a call was refused. Nothing has been launched.
+#[derive(Debug, Clone, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)] // each message says what its fields are
+pub enum AttentionError {
+    /// Two of q, k and v disagree about an axis.
+    #[error(
+        "the {axis} of {between} differ: q is {q:?}, k is {k:?} and v is {v:?}; pass q as [B, Hq, Sq, D], k as [B, Hkv, Sk, D] and v as [B, Hkv, Sk, Dv]"
+    )]
+    #[non_exhaustive]
+    ShapeMismatch { axis: &'static str, between: &'static str, q: Vec<usize>, k: Vec<usize>, v: Vec<usize> },
+
+    /// The query heads cannot be shared out among the key heads.
+    #[error("{query_heads} query heads are not a multiple of {key_heads} key heads; give k and v a number of heads that divides {query_heads}")]
+    #[non_exhaustive]
+    HeadCount { query_heads: usize, key_heads: usize },
+
+    /// A head has no channels.
+    #[error("the head size of {tensor} is 0; give it at least one channel")]
+    #[non_exhaustive]
+    EmptyHead { tensor: &'static str },
+
+    /// An axis is longer than the kernels can index.
+    #[error("the {axis} is {size}, above the limit of {limit}; split the call")]
+    #[non_exhaustive]
+    TooLarge { axis: &'static str, size: usize, limit: usize },
+
+    /// q, k and v have different element types.
+    #[error("q is {q:?}, k is {k:?} and v is {v:?}; `cast` them to one float type")]
+    #[non_exhaustive]
+    DtypeMismatch { q: DType, k: DType, v: DType },
+
+    /// A tensor is quantized.
+    #[error("{tensor} is quantized; `dequantize` it first")]
+    #[non_exhaustive]
+    Quantized { tensor: &'static str },
+
+    /// A tensor is on another device than the call.
+    #[error("{tensor} is on {found}, but the call is on {expected}; move it with `to_device`")]
+    #[non_exhaustive]
+    DeviceMismatch { tensor: &'static str, found: String, expected: String },
+
+    /// Some tensors use gradient checkpointing and others do not.
+    #[error("{tensor} and {other} differ in gradient checkpointing; create them on devices with the same setting")]
+    #[non_exhaustive]
+    CheckpointingMismatch { tensor: &'static str, other: &'static str },
+
+    /// The scale is infinite or NaN in the type that the kernels compute in.
+    #[error("the scale {scale:?} is not a finite {dtype:?}; pass a finite one, or none for 1/sqrt(D)")]
+    #[non_exhaustive]
+    NonFiniteScale { scale: f64, dtype: DType },
+
+    /// The softcap is not a positive, finite number.
+    #[error("the softcap is {cap:?}; pass a positive number that is finite in f32, or leave the softcap out")]
+    #[non_exhaustive]
+    InvalidSoftcap { cap: f64 },
+
+    /// The forced engine cannot take the call.
+    #[error("the {engine} engine cannot run this call: {reason}; leave out `engine` to let another take it")]
+    #[non_exhaustive]
+    EngineUnfit { engine: Engine, reason: String },
+
+    /// The device is CubeCL's, but this crate was built without its kernels.
+    #[error("{device} is a CubeCL device; turn on the `cuda`, `cpu` or `cubecl` feature of burn-flash-attention")]
+    #[non_exhaustive]
+    FeatureOff { device: String },
+
+    /// The tensor of a built-in mask or score, the bias or the sinks do not fit the call.
+    #[error("{tensor} has shape {found:?}, but this call needs {expected:?}; only {broadcast} may be 1 instead")]
+    #[non_exhaustive]
+    CaptureShape { tensor: &'static str, found: Vec<usize>, expected: Vec<usize>, broadcast: &'static str },
+
+    /// [`Mask::documents`](crate::Mask::documents) met queries that have no id.
+    #[error("`Mask::documents` takes the queries to be the last keys, but there are {queries} queries and {keys} keys; compare two tensors of ids in `Mask::keep`")]
+    #[non_exhaustive]
+    QueriesWithoutDocument { queries: usize, keys: usize },
+
+    /// A rule reads a tensor that has no elements.
+    #[error("a rule reads a tensor of shape {shape:?}, which has no element to clamp an index to; give it at least one")]
+    #[non_exhaustive]
+    EmptyCapture { shape: Vec<usize> },
+
+    /// A rule indexes a tensor with the wrong number of indices.
+    #[error("a rule reads a tensor of shape {shape:?} with {indices} indices; pass {} to `at`, one for each axis", shape.len())]
+    #[non_exhaustive]
+    IndexCount { shape: Vec<usize>, indices: usize },
+
+    /// The rules of a call capture too many tensors.
+    #[error("the mask, scores, bias and sinks capture {count} tensors, above the limit of {limit}; reuse one `lookup` for each tensor, or stack tensors into one")]
+    #[non_exhaustive]
+    TooManyCaptures { count: usize, limit: usize },
+
+    /// The rules of a call are too long.
+    #[error("the rules hold {count} {what}, above the limit of {limit}; compute a table beforehand and read it with `lookup`")]
+    #[non_exhaustive]
+    RuleTooLarge { what: &'static str, count: usize, limit: usize },
+
+    /// An integer in a rule does not fit in `i32`.
+    #[error("the integer {value} in a rule does not fit in i32; clamp it first")]
+    #[non_exhaustive]
+    IntegerOutOfRange { value: i128 },
+
+    /// A rule uses a scalar that was computed elsewhere.
+    #[error("a rule uses a scalar that was computed outside its closure; compute it inside, or pass a plain number through `param`")]
+    #[non_exhaustive]
+    ForeignScalar,
+}

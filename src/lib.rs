@@ -1,0 +1,47 @@
+//! Flash and flex attention for [Burn](https://burn.dev): one fused, differentiable op whose mask and
+//! score rule you write in Rust. It never stores the score matrix, forward or backward.
+//!
+//! ```
+//! use burn::tensor::{Device, Distribution, Tensor};
+//! use burn_flash_attention::{Attention, Mask, Score, lookup};
+//!
+//! # let device = Device::flex().autodiff();
+//! let random = |shape: [usize; 4]| Tensor::<4>::random(shape, Distribution::Default, &device);
+//! // [batch, heads, length, head size]; four query heads share two key heads.
+//! let (q, k, v) = (random([1, 4, 48, 16]), random([1, 2, 48, 16]), random([1, 2, 48, 16]));
+//!
+//! let learned = Tensor::<2>::zeros([4, 17], &device).require_grad();
+//! let table = lookup(learned.clone());
+//! let attn = Attention::new()
+//!     .mask(Mask::causal() | Mask::keep(|at| at.kv.lt(8)))
+//!     .score(Score::from_fn(|score, at| score + table.at((at.head, at.distance.clamp(-8, 8) + 8))));
+//!
+//! let gradients = attn.forward(q, k, v).sum().backward();
+//! assert_eq!(learned.grad(&gradients).unwrap().dims(), [4, 17]);
+//! ```
+//!
+//! Start at [`Attention`]. [`Mask`] and [`Score`] hold the built-in rules, and [`rule`] the language
+//! in which to write your own.
+
+mod attention;
+mod check;
+mod drop_in;
+mod error;
+mod mask;
+mod merge;
+#[cfg(feature = "cubecl")]
+mod op;
+mod plan;
+mod reference;
+pub mod rule;
+mod score;
+
+pub use attention::Attention;
+pub use burn_flash_attention_kernels::plan::Engine;
+pub use drop_in::attention;
+pub use error::AttentionError;
+pub use mask::{Mask, Sparsity};
+pub use merge::merge;
+pub use plan::Plan;
+pub use rule::{lookup, param, select};
+pub use score::Score;

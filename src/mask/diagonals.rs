@@ -1,0 +1,49 @@
+//! The part of a mask that becomes loop bounds.
+
+use crate::rule::{BoolExpr, Position, param};
+use burn_flash_attention_kernels::Band;
+
+/// A band of diagonals, before the lengths of a call say where it lies.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Diagonals {
+    /// The smallest distance that is kept.
+    pub nearest: Option<i32>,
+    /// The largest.
+    pub farthest: Option<i32>,
+    /// Keeps only `kv <= q`.
+    pub top_left: bool,
+}
+
+impl Diagonals {
+    pub const ALL: Self = Self { nearest: None, farthest: None, top_left: false };
+
+    pub fn between(nearest: i32, farthest: i32) -> Self {
+        Self { nearest: Some(nearest), farthest: Some(farthest), top_left: false }
+    }
+
+    /// A window's size as a distance. No sequence is long enough to notice the saturation.
+    pub fn reach(keys: usize) -> i32 {
+        i32::try_from(keys).unwrap_or(i32::MAX)
+    }
+
+    pub fn intersection(self, other: Self) -> Self {
+        Self {
+            nearest: self.nearest.into_iter().chain(other.nearest).max(),
+            farthest: self.farthest.into_iter().chain(other.farthest).min(),
+            top_left: self.top_left || other.top_left,
+        }
+    }
+
+    pub fn band(self, queries: usize, keys: usize) -> Band {
+        let diagonal = |distance: i32| keys as i64 - queries as i64 - i64::from(distance);
+        let highest = self.nearest.map_or(i64::MAX, diagonal);
+        Band::new(self.farthest.map_or(i64::MIN, diagonal), if self.top_left { highest.min(0) } else { highest })
+    }
+
+    /// The band as conditions of a rule. Its sizes stay run-time values.
+    pub fn conditions(self, at: Position) -> impl Iterator<Item = BoolExpr> {
+        let nearest = self.nearest.map(|nearest| at.distance.ge(param(nearest)));
+        let farthest = self.farthest.map(|farthest| at.distance.le(param(farthest)));
+        [nearest, farthest, self.top_left.then(|| (at.q - at.kv).ge(0))].into_iter().flatten()
+    }
+}

@@ -1,0 +1,143 @@
+//! Rules that say which keys a query sees.
+
+mod diagonals;
+mod sparsity;
+
+pub use sparsity::Sparsity;
+
+use crate::rule::{Axis, BoolExpr, Builder, Expression, IntExpr, Lookup, Position};
+use burn::tensor::{Bool, Int, Tensor};
+use burn_flash_attention_kernels::{Band, TableCache, rule::Rule};
+use diagonals::Diagonals;
+use std::{
+    ops::{BitAnd, BitOr, Not},
+    sync::Arc,
+};
+
+/// Which keys each query sees. Masks combine with `&`, `|` and `!`.
+///
+/// Tiles that a mask hides are skipped. For anything but a band of distances, the first call of each
+/// shape builds a table of those tiles on the device. The mask and its clones keep it, so build a
+/// mask once and share it among the layers.
+///
+/// Hidden keys and values must still be finite, except past [`key_lengths`](Self::key_lengths).
+#[derive(Debug, Clone)]
+#[must_use]
+pub struct Mask {
+    // A pair is visible if all three parts keep it.
+    diagonals: Diagonals,
+    /// How many keys each batch entry has.
+    key_limit: Option<Expression>,
+    rest: Option<Expression>,
+    tables: Arc<TableCache>,
+}
+
+impl Mask {
+    fn new(diagonals: Diagonals, key_limit: Option<Expression>, rest: Option<Expression>) -> Self {
+        Self { diagonals, key_limit, rest, tables: Arc::default() }
+    }
+
+    /// Keeps `distance >= 0`: the last query lines up with the last key, as decoding needs.
+    pub fn causal() -> Self {
+        Self::new(Diagonals { nearest: Some(0), ..Diagonals::ALL }, None, None)
+    }
+
+    /// Keeps `kv <= q`: the first query lines up with the first key.
+    pub fn causal_top_left() -> Self {
+        Self::new(Diagonals { top_left: true, ..Diagonals::ALL }, None, None)
+    }
+
+    /// Keeps `0 <= distance < n`: a query's own position and the `n - 1` keys before it.
+    pub fn last_keys(n: usize) -> Self {
+        Self::new(Diagonals::between(0, Diagonals::reach(n) - 1), None, None)
+    }
+
+    /// Keeps `left` keys before a query's own position and `right` after it:
+    /// `-right <= distance <= left`.
+    pub fn window(left: usize, right: usize) -> Self {
+        Self::new(Diagonals::between(-Diagonals::reach(right), Diagonals::reach(left)), None, None)
+    }
+
+    /// Keeps the keys that have the query's id. `ids` is `[B, Sk]` or `[1, Sk]`, in any order, and is
+    /// compared at full width. With fewer queries than keys, the queries have the last ids.
+    pub fn documents(ids: Tensor<2, Int>) -> Self {
+        let ids = Lookup::shaped(ids, "the ids of `Mask::documents`", &[Axis::Batch, Axis::Tokens]);
+        Self::keep(|at| ids.same((at.batch, at.q + IntExpr::offset()), (at.batch, at.kv)))
+    }
+
+    /// Keeps the first `lengths[b]` keys of batch entry `b`. It does not move the causal diagonal.
+    ///
+    /// What lies past a length never reaches a result, even if it is NaN, as long as this mask is
+    /// joined to others only by `&`.
+    pub fn key_lengths(lengths: Tensor<1, Int>) -> Self {
+        let lengths = Lookup::shaped(lengths, "the lengths of `Mask::key_lengths`", &[Axis::Batch]);
+        Self::new(Diagonals::ALL, Some(Expression::of(|at| lengths.at(at.batch))), None)
+    }
+
+    /// Hides where `hidden` is `true`, as Burn's masks do. It is `[B, Hq, Sq, Sk]`; axes of size 1
+    /// broadcast.
+    pub fn hide(hidden: Tensor<4, Bool>) -> Self {
+        let hidden = Lookup::pairwise(hidden, "the tensor of `Mask::hide`");
+        Self::keep(|at| !hidden.at_pair(at))
+    }
+
+    /// Keeps the pairs for which `rule` holds. See [`rule`](crate::rule). The closure runs once, at
+    /// once.
+    pub fn keep(rule: impl FnOnce(Position) -> BoolExpr) -> Self {
+        Self::new(Diagonals::ALL, None, Some(Expression::of(rule)))
+    }
+
+    /// The whole mask as one condition, in the rule that is being traced.
+    fn condition(&self, at: Position) -> BoolExpr {
+        let limited = self.key_limit.as_ref().map(|limit| at.kv.lt(limit.inline::<IntExpr>()));
+        let parts = self.diagonals.conditions(at).chain(limited).chain(self.rest.as_ref().map(Expression::inline));
+        parts.reduce(BitAnd::bitand).unwrap_or(true.into())
+    }
+
+    pub(crate) fn band(&self, queries: usize, keys: usize) -> Band {
+        self.diagonals.band(queries, keys)
+    }
+
+    /// Adds all but the band to `builder`.
+    pub(crate) fn compose(&self, builder: &mut Builder) -> Rule {
+        let [keep, key_limit] = [&self.rest, &self.key_limit].map(|part| part.as_ref().map(|part| builder.import(part, None)));
+        Rule { keep, key_limit, ..Rule::default() }
+    }
+
+    #[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
+    pub(crate) fn tables(&self) -> Arc<TableCache> {
+        self.tables.clone()
+    }
+}
+
+impl BitAnd for Mask {
+    type Output = Self;
+
+    fn bitand(self, other: Self) -> Self {
+        let key_limit = match (self.key_limit, other.key_limit) {
+            (Some(a), Some(b)) => Some(Expression::of(|_| a.inline::<IntExpr>().min(b.inline::<IntExpr>()))),
+            (a, b) => a.or(b),
+        };
+        let rest = match (self.rest, other.rest) {
+            (Some(a), Some(b)) => Some(Expression::of(|_| a.inline::<BoolExpr>() & b.inline::<BoolExpr>())),
+            (a, b) => a.or(b),
+        };
+        Self::new(self.diagonals.intersection(other.diagonals), key_limit, rest)
+    }
+}
+
+impl BitOr for Mask {
+    type Output = Self;
+
+    fn bitor(self, other: Self) -> Self {
+        Self::keep(|at| self.condition(at) | other.condition(at))
+    }
+}
+
+impl Not for Mask {
+    type Output = Self;
+
+    fn not(self) -> Self {
+        Self::keep(|at| !self.condition(at))
+    }
+}

@@ -1,0 +1,45 @@
+//! Joining attentions over disjoint sets of keys.
+
+use crate::check::real_dtype;
+use burn::tensor::{DType, Tensor};
+
+/// Joins results of [`forward_with_lse`](crate::Attention::forward_with_lse) for the same queries over
+/// disjoint sets of keys into the result over all of them. It is differentiable.
+///
+/// A log-sum-exp includes its sinks, so give sinks to only one part.
+///
+/// # Panics
+///
+/// If there is no part, or the parts differ in shape or type.
+#[track_caller]
+pub fn merge(parts: impl IntoIterator<Item = (Tensor<4>, Tensor<3>)>) -> (Tensor<4>, Tensor<3>) {
+    let parts: Vec<_> = parts.into_iter().collect();
+    let (first, first_lse) = parts.first().expect("merge: there are no parts; pass at least one (output, log-sum-exp)");
+    let (shape, dtype) = (first.dims(), first.dtype());
+    for (number, (out, lse)) in parts.iter().enumerate() {
+        assert!(
+            out.dims() == shape && out.dtype() == dtype && lse.dims() == shape[..3],
+            "merge: part {number} has a {:?} output of shape {:?} and a log-sum-exp of shape {:?}; every part needs {dtype:?}, {shape:?} and {:?}",
+            out.dtype(),
+            out.dims(),
+            lse.dims(),
+            &shape[..3],
+        );
+    }
+    if shape.contains(&0) {
+        return (first.clone(), first_lse.clone());
+    }
+
+    let real = real_dtype(dtype);
+    let logs: Vec<Tensor<4>> = parts.iter().map(|(_, lse)| lse.clone().cast(real).unsqueeze_dim(3)).collect();
+    let top = logs.iter().map(|log| log.clone().detach()).reduce(Tensor::max_pair).expect("there is a part");
+    // Rows that no part has a key for must not meet infinity less infinity, forward or backward.
+    let empty = top.clone().equal_elem(f64::NEG_INFINITY);
+    let top = top.mask_fill(empty.clone(), 0.0);
+    let weights: Vec<_> = logs.into_iter().map(|log| (log - top.clone()).exp()).collect();
+    let total = weights.iter().cloned().reduce(Tensor::add).expect("there is a part").mask_fill(empty.clone(), 1.0);
+    let shares = parts.into_iter().zip(weights).map(|((out, _), weight)| out.cast(real) * (weight / total.clone()));
+    let out = shares.reduce(Tensor::add).expect("there is a part");
+    let lse = (top + total.log()).mask_fill(empty, f64::NEG_INFINITY);
+    (out.cast(dtype), lse.squeeze_dim::<3>(3).cast(DType::F32))
+}

@@ -1,0 +1,84 @@
+//! The fused op as a backend extension.
+//!
+//! A call has a varying number of tensors, which `#[backend_extension]` cannot route, so each side
+//! is written out: dispatch here, then autodiff, fusion and CubeCL.
+
+mod autodiff;
+mod cube;
+mod fusion;
+
+use crate::check::Checked;
+use burn::{
+    backend::{
+        Autodiff, Backend, BackendTensor, Cube, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind,
+        autodiff::checkpoint::strategy::{BalancedCheckpointing, NoCheckpointing},
+        tensor::FloatTensor,
+    },
+    tensor::{GradientCheckpointingStrategy, Tensor},
+};
+use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs, TableCache, plan::Plan};
+use std::sync::Arc;
+
+/// A backend that runs the kernels. Its int and bool tensors have the type of its float tensors.
+trait FusedAttention: Backend {
+    fn attend(call: &Arc<Call>, inputs: Inputs<FloatTensor<Self>>) -> Outputs<FloatTensor<Self>>;
+
+    /// `learned` numbers the captures whose gradients are wanted.
+    fn attend_backward(
+        call: &Arc<Call>,
+        inputs: Inputs<FloatTensor<Self>>,
+        saved: Outputs<FloatTensor<Self>>,
+        incoming: Incoming<FloatTensor<Self>>,
+        learned: &[usize],
+    ) -> Gradients<FloatTensor<Self>>;
+}
+
+/// A tensor of `B`, which may have a place in the autodiff graph.
+enum Operand<B: Backend> {
+    Plain(FloatTensor<B>),
+    Graphed(FloatTensor<Autodiff<B>>),
+}
+
+impl<B: Backend> Operand<B> {
+    fn plain(&self) -> FloatTensor<B> {
+        match self {
+            Self::Plain(tensor) => tensor.clone(),
+            Self::Graphed(tensor) => tensor.primitive().clone(),
+        }
+    }
+}
+
+fn unwrap(kind: DispatchTensorKind) -> Operand<Cube> {
+    match kind {
+        DispatchTensorKind::Autodiff(inner) => unwrap(*inner),
+        DispatchTensorKind::Cube(BackendTensor::Autodiff(tensor)) => Operand::Graphed(tensor),
+        DispatchTensorKind::Cube(BackendTensor::Float(tensor) | BackendTensor::Int(tensor) | BackendTensor::Bool(tensor)) => Operand::Plain(tensor),
+        _ => unreachable!("the tensors were checked to be on one CubeCL device, and not quantized"),
+    }
+}
+
+/// The output and the log-sum-exp.
+pub(crate) fn attend(checked: Checked, plan: Plan, tables: Arc<TableCache>, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> (Tensor<4>, Tensor<3>) {
+    let Checked { problem, program } = checked;
+    let captures = program.captures.iter().map(|capture| capture.tensor.clone()).collect();
+    let inputs = Inputs { q: q.into_dispatch(), k: k.into_dispatch(), v: v.into_dispatch(), captures };
+    let context = inputs.iter().fold(DispatchAutodiffContext::Disabled, |context, tensor| context.merge(tensor.autodiff));
+    let inputs = inputs.map(|tensor| unwrap(tensor.kind));
+    let call = Arc::new(Call { problem, rule: program.rule, params: program.params, plan, tables });
+
+    let [out, lse] = match context {
+        DispatchAutodiffContext::Disabled => {
+            let Outputs { out, lse, .. } = Cube::attend(&call, inputs.map(|operand| operand.plain()));
+            [out, lse].map(|tensor| DispatchTensorKind::Cube(BackendTensor::Float(tensor)))
+        }
+        DispatchAutodiffContext::Enabled(strategy) => {
+            let results = match strategy {
+                GradientCheckpointingStrategy::Disabled => autodiff::attend::<Cube, NoCheckpointing>(call, inputs),
+                GradientCheckpointingStrategy::Balanced => autodiff::attend::<Cube, BalancedCheckpointing>(call, inputs),
+            };
+            results.map(|tensor| DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Cube(BackendTensor::Autodiff(tensor)))))
+        }
+    };
+    let wrap = |kind| DispatchTensor { kind, autodiff: context };
+    (Tensor::from_dispatch(wrap(out)), Tensor::from_dispatch(wrap(lse)))
+}

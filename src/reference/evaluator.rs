@@ -1,0 +1,281 @@
+//! Evaluating a rule on whole tensors, whose axes are batch entries, heads, queries and keys.
+
+use crate::rule::Program;
+use burn::{
+    backend::{
+        Dispatch, TensorMetadata,
+        ops::{BoolTensorOps, FloatTensorOps, IntTensorOps},
+    },
+    tensor::{Bool, DType, Device, Int, Shape, Tensor, kind::Basic},
+};
+use burn_flash_attention_kernels::{
+    Band,
+    rule::{Binary, Id, Leaf, Node, Part, Unary},
+};
+use std::{collections::HashMap, ops::Range};
+
+type Ints = Tensor<4, Int>;
+type Bools = Tensor<4, Bool>;
+
+/// A node's values. An axis that it does not vary along has size 1.
+#[derive(Clone)]
+enum Values {
+    Int(Ints),
+    Float(Tensor<4>),
+    Bool(Bools),
+}
+
+pub(crate) struct Evaluator<'a> {
+    program: &'a Program,
+    shape: [usize; 4],
+    queries: Range<usize>,
+    real: DType,
+    device: &'a Device,
+    /// The scaled dot products, and where they are hidden.
+    scores: Option<(Tensor<4>, Bools)>,
+    known: HashMap<Id, Values>,
+}
+
+impl<'a> Evaluator<'a> {
+    /// For the rows `queries` of scores of `shape`.
+    pub fn new(program: &'a Program, shape: [usize; 4], queries: Range<usize>, real: DType, device: &'a Device) -> Self {
+        Self { program, shape, queries, real, device, scores: None, known: HashMap::new() }
+    }
+
+    pub fn condition(&mut self, id: Id) -> Bools {
+        match self.evaluate(id) {
+            Values::Bool(values) => values,
+            _ => unreachable!("the rule's types are checked as it is recorded"),
+        }
+    }
+
+    pub fn float(&mut self, id: Id) -> Tensor<4> {
+        match self.evaluate(id) {
+            Values::Float(values) => values,
+            _ => unreachable!("the rule's types are checked as it is recorded"),
+        }
+    }
+
+    fn int(&mut self, id: Id) -> Ints {
+        match self.evaluate(id) {
+            Values::Int(values) => values,
+            _ => unreachable!("the rule's types are checked as it is recorded"),
+        }
+    }
+
+    /// Applies the score rule `id`. It need not be finite where `hidden`: no gradient leaves there.
+    pub fn rewrite(&mut self, id: Id, scores: Tensor<4>, hidden: Bools) -> Tensor<4> {
+        self.known.clear();
+        self.scores = Some((scores.clone(), hidden));
+        // A rule that ignores the score still owes q and k their zero gradients.
+        let everywhere = Bools::full(scores.dims(), true, self.device);
+        self.float(id) + scores.mask_fill(everywhere, 0.0)
+    }
+
+    /// Whether a key lies before the integer `limit`.
+    pub fn before(&mut self, limit: Id) -> Bools {
+        let (keys, limit) = aligned(self.position(Leaf::Key), self.int(limit));
+        keys.lower(limit)
+    }
+
+    pub fn in_band(&self, band: Band) -> Bools {
+        let diagonal = self.position(Leaf::Key) - self.position(Leaf::Query);
+        diagonal.clone().greater_equal_elem(band.lowest).bool_and(diagonal.lower_equal_elem(band.highest))
+    }
+
+    fn evaluate(&mut self, root: Id) -> Values {
+        if !self.known.contains_key(&root) {
+            for id in self.program.rule.graph.reachable([root]) {
+                if !self.known.contains_key(&id) {
+                    let values = self.compute(id);
+                    self.known.insert(id, values);
+                }
+            }
+        }
+        self.known[&root].clone()
+    }
+
+    fn compute(&mut self, id: Id) -> Values {
+        let program = self.program;
+        let float = |value: f64| Values::Float(Tensor::full([1; 4], value, (self.device, self.real)));
+        match *program.rule.graph.node(id) {
+            Node::Leaf(Leaf::Score) => self.variable(self.scores.clone().expect("only a score rule reads the score").0),
+            Node::Leaf(leaf) => Values::Int(self.position(leaf)),
+            Node::Int(value) => Values::Int(self.constant(value)),
+            Node::IntParam(slot) => Values::Int(self.constant(program.params.ints[slot])),
+            Node::Float(bits) => float(f64::from_bits(bits)),
+            Node::FloatParam(slot) => float(program.params.floats[slot]),
+            Node::Bool(value) => Values::Bool(Bools::full([1; 4], value, self.device)),
+            Node::Load { capture, part, ref indices } => self.load(capture, part, indices),
+            Node::Unary(op, a) => unary(op, self.evaluate(a), self.real),
+            Node::Binary(op, a, b) => match (self.evaluate(a), self.evaluate(b)) {
+                (Values::Int(a), Values::Int(b)) => int_binary(op, aligned(a, b)),
+                (Values::Float(a), Values::Float(b)) => float_binary(op, aligned(a, b)),
+                (Values::Bool(a), Values::Bool(b)) => bool_binary(op, aligned(a, b)),
+                _ => unreachable!("the rule's types are checked as it is recorded"),
+            },
+            Node::Select(when, a, b) => match (self.condition(when), self.evaluate(a), self.evaluate(b)) {
+                (when, Values::Int(a), Values::Int(b)) => Values::Int(select(when, a, b)),
+                (when, Values::Float(a), Values::Float(b)) => Values::Float(select(when, a, b)),
+                (when, Values::Bool(a), Values::Bool(b)) => Values::Bool(select(when, a.int(), b.int()).not_equal_elem(0)),
+                _ => unreachable!("the rule's types are checked as it is recorded"),
+            },
+        }
+    }
+
+    /// A value that gradients flow back to, except from hidden scores.
+    fn variable(&self, values: Tensor<4>) -> Values {
+        Values::Float(match &self.scores {
+            Some((_, hidden)) if values.is_autodiff() => values.expand(hidden.dims()).mask_fill(hidden.clone(), 1.0),
+            _ => values,
+        })
+    }
+
+    fn constant(&self, value: i32) -> Ints {
+        Ints::full([1; 4], value, (self.device, DType::I32))
+    }
+
+    fn position(&self, leaf: Leaf) -> Ints {
+        let along = |axis: usize, range: Range<usize>| {
+            let shape: [usize; 4] = std::array::from_fn(|other| if other == axis { range.len() } else { 1 });
+            Tensor::<1, Int>::arange(range.start as i64..range.end as i64, (self.device, DType::I32)).reshape(shape)
+        };
+        match leaf {
+            Leaf::Batch => along(0, 0..self.shape[0]),
+            Leaf::Head => along(1, 0..self.shape[1]),
+            Leaf::Query => along(2, self.queries.clone()),
+            Leaf::Key => along(3, 0..self.shape[3]),
+            Leaf::Offset => self.constant(self.shape[3] as i32 - self.shape[2] as i32),
+            Leaf::Distance => self.position(Leaf::Query) + self.position(Leaf::Offset) - self.position(Leaf::Key),
+            Leaf::Score => unreachable!("the score is no position"),
+        }
+    }
+
+    fn load(&mut self, capture: usize, part: Part, indices: &[Id]) -> Values {
+        let tensor = self.program.captures[capture].tensor.clone();
+        let shape = tensor.shape();
+        let mut offsets = self.constant(0);
+        for (&index, &size) in indices.iter().zip(shape.iter()) {
+            offsets = offsets * size as i32 + self.int(index).clamp(0, size as i32 - 1);
+        }
+        let (places, flat) = (offsets.dims(), Shape::new([shape.num_elements()]));
+        let offsets: Tensor<1, Int> = offsets.flatten(0, 3);
+        match part {
+            Part::Float => {
+                let elements = Tensor::<1>::from_dispatch(Dispatch::float_reshape(tensor, flat)).cast(self.real);
+                self.variable(elements.select(0, offsets).reshape(places))
+            }
+            Part::Bool => {
+                let elements = Tensor::<1, Bool>::from_dispatch(Dispatch::bool_reshape(tensor, flat)).int();
+                Values::Bool(elements.select(0, offsets).reshape(places).not_equal_elem(0))
+            }
+            _ => {
+                let elements = Tensor::<1, Int>::from_dispatch(Dispatch::int_reshape(tensor, flat));
+                Values::Int(narrow(elements.select(0, offsets).reshape(places), part))
+            }
+        }
+    }
+}
+
+fn narrow(values: Ints, part: Part) -> Ints {
+    let dtype = values.dtype();
+    let narrowed = match part {
+        Part::HighBits if dtype.size() == 8 => values.cast(DType::I64).bitwise_right_shift_scalar(32),
+        Part::HighBits => values.zeros_like(),
+        Part::Int if dtype == DType::I64 => values.clamp(i32::MIN, i32::MAX),
+        Part::Int if matches!(dtype, DType::U32 | DType::U64) => values.clamp_max(i32::MAX),
+        _ => values,
+    };
+    narrowed.cast(DType::I32)
+}
+
+/// Not all of Burn's operations broadcast.
+fn aligned<A: Basic, B: Basic>(a: Tensor<4, A>, b: Tensor<4, B>) -> (Tensor<4, A>, Tensor<4, B>) {
+    let shape: [usize; 4] = std::array::from_fn(|axis| a.dims()[axis].max(b.dims()[axis]));
+    (a.expand(shape), b.expand(shape))
+}
+
+fn select<K: Basic>(when: Bools, a: Tensor<4, K>, b: Tensor<4, K>) -> Tensor<4, K> {
+    let (a, b) = aligned(a, b);
+    let (when, a) = aligned(when, a);
+    b.expand(a.dims()).mask_where(when, a)
+}
+
+fn unary(op: Unary, a: Values, real: DType) -> Values {
+    match (op, a) {
+        (Unary::ToFloat, Values::Int(a)) => Values::Float(a.cast(burn::tensor::FloatDType::from(real))),
+        (Unary::ToInt, Values::Bool(a)) => Values::Int(a.int().cast(DType::I32)),
+        (Unary::ToInt, Values::Float(a)) => Values::Int(float_to_int(a)),
+        (_, Values::Bool(a)) => Values::Bool(a.bool_not()),
+        (Unary::Neg, Values::Int(a)) => Values::Int(a.neg()),
+        (Unary::Abs, Values::Int(a)) => Values::Int(a.abs()),
+        (_, Values::Int(a)) => Values::Int(a.bitwise_not()),
+        (_, Values::Float(a)) => Values::Float(match op {
+            Unary::Neg => a.neg(),
+            Unary::Abs => a.abs(),
+            Unary::Exp => a.exp(),
+            Unary::Ln => a.log(),
+            Unary::Sqrt => a.sqrt(),
+            Unary::Tanh => a.tanh(),
+            Unary::Sin => a.sin(),
+            Unary::Cos => a.cos(),
+            Unary::Floor => a.floor(),
+            Unary::Recip => a.recip(),
+            Unary::Not | Unary::ToFloat | Unary::ToInt => unreachable!("{op:?} does not keep a float"),
+        }),
+    }
+}
+
+fn float_to_int(a: Tensor<4>) -> Ints {
+    let limit = -f64::from(i32::MIN);
+    let inside = a.clone().mask_fill(a.clone().abs().lower_elem(limit).bool_not(), 0.0).cast(burn::tensor::IntDType::I32);
+    inside.mask_fill(a.clone().greater_equal_elem(limit), i32::MAX).mask_fill(a.lower_equal_elem(-limit), i32::MIN)
+}
+
+fn int_binary(op: Binary, (a, b): (Ints, Ints)) -> Values {
+    let (by_zero, by_minus_one) = (|| b.clone().equal_elem(0), || b.clone().equal_elem(-1));
+    // These two divisors can trap.
+    let divisor = || b.clone().mask_fill(by_zero().bool_or(by_minus_one()), 1);
+    Values::Int(match op {
+        Binary::Add => a + b,
+        Binary::Sub => a - b,
+        Binary::Mul => a * b,
+        Binary::Div => (a.clone() / divisor()).mask_where(by_minus_one(), a.neg()).mask_fill(by_zero(), 0),
+        Binary::Rem => a.clone() - a / divisor() * divisor(),
+        Binary::Min => a.min_pair(b),
+        Binary::Max => a.max_pair(b),
+        Binary::And => a.bitwise_and(b),
+        Binary::Or => a.bitwise_or(b),
+        Binary::Xor => a.bitwise_xor(b),
+        Binary::Shl => a.bitwise_left_shift(b.bitwise_and_scalar(31)),
+        Binary::Shr => a.bitwise_right_shift(b.bitwise_and_scalar(31)),
+        Binary::Lt => return Values::Bool(a.lower(b)),
+        Binary::Le => return Values::Bool(a.lower_equal(b)),
+        Binary::Eq => return Values::Bool(a.equal(b)),
+        Binary::Pow => unreachable!("integers have no power"),
+    })
+}
+
+fn float_binary(op: Binary, (a, b): (Tensor<4>, Tensor<4>)) -> Values {
+    Values::Float(match op {
+        Binary::Add => a + b,
+        Binary::Sub => a - b,
+        Binary::Mul => a * b,
+        Binary::Div => a / b,
+        Binary::Min => select(a.clone().lower_equal(b.clone()), a, b),
+        Binary::Max => select(b.clone().lower_equal(a.clone()), a, b),
+        Binary::Pow => a.powf(b),
+        Binary::Lt => return Values::Bool(a.lower(b)),
+        Binary::Le => return Values::Bool(a.lower_equal(b)),
+        Binary::Eq => return Values::Bool(a.equal(b)),
+        _ => unreachable!("floats have no {op:?}"),
+    })
+}
+
+fn bool_binary(op: Binary, (a, b): (Bools, Bools)) -> Values {
+    Values::Bool(match op {
+        Binary::And => a.bool_and(b),
+        Binary::Or => a.bool_or(b),
+        _ => a.bool_xor(b),
+    })
+}

@@ -1,0 +1,85 @@
+//! Attention in plain Burn ops, for any backend.
+
+mod evaluator;
+
+pub(crate) use evaluator::Evaluator;
+
+use crate::check::{Checked, real_dtype};
+use burn::tensor::{Bool, Tensor};
+use burn_flash_attention_kernels::Problem;
+
+/// The output and the log-sum-exp.
+pub(crate) fn attend(checked: &Checked, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> (Tensor<4>, Tensor<3>) {
+    let Checked { problem, program } = checked;
+    let Problem { batch, heads, key_heads, queries, keys, head_size, value_size, .. } = *problem;
+    let (dtype, device) = (q.dtype(), q.device());
+    let real = real_dtype(dtype);
+    let (q, mut k, mut v) = (q.cast(real), k.cast(real), v.cast(real));
+    let shape = [batch, heads, queries, keys];
+    let mut rule = Evaluator::new(program, shape, 0..queries, real, &device);
+    let has_rows = !problem.row_shape().contains(&0);
+    let sinks = program.rule.sink.filter(|_| has_rows).map(|sink| rule.float(sink));
+    if problem.is_empty() {
+        let (out, lse) = without_pairs(problem, [q, k, v], sinks);
+        return (out.cast(dtype), lse);
+    }
+
+    let mut visible = rule.in_band(problem.band);
+    if let Some(limit) = program.rule.key_limit {
+        let exists = rule.before(limit);
+        let unread = |width: usize| exists.clone().bool_not().swap_dims(2, 3).expand([batch, key_heads, keys, width]);
+        (k, v) = (k.mask_fill(unread(head_size), 0.0), v.mask_fill(unread(value_size), 0.0));
+        visible = both(visible, exists, shape);
+    }
+    if let Some(keep) = program.rule.keep {
+        visible = both(visible, rule.condition(keep), shape);
+    }
+    let hidden = visible.bool_not().expand(shape);
+
+    // The query heads of one key head become one tall matrix, so that k and v are not repeated.
+    let grouped = |width: usize| [batch, key_heads, heads / key_heads * queries, width];
+    let mut scores = q.reshape(grouped(head_size)).matmul(k.transpose()).reshape(shape) * problem.scale;
+    if let Some(score) = program.rule.score {
+        scores = rule.rewrite(score, scores, hidden.clone()).expand(shape);
+    }
+    let (weights, lse) = softmax(scores.mask_fill(hidden, f64::NEG_INFINITY), sinks);
+    let out = weights.reshape(grouped(keys)).matmul(v).reshape(problem.output_shape());
+    (out.cast(dtype), lse)
+}
+
+fn both(a: Tensor<4, Bool>, b: Tensor<4, Bool>, shape: [usize; 4]) -> Tensor<4, Bool> {
+    a.expand(shape).bool_and(b.expand(shape))
+}
+
+/// The weights and the log-sum-exp. A row of minus infinities gives zeros and no NaN, backward either.
+fn softmax(scores: Tensor<4>, sinks: Option<Tensor<4>>) -> (Tensor<4>, Tensor<3>) {
+    let mut top = scores.clone().detach().max_dim(3);
+    let sinks = sinks.map(|sinks| sinks.expand(top.dims()));
+    if let Some(sinks) = &sinks {
+        top = top.max_pair(sinks.clone().detach());
+    }
+    let top = top.clone().mask_fill(top.equal_elem(f64::NEG_INFINITY), 0.0);
+    let weights = (scores - top.clone()).exp();
+    let mut total = weights.clone().sum_dim(3);
+    if let Some(sinks) = sinks {
+        total = total + (sinks - top.clone()).exp();
+    }
+    let empty = total.clone().equal_elem(0.0);
+    let total = total.mask_fill(empty.clone(), 1.0);
+    (weights / total.clone(), (top + total.log()).mask_fill(empty, f64::NEG_INFINITY).squeeze_dim(3))
+}
+
+/// The results where there is no score to compute, still joined to the inputs for their gradients.
+fn without_pairs(problem: &Problem, inputs: [Tensor<4>; 3], sinks: Option<Tensor<4>>) -> (Tensor<4>, Tensor<3>) {
+    let zeroed = inputs.map(|input| {
+        let everywhere = Tensor::<4, Bool>::full(input.dims(), true, &input.device());
+        input.mask_fill(everywhere, 0.0).sum().reshape([1, 1, 1, 1])
+    });
+    let zero = zeroed.into_iter().reduce(Tensor::add).expect("there are three inputs");
+    let lse = match sinks {
+        Some(sinks) => sinks + zero.clone(),
+        None => zero.clone() + f64::NEG_INFINITY,
+    };
+    let [batch, heads, queries] = problem.row_shape();
+    (zero.expand(problem.output_shape()), lse.expand([batch, heads, queries, 1]).squeeze_dim(3))
+}

@@ -1,0 +1,101 @@
+//! A graph together with the scalars and tensors that it refers to.
+
+use super::{Capture, Expression};
+use crate::AttentionError;
+use burn_flash_attention_kernels::rule::{Graph, Id, Leaf, Node, Params, Rule};
+use std::{collections::HashMap, sync::Arc};
+
+/// Burn's autodiff nodes have a fixed number of parents.
+pub(crate) const MAX_CAPTURES: usize = 16;
+/// These travel in a kernel's parameters, of which CUDA allows 4 KiB.
+const MAX_PARAMS: usize = 256;
+/// A kernel holds a copy of a rule for each score of a unit.
+const MAX_OPERATIONS: usize = 1024;
+
+/// A graph under construction.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct Builder {
+    graph: Graph,
+    params: Params,
+    captures: Vec<Arc<Capture>>,
+    /// The first mistake. Constructors of rules cannot fail, so it waits for the call.
+    fault: Option<AttentionError>,
+}
+
+/// The rule of one call.
+pub(crate) struct Program {
+    pub rule: Arc<Rule>,
+    pub params: Params,
+    pub captures: Vec<Arc<Capture>>,
+}
+
+impl Builder {
+    pub fn add(&mut self, node: Node) -> Id {
+        self.graph.add(node)
+    }
+
+    pub fn node(&self, id: Id) -> &Node {
+        self.graph.node(id)
+    }
+
+    /// Equal values get slots of their own, or else the kernel would depend on the values.
+    pub fn int_param(&mut self, value: i32) -> Id {
+        self.params.ints.push(value);
+        self.add(Node::IntParam(self.params.ints.len() - 1))
+    }
+
+    pub fn float_param(&mut self, value: f64) -> Id {
+        self.params.floats.push(value);
+        self.add(Node::FloatParam(self.params.floats.len() - 1))
+    }
+
+    /// The number of a capture, which is added if it is new.
+    pub fn capture(&mut self, capture: &Arc<Capture>) -> usize {
+        self.captures.iter().position(|known| Arc::ptr_eq(known, capture)).unwrap_or_else(|| {
+            self.captures.push(capture.clone());
+            self.captures.len() - 1
+        })
+    }
+
+    pub fn report(&mut self, fault: AttentionError) {
+        self.fault.get_or_insert(fault);
+    }
+
+    /// Copies what `expression` needs, with `score` in place of its score if that is given.
+    pub fn import(&mut self, expression: &Expression, score: Option<Id>) -> Id {
+        let (source, root) = expression.parts();
+        if let Some(fault) = &source.fault {
+            self.report(fault.clone());
+        }
+        let mut copies = HashMap::new();
+        for id in source.graph.reachable([root]) {
+            let copy = match (source.node(id).clone().map_operands(|operand| copies[&operand]), score) {
+                (Node::Leaf(Leaf::Score), Some(score)) => score,
+                (Node::IntParam(slot), _) => self.int_param(source.params.ints[slot]),
+                (Node::FloatParam(slot), _) => self.float_param(source.params.floats[slot]),
+                (Node::Load { capture, part, indices }, _) => {
+                    let capture = self.capture(&source.captures[capture]);
+                    self.add(Node::Load { capture, part, indices })
+                }
+                (node, _) => self.add(node),
+            };
+            copies.insert(id, copy);
+        }
+        copies[&root]
+    }
+
+    /// Puts the graph under the roots that `rule` names.
+    pub fn finish(self, rule: Rule) -> Result<Program, AttentionError> {
+        if let Some(fault) = self.fault {
+            return Err(fault);
+        }
+        if self.captures.len() > MAX_CAPTURES {
+            return Err(AttentionError::TooManyCaptures { count: self.captures.len(), limit: MAX_CAPTURES });
+        }
+        let sizes = [("`param` values", self.params.ints.len() + self.params.floats.len(), MAX_PARAMS), ("operations", self.graph.size(), MAX_OPERATIONS)];
+        if let Some((what, count, limit)) = sizes.into_iter().find(|(_, count, limit)| count > limit) {
+            return Err(AttentionError::RuleTooLarge { what, count, limit });
+        }
+        Ok(Program { rule: Arc::new(Rule { graph: self.graph, ..rule }), params: self.params, captures: self.captures })
+    }
+}

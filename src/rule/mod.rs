@@ -1,0 +1,51 @@
+//! The language of [`Mask::keep`](crate::Mask::keep) and [`Score::from_fn`](crate::Score::from_fn).
+//!
+//! A closure runs once, on stand-ins for the scalars of one pair of a query and a key, and what it
+//! does with them is recorded. The record is inlined into the kernels, differentiated, and used to
+//! find the tiles that can be skipped.
+//!
+//! ```
+//! use burn_flash_attention::{Mask, Score, param, select};
+//!
+//! let prefix = 100;
+//! let mask = Mask::keep(|at| at.distance.ge(0) | at.kv.lt(param(prefix)));
+//! let score = Score::from_fn(|score, at| select(at.distance.eq(0), score * 0.5, score));
+//! ```
+//!
+//! The scalars are `Copy` and take Rust's operators. Rust cannot overload `<`, `&&` or `if`, so write
+//! [`lt`](IntExpr::lt), `&` and [`select`]. Ordinary `if` and `for` on plain values work, and shape
+//! the record. A plain number becomes part of the kernel; wrap one that changes in [`param`].
+
+mod builder;
+mod lookup;
+mod scalar;
+mod trace;
+
+#[cfg(feature = "cubecl")]
+pub(crate) use builder::MAX_CAPTURES;
+pub(crate) use builder::{Builder, Program};
+pub(crate) use lookup::{Axis, Capture};
+pub use lookup::{Element, Indices, Lookup, lookup};
+pub use scalar::{BoolExpr, FloatExpr, IntExpr, Operand, param, select};
+pub(crate) use trace::Expression;
+
+/// The place of one score.
+#[derive(Debug, Clone, Copy)]
+#[non_exhaustive]
+pub struct Position {
+    /// The batch entry.
+    pub batch: IntExpr,
+    /// The query head.
+    pub head: IntExpr,
+    /// The query's row in its sequence.
+    pub q: IntExpr,
+    /// The key's row in its sequence.
+    pub kv: IntExpr,
+    /// `q + (Sk - Sq) - kv`: how far the key lies behind the query, with the last query on the last
+    /// key. A rule in terms of this serves training, prefill and decoding alike.
+    pub distance: IntExpr,
+    /// The query's row in the tensor q. For `[B, H, S, D]` tensors this is `q`.
+    pub q_token: IntExpr,
+    /// The key's row in the tensor k. For `[B, H, S, D]` tensors this is `kv`.
+    pub kv_token: IntExpr,
+}
