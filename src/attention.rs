@@ -132,7 +132,9 @@ impl Attention {
         let (checked, plan) = self.prepare(&q, &k, &v)?;
         Ok(match plan.fused {
             #[cfg(feature = "cubecl")]
-            Some(plan) => crate::op::attend(checked, plan, self.mask.as_ref().map(Mask::tables).unwrap_or_default(), q, k, v),
+            Some(plan) => {
+                crate::op::attend(checked, plan, self.mask.as_ref().map(Mask::tables).unwrap_or_default(), q, k, v)
+            }
             _ => reference::attend(&checked, q, k, v),
         })
     }

@@ -20,7 +20,12 @@ pub(crate) struct Checked {
     pub program: Program,
 }
 
-pub(crate) fn check(attention: &Attention, q: &Tensor<4>, k: &Tensor<4>, v: &Tensor<4>) -> Result<Checked, AttentionError> {
+pub(crate) fn check(
+    attention: &Attention,
+    q: &Tensor<4>,
+    k: &Tensor<4>,
+    v: &Tensor<4>,
+) -> Result<Checked, AttentionError> {
     check_shapes(q.dims(), k.dims(), v.dims())?;
     let dtype = check_dtypes(q.dtype(), k.dtype(), v.dtype())?;
     let ([batch, heads, queries, head_size], [_, key_heads, keys, value_size]) = (q.dims(), v.dims());
@@ -68,7 +73,11 @@ fn check_shapes(q: [usize; 4], k: [usize; 4], v: [usize; 4]) -> Result<(), Atten
 }
 
 pub(crate) fn check_sizes([batch, heads, queries, keys]: [usize; 4]) -> Result<(), AttentionError> {
-    let sizes = [("batch size times the head count", batch.saturating_mul(heads)), ("number of queries", queries), ("number of keys", keys)];
+    let sizes = [
+        ("batch size times the head count", batch.saturating_mul(heads)),
+        ("number of queries", queries),
+        ("number of keys", keys),
+    ];
     match sizes.into_iter().find(|&(_, size)| size > MAX_LENGTH) {
         Some((axis, size)) => Err(AttentionError::TooLarge { axis, size, limit: MAX_LENGTH }),
         None => Ok(()),
@@ -76,7 +85,9 @@ pub(crate) fn check_sizes([batch, heads, queries, keys]: [usize; 4]) -> Result<(
 }
 
 fn check_dtypes(q: DType, k: DType, v: DType) -> Result<ElemType, AttentionError> {
-    if let Some((tensor, _)) = [("q", q), ("k", k), ("v", v)].into_iter().find(|(_, dtype)| matches!(dtype, DType::QFloat(_))) {
+    if let Some((tensor, _)) =
+        [("q", q), ("k", k), ("v", v)].into_iter().find(|(_, dtype)| matches!(dtype, DType::QFloat(_)))
+    {
         return Err(AttentionError::Quantized { tensor });
     }
     if q != k || k != v {
@@ -91,7 +102,10 @@ fn check_dtypes(q: DType, k: DType, v: DType) -> Result<ElemType, AttentionError
 }
 
 /// As in Burn's own ops, tensors with and without autodiff mix freely.
-pub(crate) fn check_devices(expected: &Device, tensors: impl Iterator<Item = (&'static str, Device)>) -> Result<(), AttentionError> {
+pub(crate) fn check_devices(
+    expected: &Device,
+    tensors: impl Iterator<Item = (&'static str, Device)>,
+) -> Result<(), AttentionError> {
     let plain = |device: &Device| -> DispatchDevice { device.as_dispatch().clone().inner() };
     let mut first_strategy = None;
     for (tensor, device) in tensors {
@@ -139,9 +153,19 @@ fn check_capture(capture: &Capture, sizes: [usize; 4]) -> Result<(), AttentionEr
         Axis::Keys | Axis::Tokens => keys,
     };
     let by_token = capture.axes.contains(&Axis::Tokens);
-    if !capture.axes.iter().zip(&found).all(|(axis, &found)| found == size(axis) || (found == 1 && *axis != Axis::Tokens)) {
+    if !capture
+        .axes
+        .iter()
+        .zip(&found)
+        .all(|(axis, &found)| found == size(axis) || (found == 1 && *axis != Axis::Tokens))
+    {
         let broadcast = if by_token { "the batch size" } else { "a size that is to broadcast" };
-        return Err(AttentionError::CaptureShape { tensor: capture.name, found, expected: capture.axes.iter().map(size).collect(), broadcast });
+        return Err(AttentionError::CaptureShape {
+            tensor: capture.name,
+            found,
+            expected: capture.axes.iter().map(size).collect(),
+            broadcast,
+        });
     }
     if by_token && queries > keys {
         return Err(AttentionError::QueriesWithoutDocument { queries, keys });

@@ -13,9 +13,17 @@ use burn::tensor::{Bool, Tensor, ops::AttentionModuleOptions};
 ///
 /// Where [`Attention::try_forward`] returns an error.
 #[track_caller]
-pub fn attention(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, mask: Option<Tensor<4, Bool>>, attn_bias: Option<Tensor<4>>, options: AttentionModuleOptions) -> Tensor<4> {
+pub fn attention(
+    query: Tensor<4>,
+    key: Tensor<4>,
+    value: Tensor<4>,
+    mask: Option<Tensor<4, Bool>>,
+    attn_bias: Option<Tensor<4>>,
+    options: AttentionModuleOptions,
+) -> Tensor<4> {
     let AttentionModuleOptions { scale, softcap, is_causal } = options;
-    let mut attention = Attention { scale, scores: softcap.map(Score::softcap).into_iter().collect(), ..Attention::new() };
+    let mut attention =
+        Attention { scale, scores: softcap.map(Score::softcap).into_iter().collect(), ..Attention::new() };
     if is_causal {
         attention = attention.mask(Mask::causal());
     }
@@ -27,10 +35,16 @@ pub fn attention(query: Tensor<4>, key: Tensor<4>, value: Tensor<4>, mask: Optio
     }
 
     // Burn's matrix products broadcast batch entries and heads.
-    let widest = |tensors: &[&Tensor<4>], axis: usize| tensors.iter().map(|tensor| tensor.dims()[axis]).find(|&size| size != 1).unwrap_or(1);
+    let widest = |tensors: &[&Tensor<4>], axis: usize| {
+        tensors.iter().map(|tensor| tensor.dims()[axis]).find(|&size| size != 1).unwrap_or(1)
+    };
     let (batch, heads) = (widest(&[&query, &key, &value], 0), widest(&[&query, &key, &value], 1));
     let key_heads = widest(&[&key, &value], 1);
-    attention.forward(broadcast(query, batch, heads), broadcast(key, batch, key_heads), broadcast(value, batch, key_heads))
+    attention.forward(
+        broadcast(query, batch, heads),
+        broadcast(key, batch, key_heads),
+        broadcast(value, batch, key_heads),
+    )
 }
 
 fn broadcast(tensor: Tensor<4>, batch: usize, heads: usize) -> Tensor<4> {

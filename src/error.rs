@@ -16,7 +16,9 @@ pub enum AttentionError {
     ShapeMismatch { axis: &'static str, between: &'static str, q: Vec<usize>, k: Vec<usize>, v: Vec<usize> },
 
     /// The query heads cannot be shared out among the key heads.
-    #[error("{query_heads} query heads are not a multiple of {key_heads} key heads; give k and v a number of heads that divides {query_heads}")]
+    #[error(
+        "{query_heads} query heads are not a multiple of {key_heads} key heads; give k and v a number of heads that divides {query_heads}"
+    )]
     #[non_exhaustive]
     HeadCount { query_heads: usize, key_heads: usize },
 
@@ -76,12 +78,16 @@ pub enum AttentionError {
     CaptureShape { tensor: &'static str, found: Vec<usize>, expected: Vec<usize>, broadcast: &'static str },
 
     /// [`Mask::documents`](crate::Mask::documents) met queries that have no id.
-    #[error("`Mask::documents` takes the queries to be the last keys, but there are {queries} queries and {keys} keys; compare two tensors of ids in `Mask::keep`")]
+    #[error(
+        "`Mask::documents` takes the queries to be the last keys, but there are {queries} queries and {keys} keys; compare two tensors of ids in `Mask::keep`"
+    )]
     #[non_exhaustive]
     QueriesWithoutDocument { queries: usize, keys: usize },
 
     /// A rule reads a tensor that has no elements.
-    #[error("a rule reads a tensor of shape {shape:?}, which has no element to clamp an index to; give it at least one")]
+    #[error(
+        "a rule reads a tensor of shape {shape:?}, which has no element to clamp an index to; give it at least one"
+    )]
     #[non_exhaustive]
     EmptyCapture { shape: Vec<usize> },
 
@@ -91,12 +97,16 @@ pub enum AttentionError {
     IndexCount { shape: Vec<usize>, indices: usize },
 
     /// The rules of a call capture too many tensors.
-    #[error("the mask, scores, bias and sinks capture {count} tensors, above the limit of {limit}; reuse one `lookup` for each tensor, or stack tensors into one")]
+    #[error(
+        "the mask, scores, bias and sinks capture {count} tensors, above the limit of {limit}; reuse one `lookup` for each tensor, or stack tensors into one"
+    )]
     #[non_exhaustive]
     TooManyCaptures { count: usize, limit: usize },
 
     /// The rules of a call are too long.
-    #[error("the rules hold {count} {what}, above the limit of {limit}; compute a table beforehand and read it with `lookup`")]
+    #[error(
+        "the rules hold {count} {what}, above the limit of {limit}; compute a table beforehand and read it with `lookup`"
+    )]
     #[non_exhaustive]
     RuleTooLarge { what: &'static str, count: usize, limit: usize },
 
@@ -106,7 +116,9 @@ pub enum AttentionError {
     IntegerOutOfRange { value: i128 },
 
     /// A rule uses a scalar that was computed elsewhere.
-    #[error("a rule uses a scalar that was computed outside its closure; compute it inside, or pass a plain number through `param`")]
+    #[error(
+        "a rule uses a scalar that was computed outside its closure; compute it inside, or pass a plain number through `param`"
+    )]
     #[non_exhaustive]
     ForeignScalar,
 }

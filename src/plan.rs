@@ -14,7 +14,8 @@ pub struct Plan {
 impl Plan {
     pub(crate) fn new(checked: &Checked, device: &Device, forced: Option<Engine>) -> Result<Self, AttentionError> {
         let plan = |hardware| kernels::Plan::new(&checked.problem, &checked.program.rule, &hardware, forced);
-        let unfit = |unfit: kernels::Unfit| AttentionError::EngineUnfit { engine: Engine::Hopper, reason: unfit.to_string() };
+        let unfit =
+            |unfit: kernels::Unfit| AttentionError::EngineUnfit { engine: Engine::Hopper, reason: unfit.to_string() };
         Ok(Self { fused: hardware(device)?.map(plan).transpose().map_err(unfit)? })
     }
 

@@ -34,7 +34,9 @@ pub fn dense() -> Vec<Case> {
                     name: format!("d{size}-s{length}-{}", if causal { "causal" } else { "full" }),
                     shape: [16384 / length, 2048 / size, length, size],
                     pairs: length * length / if causal { 2 } else { 1 },
-                    attention: Box::new(move |_, _, _| if causal { Attention::new().mask(Mask::causal()) } else { Attention::new() }),
+                    attention: Box::new(
+                        move |_, _, _| if causal { Attention::new().mask(Mask::causal()) } else { Attention::new() },
+                    ),
                 });
             }
         }
@@ -55,7 +57,12 @@ fn alibi(heads: usize, device: &Device) -> Score {
 pub fn flex() -> Vec<Case> {
     let length = FLEX_SHAPE[2];
     let half = length * length / 2;
-    let case = |name: &str, pairs, attention: fn(usize, usize, &Device) -> Attention| Case { name: name.into(), shape: FLEX_SHAPE, pairs, attention: Box::new(attention) };
+    let case = |name: &str, pairs, attention: fn(usize, usize, &Device) -> Attention| Case {
+        name: name.into(),
+        shape: FLEX_SHAPE,
+        pairs,
+        attention: Box::new(attention),
+    };
     fn masked(mask: Mask) -> Attention {
         Attention::new().mask(mask)
     }
@@ -66,7 +73,9 @@ pub fn flex() -> Vec<Case> {
         case("documents", DOCUMENTS.iter().map(|length| length * length / 2).sum(), |batch, _, device| {
             masked(Mask::causal() & Mask::documents(document_ids(batch, device)))
         }),
-        case("prefix2048", half + 2048 * 2048 / 2, |_, _, _| masked(Mask::keep(|at| at.distance.ge(0) | at.kv.lt(2048)))),
+        case("prefix2048", half + 2048 * 2048 / 2, |_, _, _| {
+            masked(Mask::keep(|at| at.distance.ge(0) | at.kv.lt(2048)))
+        }),
         case("alibi", half, |_, heads, device| masked(Mask::causal()).score(alibi(heads, device))),
         case("softcap", half, |_, _, _| masked(Mask::causal()).score(Score::softcap(50.0))),
     ]

@@ -25,7 +25,11 @@ pub fn long_sequence_memory(device: &Device) {
     let tensor = (shape.iter().product::<usize>() * 2) as f64;
     // q, k, v, the output, and a gradient for each.
     let beyond = usage.bytes_reserved as f64 - 8.0 * tensor;
-    println!("memory at {shape:?}, causal: {:.0} MiB reserved beyond inputs, output and gradients, {:.2}x q, k and v", beyond / MIB, beyond / (3.0 * tensor));
+    println!(
+        "memory at {shape:?}, causal: {:.0} MiB reserved beyond inputs, output and gradients, {:.2}x q, k and v",
+        beyond / MIB,
+        beyond / (3.0 * tensor)
+    );
 }
 
 pub fn rules(device: &Device) {
@@ -35,13 +39,21 @@ pub fn rules(device: &Device) {
         (tensors.forward_ms(|| attention.clone()), tensors.backward_ms(&attention))
     };
     let (band, closure) = (both_passes(Mask::causal()), both_passes(Mask::keep(|at| at.distance.ge(0))));
-    println!("causal as a closure: {:.3}x the time of Mask::causal() forward, {:.3}x backward", closure.0 / band.0, closure.1 / band.1);
+    println!(
+        "causal as a closure: {:.3}x the time of Mask::causal() forward, {:.3}x backward",
+        closure.0 / band.0,
+        closure.1 / band.1
+    );
 
     let ids = document_ids(FLEX_SHAPE[0], device);
     let documents = || Attention::new().mask(Mask::causal() & Mask::documents(ids.clone()));
     let shared = documents();
     let (kept, rebuilt) = (tensors.forward_ms(|| shared.clone()), tensors.forward_ms(documents));
-    println!("tables for documents: {:.3} ms, {:.1}% of a forward call of {kept:.3} ms", rebuilt - kept, (rebuilt / kept - 1.0) * 100.0);
+    println!(
+        "tables for documents: {:.3} ms, {:.1}% of a forward call of {kept:.3} ms",
+        rebuilt - kept,
+        (rebuilt / kept - 1.0) * 100.0
+    );
 
     // A literal that no earlier run has used keeps the driver's cache of compiled kernels out of it.
     let unseen = 1000 + (std::time::UNIX_EPOCH.elapsed().expect("it is after 1970").as_millis() % 1_000_000) as i32;
@@ -56,5 +68,9 @@ pub fn rules(device: &Device) {
     println!("first forward and backward of a new mask and learned score rule: {:.1} s", start.elapsed().as_secs_f64());
     drop(results);
     let (forward, backward) = (tensors.forward_ms(|| learned.clone()), tensors.backward_ms(&learned));
-    println!("that rule, a causal table by distance: {:.2}x the time of Mask::causal() forward, {:.2}x backward", forward / band.0, backward / band.1);
+    println!(
+        "that rule, a causal table by distance: {:.2}x the time of Mask::causal() forward, {:.2}x backward",
+        forward / band.0,
+        backward / band.1
+    );
 }

@@ -59,7 +59,13 @@ fn time_peers(python: &str, suite: &str, cases: &[Case], times: &mut Times) -> R
     let folder = tempfile::tempdir().map_err(failed)?;
     let script = folder.path().join("peers.py");
     std::fs::write(&script, include_str!("../peers.py")).map_err(failed)?;
-    let output = Command::new(python).arg(script).arg(suite).args(cases.iter().map(|case| &case.name)).stderr(Stdio::inherit()).output().map_err(failed)?;
+    let output = Command::new(python)
+        .arg(script)
+        .arg(suite)
+        .args(cases.iter().map(|case| &case.name))
+        .stderr(Stdio::inherit())
+        .output()
+        .map_err(failed)?;
     for line in String::from_utf8_lossy(&output.stdout).lines() {
         match line.split(',').collect::<Vec<_>>()[..] {
             [_, case, pass, who, ms] if let Ok(ms) = ms.parse() => times.record(case, pass, who, ms),
@@ -70,14 +76,18 @@ fn time_peers(python: &str, suite: &str, cases: &[Case], times: &mut Times) -> R
 }
 
 fn run(options: &Options) -> Result<(), String> {
-    let device = Device::enumerate(DeviceType::Cuda).into_vec().into_iter().next().ok_or("the benchmark needs an NVIDIA GPU")?;
+    let device =
+        Device::enumerate(DeviceType::Cuda).into_vec().into_iter().next().ok_or("the benchmark needs an NVIDIA GPU")?;
     eprintln!("{}", device.identity().map_or("an unknown card".into(), |card| card.name));
     let wanted = |suite| options.suites.is_empty() || options.suites.contains(&suite);
     if wanted(Suite::Costs) {
         costs::long_sequence_memory(&device);
         costs::rules(&device);
     }
-    let suites = [(Suite::Dense, "dense", cases::dense(), &["cudnn", "fa2"][..]), (Suite::Flex, "flex", cases::flex(), &["flex"][..])];
+    let suites = [
+        (Suite::Dense, "dense", cases::dense(), &["cudnn", "fa2"][..]),
+        (Suite::Flex, "flex", cases::flex(), &["flex"][..]),
+    ];
     let mut outcome = if wanted(Suite::Costs) { Ok(()) } else { Err(format!("no case contains `{}`", options.filter)) };
     for (suite, name, mut cases, peers) in suites {
         cases.retain(|case| wanted(suite) && case.name.contains(&options.filter));
@@ -101,11 +111,19 @@ fn sweep(text: &str) {
     for line in text.split_whitespace() {
         let parts: Vec<_> = line.split(':').collect();
         let (pass, filter) = (parts[0], parts[1]);
-        for v in ["TUNE_FWD", "TUNE_BWD", "TUNE_L2"] { unsafe { std::env::remove_var(v) } }
-        if parts[2] != "-" { unsafe { std::env::set_var(if pass == "f" { "TUNE_FWD" } else { "TUNE_BWD" }, parts[2]) } }
-        if let Some(l2) = parts.get(3) { unsafe { std::env::set_var("TUNE_L2", l2) } }
+        for v in ["TUNE_FWD", "TUNE_BWD", "TUNE_L2"] {
+            unsafe { std::env::remove_var(v) }
+        }
+        if parts[2] != "-" {
+            unsafe { std::env::set_var(if pass == "f" { "TUNE_FWD" } else { "TUNE_BWD" }, parts[2]) }
+        }
+        if let Some(l2) = parts.get(3) {
+            unsafe { std::env::set_var("TUNE_L2", l2) }
+        }
         print!("{line:34}");
-        for case in cases::dense().into_iter().chain(cases::flex()).filter(|c| filter.split('+').any(|f| c.name.starts_with(f))) {
+        for case in
+            cases::dense().into_iter().chain(cases::flex()).filter(|c| filter.split('+').any(|f| c.name.starts_with(f)))
+        {
             let t = Tensors::random(case.shape, &device);
             let a = (case.attention)(case.shape[0], case.shape[1], &device);
             let ms = if pass == "f" { t.forward_ms(|| a.clone()) } else { t.backward_ms(&a) / 2.5 };
@@ -116,7 +134,10 @@ fn sweep(text: &str) {
 }
 
 fn main() -> ExitCode {
-    if let Ok(text) = std::env::var("TUNE_SWEEP") { sweep(&text); return ExitCode::SUCCESS; } // TUNE
+    if let Ok(text) = std::env::var("TUNE_SWEEP") {
+        sweep(&text);
+        return ExitCode::SUCCESS;
+    } // TUNE
     match run(&Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -3,6 +3,9 @@
 use crate::cases::Case;
 use std::collections::HashMap;
 
+/// The text of a table's cell, from its pass, that pass's work relative to forward, and its peer.
+type Cell<'a> = &'a dyn Fn(&'static str, f64, Option<&str>) -> Option<String>;
+
 /// Milliseconds by case, pass and side, for one suite.
 pub struct Times {
     suite: &'static str,
@@ -27,10 +30,15 @@ impl Times {
     /// Prints a Markdown table: our TFLOP/s, and how many times faster than each peer that is.
     pub fn print_ratios(&self, cases: &[Case], peers: &[&str]) {
         let passes = [("fwd", 1.0), ("bwd", 2.5)];
-        let columns = || passes.into_iter().flat_map(|(pass, work)| [None].into_iter().chain(peers.iter().copied().map(Some)).map(move |peer| (pass, work, peer)));
+        let columns = || {
+            passes.into_iter().flat_map(|(pass, work)| {
+                [None].into_iter().chain(peers.iter().copied().map(Some)).map(move |peer| (pass, work, peer))
+            })
+        };
         let ratio = |case: &Case, pass, peer| Some(self.get(case, pass, peer)? / self.get(case, pass, "ours")?);
-        let line = |first: &str, cell: &dyn Fn(&'static str, f64, Option<&str>) -> Option<String>| {
-            let cells: Vec<_> = columns().map(|(pass, work, peer)| cell(pass, work, peer).unwrap_or_default()).collect();
+        let line = |first: &str, cell: Cell<'_>| {
+            let cells: Vec<_> =
+                columns().map(|(pass, work, peer)| cell(pass, work, peer).unwrap_or_default()).collect();
             println!("| {first} | {} |", cells.join(" | "));
         };
         println!();

@@ -56,7 +56,10 @@ impl Tensors {
     }
 
     /// The output, the leaves, and a loss whose backward pass starts from the incoming gradient.
-    fn tracked(&self, attend: impl Fn(Tensor<4>, Tensor<4>, Tensor<4>) -> Tensor<4>) -> (Tensor<4>, [Tensor<4>; 3], Tensor<1>) {
+    fn tracked(
+        &self,
+        attend: impl Fn(Tensor<4>, Tensor<4>, Tensor<4>) -> Tensor<4>,
+    ) -> (Tensor<4>, [Tensor<4>; 3], Tensor<1>) {
         let leaves: [Tensor<4>; 3] = std::array::from_fn(|input| self.0[input].clone().autodiff().require_grad());
         let [q, k, v] = leaves.clone();
         let out = attend(q, k, v);
@@ -77,7 +80,9 @@ impl Tensors {
         let small = (case.attention)(1, 1, &self.device());
         let expected = Self(self.0.clone().map(first_head)).results(|q, k, v| small.reference(q, k, v));
         let norm = |tensor: Tensor<4>| tensor.cast(DType::F32).square().sum().into_scalar::<f32>().sqrt();
-        for ((name, got), expected) in ["out", "dq", "dk", "dv"].into_iter().zip(self.results(|q, k, v| attention.forward(q, k, v))).zip(expected) {
+        for ((name, got), expected) in
+            ["out", "dq", "dk", "dv"].into_iter().zip(self.results(|q, k, v| attention.forward(q, k, v))).zip(expected)
+        {
             assert!(norm(got.clone()).is_finite(), "{}: {name} is not finite", case.name);
             let error = norm(first_head(got) - expected.clone()) / norm(expected);
             assert!(error < LARGEST_RELATIVE_ERROR, "{}: {name} is off by {error}", case.name);

@@ -77,7 +77,12 @@ impl<T> Inputs<T> {
 
     /// Converts the tensors, in the order of [`Self::iter`].
     pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Inputs<U> {
-        Inputs { q: convert(self.q), k: convert(self.k), v: convert(self.v), captures: self.captures.into_iter().map(convert).collect() }
+        Inputs {
+            q: convert(self.q),
+            k: convert(self.k),
+            v: convert(self.v),
+            captures: self.captures.into_iter().map(convert).collect(),
+        }
     }
 }
 

@@ -64,6 +64,15 @@ impl Problem {
         [self.batch, self.heads, self.queries, self.keys].contains(&0)
     }
 
+    /// Whether a pass is likely to keep a GPU busy for longer than it takes to hand it over.
+    ///
+    /// Burn and CubeCL each gather 32 tasks before they pass any on, and meanwhile the GPU may idle.
+    /// Such a pass is sent on at once; a small one is better off in a batch.
+    pub fn is_worth_hurrying(&self) -> bool {
+        let factors = [self.batch, self.heads, self.queries, self.keys, self.head_size + self.value_size];
+        factors.iter().map(|&factor| factor as f64).product::<f64>() > 2e10
+    }
+
     /// The larger of the two head sizes.
     pub(crate) fn widest_head(&self) -> usize {
         self.head_size.max(self.value_size)

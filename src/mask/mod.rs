@@ -100,7 +100,8 @@ impl Mask {
 
     /// Adds all but the band to `builder`.
     pub(crate) fn compose(&self, builder: &mut Builder) -> Rule {
-        let [keep, key_limit] = [&self.rest, &self.key_limit].map(|part| part.as_ref().map(|part| builder.import(part, None)));
+        let [keep, key_limit] =
+            [&self.rest, &self.key_limit].map(|part| part.as_ref().map(|part| builder.import(part, None)));
         Rule { keep, key_limit, ..Rule::default() }
     }
 

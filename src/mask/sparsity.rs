@@ -38,7 +38,10 @@ impl Mask {
         let mut builder = Builder::default();
         let keep = builder.import(&Expression::of(|at| self.condition(at)), None);
         let program = builder.finish(Rule { keep: Some(keep), ..Rule::default() })?;
-        check_devices(device, program.captures.iter().map(|capture| (capture.name, Device::new(capture.tensor.device()))))?;
+        check_devices(
+            device,
+            program.captures.iter().map(|capture| (capture.name, Device::new(capture.tensor.device()))),
+        )?;
         check_captures(&program, shape)?;
 
         let [_, _, queries, keys] = shape;
@@ -109,7 +112,8 @@ impl Sparsity {
 /// The figures, then the first batch entry and head, with queries down and keys across.
 impl fmt::Display for Sparsity {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let [visible, empty, partial, full] = [self.visible(), self.empty_tiles(), self.partial_tiles(), self.full_tiles()].map(|share| share * 100.0);
+        let [visible, empty, partial, full] =
+            [self.visible(), self.empty_tiles(), self.partial_tiles(), self.full_tiles()].map(|share| share * 100.0);
         write!(f, "{visible:.1}% visible; tiles {empty:.1}% empty, {partial:.1}% partial, {full:.1}% full")?;
         for row in &self.picture {
             writeln!(f)?;

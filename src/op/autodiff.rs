@@ -52,8 +52,10 @@ impl<B: FusedAttention> Backward<B, PARENTS> for OutputStep {
         let learned: Vec<usize> = (0..captures.len()).filter(|capture| ops.parents[3 + capture].is_some()).collect();
         let dtypes: Vec<DType> = learned.iter().map(|&capture| captures[capture].dtype()).collect();
 
-        let gradients = B::attend_backward(&call, Inputs { q, k, v, captures }, outputs, Incoming { out, lse }, &learned);
-        let of_captures = gradients.captures.into_iter().zip(dtypes).map(|(sums, dtype)| B::float_cast(sums, dtype.into()));
+        let gradients =
+            B::attend_backward(&call, Inputs { q, k, v, captures }, outputs, Incoming { out, lse }, &learned);
+        let of_captures =
+            gradients.captures.into_iter().zip(dtypes).map(|(sums, dtype)| B::float_cast(sums, dtype.into()));
         let places = [0, 1, 2].into_iter().chain(learned.iter().map(|capture| 3 + capture));
         for (place, gradient) in places.zip([gradients.q, gradients.k, gradients.v].into_iter().chain(of_captures)) {
             if let Some(parent) = &ops.parents[place] {
@@ -82,9 +84,15 @@ impl<B: FusedAttention> Backward<B, 1> for LseStep {
 }
 
 /// The output and the log-sum-exp.
-pub(super) fn attend<B: FusedAttention, C: CheckpointStrategy>(call: Arc<Call>, inputs: Inputs<Operand<B>>) -> [Graphed<B>; 2] {
+pub(super) fn attend<B: FusedAttention, C: CheckpointStrategy>(
+    call: Arc<Call>,
+    inputs: Inputs<Operand<B>>,
+) -> [Graphed<B>; 2] {
     let captures: Vec<_> = inputs.captures.iter().map(Operand::plain).collect();
-    let outputs = B::attend(&call, Inputs { q: inputs.q.plain(), k: inputs.k.plain(), v: inputs.v.plain(), captures: captures.clone() });
+    let outputs = B::attend(
+        &call,
+        Inputs { q: inputs.q.plain(), k: inputs.k.plain(), v: inputs.v.plain(), captures: captures.clone() },
+    );
     let (out, lse) = (outputs.out.clone(), outputs.lse.clone());
 
     let qkv = [inputs.q, inputs.k, inputs.v].map(|input| match input {

@@ -3,7 +3,7 @@
 use super::FusedAttention;
 use crate::check::real_dtype;
 use burn::tensor::{DType, Shape};
-use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs};
+use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs, Problem};
 use burn_fusion::{
     Fusion, FusionBackend, FusionRuntime, FusionTensor,
     client::GlobalFusionClient,
@@ -18,11 +18,15 @@ type Handles<B> = HandleContainer<<<B as FusionBackend>::FusionRuntime as Fusion
 fn queue<B: FusionBackend>(
     client: &GlobalFusionClient<B::FusionRuntime>,
     name: &'static str,
+    problem: Problem,
     inputs: Vec<TensorIr>,
     outputs: Vec<(Shape, DType)>,
     run: impl Fn(&mut Handles<B>) -> Vec<B::FloatTensorPrimitive> + Send + Sync + 'static,
 ) -> impl Iterator<Item = FusionTensor<B::FusionRuntime>> {
-    let outputs: Vec<_> = outputs.into_iter().map(|(shape, dtype)| TensorIr::uninit(client.create_empty_handle(), shape, dtype)).collect();
+    let outputs: Vec<_> = outputs
+        .into_iter()
+        .map(|(shape, dtype)| TensorIr::uninit(client.create_empty_handle(), shape, dtype))
+        .collect();
     let description = OperationIr::Custom(CustomOpIr::new(name, &inputs, &outputs));
     let operation = OperationFn(move |handles: &mut Handles<B>| {
         for (output, tensor) in outputs.iter().zip(run(handles)) {
@@ -30,7 +34,11 @@ fn queue<B: FusionBackend>(
         }
         Ok(())
     });
-    client.register(StreamId::current(), description, operation).into_iter()
+    let results = client.register(StreamId::current(), description, operation);
+    if problem.is_worth_hurrying() {
+        client.flush_queue();
+    }
+    results.into_iter()
 }
 
 fn next<T>(results: &mut impl Iterator<Item = T>) -> T {
@@ -40,15 +48,30 @@ fn next<T>(results: &mut impl Iterator<Item = T>) -> T {
 // One tensor may stand in several places, as in self-attention on `x, x, x`. Only the last of them
 // to be described can own it, so the tensors are always fetched in the order they were described.
 impl<B: FusionBackend + FusedAttention> FusedAttention for Fusion<B> {
-    fn attend(call: &Arc<Call>, inputs: Inputs<FusionTensor<B::FusionRuntime>>) -> Outputs<FusionTensor<B::FusionRuntime>> {
+    fn attend(
+        call: &Arc<Call>,
+        inputs: Inputs<FusionTensor<B::FusionRuntime>>,
+    ) -> Outputs<FusionTensor<B::FusionRuntime>> {
         let (call, client, dtype) = (call.clone(), inputs.q.client.clone(), inputs.q.dtype);
         let (problem, real) = (call.problem, real_dtype(dtype));
-        let outputs = vec![(problem.output_shape().into(), dtype), (problem.row_shape().into(), real), (problem.normalizer_shape().into(), real)];
+        let outputs = vec![
+            (problem.output_shape().into(), dtype),
+            (problem.row_shape().into(), real),
+            (problem.normalizer_shape().into(), real),
+        ];
         let inputs = inputs.map(FusionTensor::into_ir);
-        let mut results = queue::<B>(&client, "flash_attention", inputs.iter().cloned().collect(), outputs, move |handles| {
-            let Outputs { out, lse, normalizer } = B::attend(&call, inputs.clone().map(|tensor| handles.get_float_tensor::<B>(&tensor)));
-            vec![out, lse, normalizer]
-        });
+        let mut results = queue::<B>(
+            &client,
+            "flash_attention",
+            problem,
+            inputs.iter().cloned().collect(),
+            outputs,
+            move |handles| {
+                let Outputs { out, lse, normalizer } =
+                    B::attend(&call, inputs.clone().map(|tensor| handles.get_float_tensor::<B>(&tensor)));
+                vec![out, lse, normalizer]
+            },
+        );
         Outputs { out: next(&mut results), lse: next(&mut results), normalizer: next(&mut results) }
     }
 
@@ -62,15 +85,26 @@ impl<B: FusionBackend + FusedAttention> FusedAttention for Fusion<B> {
         let (call, client, learned) = (call.clone(), inputs.q.client.clone(), learned.to_vec());
         let real = real_dtype(inputs.q.dtype);
         let of_inputs = [&inputs.q, &inputs.k, &inputs.v].map(|input| (input.shape.clone(), input.dtype));
-        let outputs = of_inputs.into_iter().chain(learned.iter().map(|&capture| (inputs.captures[capture].shape.clone(), real))).collect();
-        let (inputs, saved, incoming) = (inputs.map(FusionTensor::into_ir), saved.map(FusionTensor::into_ir), incoming.map(FusionTensor::into_ir));
-        let described = inputs.iter().chain([&saved.out, &saved.lse, &saved.normalizer, &incoming.out]).chain(&incoming.lse).cloned().collect();
-        let mut results = queue::<B>(&client, "flash_attention_backward", described, outputs, move |handles| {
-            let mut fetch = |tensor: TensorIr| handles.get_float_tensor::<B>(&tensor);
-            let (inputs, saved, incoming) = (inputs.clone().map(&mut fetch), saved.clone().map(&mut fetch), incoming.clone().map(&mut fetch));
-            let Gradients { q, k, v, captures } = B::attend_backward(&call, inputs, saved, incoming, &learned);
-            [q, k, v].into_iter().chain(captures).collect()
-        });
+        let outputs = of_inputs
+            .into_iter()
+            .chain(learned.iter().map(|&capture| (inputs.captures[capture].shape.clone(), real)))
+            .collect();
+        let (inputs, saved, incoming) =
+            (inputs.map(FusionTensor::into_ir), saved.map(FusionTensor::into_ir), incoming.map(FusionTensor::into_ir));
+        let described = inputs
+            .iter()
+            .chain([&saved.out, &saved.lse, &saved.normalizer, &incoming.out])
+            .chain(&incoming.lse)
+            .cloned()
+            .collect();
+        let mut results =
+            queue::<B>(&client, "flash_attention_backward", call.problem, described, outputs, move |handles| {
+                let mut fetch = |tensor: TensorIr| handles.get_float_tensor::<B>(&tensor);
+                let (inputs, saved, incoming) =
+                    (inputs.clone().map(&mut fetch), saved.clone().map(&mut fetch), incoming.clone().map(&mut fetch));
+                let Gradients { q, k, v, captures } = B::attend_backward(&call, inputs, saved, incoming, &learned);
+                [q, k, v].into_iter().chain(captures).collect()
+            });
         Gradients { q: next(&mut results), k: next(&mut results), v: next(&mut results), captures: results.collect() }
     }
 }

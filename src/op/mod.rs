@@ -52,17 +52,27 @@ fn unwrap(kind: DispatchTensorKind) -> Operand<Cube> {
     match kind {
         DispatchTensorKind::Autodiff(inner) => unwrap(*inner),
         DispatchTensorKind::Cube(BackendTensor::Autodiff(tensor)) => Operand::Graphed(tensor),
-        DispatchTensorKind::Cube(BackendTensor::Float(tensor) | BackendTensor::Int(tensor) | BackendTensor::Bool(tensor)) => Operand::Plain(tensor),
+        DispatchTensorKind::Cube(
+            BackendTensor::Float(tensor) | BackendTensor::Int(tensor) | BackendTensor::Bool(tensor),
+        ) => Operand::Plain(tensor),
         _ => unreachable!("the tensors were checked to be on one CubeCL device, and not quantized"),
     }
 }
 
 /// The output and the log-sum-exp.
-pub(crate) fn attend(checked: Checked, plan: Plan, tables: Arc<TableCache>, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> (Tensor<4>, Tensor<3>) {
+pub(crate) fn attend(
+    checked: Checked,
+    plan: Plan,
+    tables: Arc<TableCache>,
+    q: Tensor<4>,
+    k: Tensor<4>,
+    v: Tensor<4>,
+) -> (Tensor<4>, Tensor<3>) {
     let Checked { problem, program } = checked;
     let captures = program.captures.iter().map(|capture| capture.tensor.clone()).collect();
     let inputs = Inputs { q: q.into_dispatch(), k: k.into_dispatch(), v: v.into_dispatch(), captures };
-    let context = inputs.iter().fold(DispatchAutodiffContext::Disabled, |context, tensor| context.merge(tensor.autodiff));
+    let context =
+        inputs.iter().fold(DispatchAutodiffContext::Disabled, |context, tensor| context.merge(tensor.autodiff));
     let inputs = inputs.map(|tensor| unwrap(tensor.kind));
     let call = Arc::new(Call { problem, rule: program.rule, params: program.params, plan, tables });
 
@@ -74,9 +84,13 @@ pub(crate) fn attend(checked: Checked, plan: Plan, tables: Arc<TableCache>, q: T
         DispatchAutodiffContext::Enabled(strategy) => {
             let results = match strategy {
                 GradientCheckpointingStrategy::Disabled => autodiff::attend::<Cube, NoCheckpointing>(call, inputs),
-                GradientCheckpointingStrategy::Balanced => autodiff::attend::<Cube, BalancedCheckpointing>(call, inputs),
+                GradientCheckpointingStrategy::Balanced => {
+                    autodiff::attend::<Cube, BalancedCheckpointing>(call, inputs)
+                }
             };
-            results.map(|tensor| DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Cube(BackendTensor::Autodiff(tensor)))))
+            results.map(|tensor| {
+                DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Cube(BackendTensor::Autodiff(tensor))))
+            })
         }
     };
     let wrap = |kind| DispatchTensor { kind, autodiff: context };

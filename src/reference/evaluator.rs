@@ -38,7 +38,13 @@ pub(crate) struct Evaluator<'a> {
 
 impl<'a> Evaluator<'a> {
     /// For the rows `queries` of scores of `shape`.
-    pub fn new(program: &'a Program, shape: [usize; 4], queries: Range<usize>, real: DType, device: &'a Device) -> Self {
+    pub fn new(
+        program: &'a Program,
+        shape: [usize; 4],
+        queries: Range<usize>,
+        real: DType,
+        device: &'a Device,
+    ) -> Self {
         Self { program, shape, queries, real, device, scores: None, known: HashMap::new() }
     }
 
@@ -117,7 +123,9 @@ impl<'a> Evaluator<'a> {
             Node::Select(when, a, b) => match (self.condition(when), self.evaluate(a), self.evaluate(b)) {
                 (when, Values::Int(a), Values::Int(b)) => Values::Int(select(when, a, b)),
                 (when, Values::Float(a), Values::Float(b)) => Values::Float(select(when, a, b)),
-                (when, Values::Bool(a), Values::Bool(b)) => Values::Bool(select(when, a.int(), b.int()).not_equal_elem(0)),
+                (when, Values::Bool(a), Values::Bool(b)) => {
+                    Values::Bool(select(when, a.int(), b.int()).not_equal_elem(0))
+                }
                 _ => unreachable!("the rule's types are checked as it is recorded"),
             },
         }
@@ -228,7 +236,8 @@ fn unary(op: Unary, a: Values, real: DType) -> Values {
 
 fn float_to_int(a: Tensor<4>) -> Ints {
     let limit = -f64::from(i32::MIN);
-    let inside = a.clone().mask_fill(a.clone().abs().lower_elem(limit).bool_not(), 0.0).cast(burn::tensor::IntDType::I32);
+    let inside =
+        a.clone().mask_fill(a.clone().abs().lower_elem(limit).bool_not(), 0.0).cast(burn::tensor::IntDType::I32);
     inside.mask_fill(a.clone().greater_equal_elem(limit), i32::MAX).mask_fill(a.lower_equal_elem(-limit), i32::MIN)
 }
 

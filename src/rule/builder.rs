@@ -92,7 +92,10 @@ impl Builder {
         if self.captures.len() > MAX_CAPTURES {
             return Err(AttentionError::TooManyCaptures { count: self.captures.len(), limit: MAX_CAPTURES });
         }
-        let sizes = [("`param` values", self.params.ints.len() + self.params.floats.len(), MAX_PARAMS), ("operations", self.graph.size(), MAX_OPERATIONS)];
+        let sizes = [
+            ("`param` values", self.params.ints.len() + self.params.floats.len(), MAX_PARAMS),
+            ("operations", self.graph.size(), MAX_OPERATIONS),
+        ];
         if let Some((what, count, limit)) = sizes.into_iter().find(|(_, count, limit)| count > limit) {
             return Err(AttentionError::RuleTooLarge { what, count, limit });
         }

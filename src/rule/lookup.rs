@@ -125,7 +125,10 @@ impl<K: Element> Lookup<K> {
     pub(crate) fn at_pair(&self, at: Position) -> K::Expr {
         let shape = self.capture.tensor.shape();
         let places = [at.batch, at.head, at.q, at.kv].into_iter().enumerate();
-        self.load(K::PART, places.map(|(axis, place)| if axis > 0 && shape[axis] == 1 { 0.into() } else { place }).collect())
+        self.load(
+            K::PART,
+            places.map(|(axis, place)| if axis > 0 && shape[axis] == 1 { 0.into() } else { place }).collect(),
+        )
     }
 
     fn load<T: Scalar>(&self, part: Part, indices: Vec<IntExpr>) -> T {

@@ -302,7 +302,11 @@ impl FloatExpr {
     pub fn powi(self, exponent: i32) -> Self {
         let magnitude = exponent.unsigned_abs();
         let bits = (0..u32::BITS - magnitude.leading_zeros()).rev();
-        let power = bits.fold(Self::from(1.0), |power, bit| if magnitude >> bit & 1 == 1 { power * power * self } else { power * power });
+        let power =
+            bits.fold(
+                Self::from(1.0),
+                |power, bit| if magnitude >> bit & 1 == 1 { power * power * self } else { power * power },
+            );
         if exponent < 0 { power.recip() } else { power }
     }
 

@@ -17,10 +17,22 @@ use std::{
 /// What a scalar stands for. Plain values belong to no recording until one uses them.
 #[derive(Debug, Clone, Copy)]
 pub enum Term {
-    Node { recording: u64, id: Id },
-    Int { value: i128, is_param: bool },
-    Float { value: f64, is_param: bool },
-    Bool { value: bool, is_param: bool },
+    Node {
+        recording: u64,
+        id: Id,
+    },
+    Int {
+        value: i128,
+        is_param: bool,
+    },
+    Float {
+        value: f64,
+        is_param: bool,
+    },
+    Bool {
+        value: bool,
+        is_param: bool,
+    },
     /// The result of an operation outside any closure.
     Stray,
 }
@@ -104,7 +116,8 @@ pub(crate) struct Expression {
 impl Expression {
     pub fn of<T: Scalar>(closure: impl FnOnce(Position) -> T) -> Self {
         let _open = Open::new();
-        let [batch, head, q, kv, distance] = [Leaf::Batch, Leaf::Head, Leaf::Query, Leaf::Key, Leaf::Distance].map(leaf);
+        let [batch, head, q, kv, distance] =
+            [Leaf::Batch, Leaf::Head, Leaf::Query, Leaf::Key, Leaf::Distance].map(leaf);
         let result = closure(Position { batch, head, q, kv, distance, q_token: q, kv_token: kv });
         RECORDINGS.with_borrow_mut(|recordings| {
             let recording = recordings.last_mut().expect("this recording is open");

@@ -69,7 +69,13 @@ impl CaptureGradients {
                 let terms = terms(scope, site, learned.derivative, to_scores, layout);
                 for (at, value, owned) in reduce::<L>(scope, site.graph().depends(learned.load), terms, layout) {
                     let offset = site.gradient_offset(scope, learned.load, at);
-                    run.__expand_add_method(scope, site.gradient(learned.load), offset, value, both::expand(scope, owned, self.active));
+                    run.__expand_add_method(
+                        scope,
+                        site.gradient(learned.load),
+                        offset,
+                        value,
+                        both::expand(scope, owned, self.active),
+                    );
                 }
             }
         })
@@ -78,20 +84,30 @@ impl CaptureGradients {
     pub fn flush(&self, site: &Site) {
         intrinsic!(|scope| {
             for (number, learned) in site.learned().iter().enumerate() {
-                self.runs.__expand_index_method(scope, number.into()).__expand_flush_method(scope, site.gradient(learned.load));
+                self.runs
+                    .__expand_index_method(scope, number.into())
+                    .__expand_flush_method(scope, site.gradient(learned.load));
             }
         })
     }
 }
 
 /// What each score adds to the element that it read, with its row and column offsets.
-fn terms(scope: &Scope, site: &SiteExpand, derivative: Id, to_scores: &SequenceExpand<Real>, layout: Layout) -> Vec<((i32, i32), Value)> {
+fn terms(
+    scope: &Scope,
+    site: &SiteExpand,
+    derivative: Id,
+    to_scores: &SequenceExpand<Real>,
+    layout: Layout,
+) -> Vec<((i32, i32), Value)> {
     let is_one = *site.graph().node(derivative) == Node::float(1.0);
     let term = |(index, to_score): (usize, Value)| {
         let (row, column) = (index / layout.columns, index % layout.columns);
         let value = match is_one {
             true => to_score,
-            false => weighted::expand(scope, to_score, site.value(scope, derivative, layout.offsets(row, column)).into()),
+            false => {
+                weighted::expand(scope, to_score, site.value(scope, derivative, layout.offsets(row, column)).into())
+            }
         };
         ((layout.row_offset(row), layout.column_offset(column)), value)
     };
@@ -100,7 +116,12 @@ fn terms(scope: &Scope, site: &SiteExpand, derivative: Id, to_scores: &SequenceE
 
 /// Sums the terms that read the same element. Gives each sum with a place that reads that element,
 /// and whether this unit is the one to add it.
-fn reduce<L: Lanes>(scope: &Scope, depends: Depends, terms: Vec<((i32, i32), Value)>, layout: Layout) -> Vec<(Offsets, Value, NativeExpand<bool>)> {
+fn reduce<L: Lanes>(
+    scope: &Scope,
+    depends: Depends,
+    terms: Vec<((i32, i32), Value)>,
+    layout: Layout,
+) -> Vec<(Offsets, Value, NativeExpand<bool>)> {
     let (on_rows, on_columns) = match layout.transposed {
         true => (Depends::KEY, Depends::QUERY),
         false => (Depends::QUERY, Depends::KEY),
@@ -143,7 +164,8 @@ fn skewed<L: Lanes>(scope: &Scope, sums: &BTreeMap<(i32, i32), Value>, step: i32
     let mut lined_up = BTreeMap::new();
     for pair in std::iter::once(pairs[0] - step).chain(pairs) {
         for member in 0..2 {
-            let value = L::__expand_skew(scope, (at(pair), at(pair + 1)), (at(pair + step), at(pair + step + 1)), member);
+            let value =
+                L::__expand_skew(scope, (at(pair), at(pair + 1)), (at(pair + step), at(pair + step + 1)), member);
             lined_up.insert((0, pair + member), value);
         }
     }

@@ -70,7 +70,12 @@ impl Weights {
 
     /// Turns the gradients of the weights into those of the scaled dot products, in place, and adds
     /// to the gradients of the rule's captures. `deltas` holds each query's mean weight gradient.
-    pub fn differentiate<L: Lanes>(&self, gradients: &mut Array<Real>, deltas: &Sequence<Real>, captures: &CaptureGradients) {
+    pub fn differentiate<L: Lanes>(
+        &self,
+        gradients: &mut Array<Real>,
+        deltas: &Sequence<Real>,
+        captures: &CaptureGradients,
+    ) {
         let layout = comptime!(self.layout);
         let mut to_scores = Sequence::<Real>::new();
         #[unroll]

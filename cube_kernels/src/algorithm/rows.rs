@@ -125,15 +125,21 @@ impl Rows {
             let exists = row >= self.span.first_row && row < self.span.end_row;
             let first = max(row + self.span.lowest, columns.first);
             let end = select(exists, min(row + self.span.highest + 1, self.span.end_column), first);
-            let (skipped, reached) = (columns_before(first - columns.own, layout), columns_before(end - columns.own, layout));
+            let (skipped, reached) =
+                (columns_before(first - columns.own, layout), columns_before(end - columns.own, layout));
             #[unroll]
             for word in 0..visible.words_per_row {
                 let base = comptime!(word * 32);
-                let mut bits = low_bits(reached - comptime!(base as i32)) & (low_bits(skipped - comptime!(base as i32)) ^ u32::MAX);
+                let mut bits = low_bits(reached - comptime!(base as i32))
+                    & (low_bits(skipped - comptime!(base as i32)) ^ u32::MAX);
                 if site.has_keep() {
                     #[unroll]
                     for bit in 0..comptime!((layout.columns - base).min(32)) {
-                        bits &= select(site.keep(comptime!(layout.offsets(r, base + bit))), u32::MAX, comptime!(!(1u32 << bit)));
+                        bits &= select(
+                            site.keep(comptime!(layout.offsets(r, base + bit))),
+                            u32::MAX,
+                            comptime!(!(1u32 << bit)),
+                        );
                     }
                 }
                 visible.words[comptime!(r * visible.words_per_row + word)] = bits;

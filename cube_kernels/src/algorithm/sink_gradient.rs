@@ -47,5 +47,10 @@ fn kernel(args: &Args, #[comptime] units: usize) {
 pub(crate) fn sum_sink_gradient(launcher: &Launcher<'_>, job: Job<'_>, lse: &DeviceTensor, deltas: &DeviceTensor) {
     let units = launcher.hardware.units_per_cube(512);
     let spec = Spec { name: "attention_sink_gradient", units, cubes: job.call.problem.heads };
-    launcher.launch::<Args, usize>(spec, kernel::expand, ArgsLaunch::new(job.task(), Binding::read(lse), Binding::read(deltas)), units);
+    launcher.launch::<Args, usize>(
+        spec,
+        kernel::expand,
+        ArgsLaunch::new(job.task(), Binding::read(lse), Binding::read(deltas)),
+        units,
+    );
 }

@@ -38,7 +38,12 @@ fn origin(max: Real) -> Real {
 #[cube]
 impl Softmax {
     pub fn new(#[comptime] layout: Layout) -> Softmax {
-        let mut softmax = Softmax { max: Array::new(layout.rows), sum: Array::new(layout.rows), correction: Array::new(layout.rows), layout };
+        let mut softmax = Softmax {
+            max: Array::new(layout.rows),
+            sum: Array::new(layout.rows),
+            correction: Array::new(layout.rows),
+            layout,
+        };
         #[unroll]
         for r in 0..layout.rows {
             softmax.max[r] = real(f64::NEG_INFINITY);

@@ -37,7 +37,8 @@ impl Cells {
 impl Cells {
     /// `matrix` counts the batch entries and heads that the mask tells apart.
     pub fn class(&self, matrix: usize, query_cell: usize, key_cell: usize) -> u32 {
-        let word = self.words.load::<u32>((matrix * self.rows + query_cell) * self.words_per_row + key_cell / CELLS_PER_WORD);
+        let word =
+            self.words.load::<u32>((matrix * self.rows + query_cell) * self.words_per_row + key_cell / CELLS_PER_WORD);
         (word >> (key_cell % CELLS_PER_WORD * 8) as u32) & (KEEPS | HIDES)
     }
 }
@@ -118,11 +119,17 @@ fn kernel(args: &Args, #[comptime] units: usize) {
 /// Classifies a mask that tells apart `matrices`, as `[batch, heads]`.
 pub(super) fn classify(launcher: &mut Launcher<'_>, job: Job<'_>, matrices: [usize; 2]) -> DeviceTensor {
     let problem = &job.call.problem;
-    let shape = [matrices[0], matrices[1], problem.queries.div_ceil(CELL), problem.keys.div_ceil(CELL * CELLS_PER_WORD)];
+    let shape =
+        [matrices[0], matrices[1], problem.queries.div_ceil(CELL), problem.keys.div_ceil(CELL * CELLS_PER_WORD)];
     let cells = DeviceTensor::empty(launcher.client, &shape, ElemType::UInt(UIntKind::U32));
     launcher.address([&cells]);
     let units = launcher.hardware.units_per_cube((CELL / PATCH).pow(2));
     let spec = Spec { name: "attention_classify_cells", units, cubes: cells.len() };
-    launcher.launch::<Args, usize>(spec, kernel::expand, ArgsLaunch::new(job.task(), Cells::bind(Binding::write(&cells), &cells)), units);
+    launcher.launch::<Args, usize>(
+        spec,
+        kernel::expand,
+        ArgsLaunch::new(job.task(), Cells::bind(Binding::write(&cells), &cells)),
+        units,
+    );
     cells
 }

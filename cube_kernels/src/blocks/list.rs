@@ -27,9 +27,13 @@ fn tile_class(cells: &Cells, matrix: usize, span: Span, tile: i32, #[comptime] t
     let first_column = tile * comptime!(tiling.columns as i32);
     let end_column = min(first_column + comptime!(tiling.columns as i32), span.end_column);
     let mut class = 0u32;
-    for row in span.first_row as usize / CELL..(span.end_row as usize).div_ceil(CELL) {
+    for row in max(span.first_row, 0i32) as usize / CELL..(span.end_row as usize).div_ceil(CELL) {
         for column in first_column as usize / CELL..(end_column as usize).div_ceil(CELL) {
-            class |= if comptime!(tiling.transposed) { cells.class(matrix, column, row) } else { cells.class(matrix, row, column) };
+            class |= if comptime!(tiling.transposed) {
+                cells.class(matrix, column, row)
+            } else {
+                cells.class(matrix, row, column)
+            };
         }
     }
     class
@@ -82,13 +86,27 @@ impl TileLists {
     }
 }
 
-pub(super) fn list_tiles(launcher: &mut Launcher<'_>, job: Job<'_>, cells: &DeviceTensor, tiling: Tiling) -> DeviceTensor {
+pub(super) fn list_tiles(
+    launcher: &mut Launcher<'_>,
+    job: Job<'_>,
+    cells: &DeviceTensor,
+    tiling: Tiling,
+) -> DeviceTensor {
     let (down, across) = tiling.counts(&job.call.problem);
-    let lists = DeviceTensor::empty(launcher.client, &[cells.shape[0], cells.shape[1], down, 1 + across], ElemType::Int(IntKind::I32));
+    let lists = DeviceTensor::empty(
+        launcher.client,
+        &[cells.shape[0], cells.shape[1], down, 1 + across],
+        ElemType::Int(IntKind::I32),
+    );
     launcher.address([cells, &lists]);
     let units = launcher.hardware.units_per_cube(64);
     let spec = Spec { name: "attention_list_tiles", units, cubes: cells.shape[0] * cells.shape[1] * down };
-    let args = ArgsLaunch::new(job.task(), Cells::bind(Binding::read(cells), cells), TileLists::bind(Binding::write(&lists), &lists), down);
+    let args = ArgsLaunch::new(
+        job.task(),
+        Cells::bind(Binding::read(cells), cells),
+        TileLists::bind(Binding::write(&lists), &lists),
+        down,
+    );
     launcher.launch::<Args, (Tiling, usize)>(spec, kernel::expand, args, (tiling, units));
     lists
 }

@@ -26,9 +26,16 @@ pub(crate) struct Tiling {
 }
 
 impl Tiling {
+    /// Whether the spare rows go into the first tile, which a causal mask makes the shortest. Tiles
+    /// of a power of two stay where they are, in line with the columns.
+    pub fn pads_in_front(self) -> bool {
+        !self.transposed && !self.rows.is_power_of_two()
+    }
+
     /// The number of tiles down and across.
     pub fn counts(self, problem: &crate::Problem) -> (usize, usize) {
-        let (rows, columns) = if self.transposed { (problem.keys, problem.queries) } else { (problem.queries, problem.keys) };
+        let (rows, columns) =
+            if self.transposed { (problem.keys, problem.queries) } else { (problem.queries, problem.keys) };
         (rows.div_ceil(self.rows), columns.div_ceil(self.columns))
     }
 }

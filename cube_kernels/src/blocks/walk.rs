@@ -1,6 +1,6 @@
 //! The steps of one row of tiles.
 
-use super::Tiling;
+use super::{CELL, Tiling};
 use crate::{algorithm::Task, launch::Buffer, rule::Site};
 use cubecl::prelude::*;
 
@@ -8,6 +8,7 @@ use cubecl::prelude::*;
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub(crate) struct Span {
+    /// Negative where a tile is padded in front.
     pub first_row: i32,
     /// Short of a whole tile where the sequence ends.
     pub end_row: i32,
@@ -21,12 +22,29 @@ pub(crate) struct Span {
 impl Span {
     pub fn new(task: &Task, site: &Site, tile: i32, #[comptime] tiling: Tiling) -> Span {
         let keys = site.key_limit(task.keys);
-        let first_row = tile * comptime!(tiling.rows as i32);
+        let mut first_row = tile * comptime!(tiling.rows as i32);
+        if comptime!(tiling.pads_in_front()) {
+            let cells = comptime!((tiling.rows / CELL) as u32);
+            first_row -= ((cells - 1 - (task.queries - 1) as u32 / comptime!(CELL as u32) % cells)
+                * comptime!(CELL as u32)) as i32;
+        }
         let whole = first_row + comptime!(tiling.rows as i32);
         if comptime!(tiling.transposed) {
-            Span { first_row, end_row: min(whole, keys), end_column: task.queries, lowest: -task.highest, highest: -task.lowest }
+            Span {
+                first_row,
+                end_row: min(whole, keys),
+                end_column: task.queries,
+                lowest: -task.highest,
+                highest: -task.lowest,
+            }
         } else {
-            Span { first_row, end_row: min(whole, task.queries), end_column: keys, lowest: task.lowest, highest: task.highest }
+            Span {
+                first_row,
+                end_row: min(whole, task.queries),
+                end_column: keys,
+                lowest: task.lowest,
+                highest: task.highest,
+            }
         }
     }
 }

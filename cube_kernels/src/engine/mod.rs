@@ -4,7 +4,7 @@ mod hopper;
 mod portable;
 
 use crate::{
-    Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs,
+    Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs, Problem,
     algorithm::{Job, sum_sink_gradient},
     launch::Launcher,
     plan::{Hardware, Plan},
@@ -42,6 +42,7 @@ pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> O
         Plan::Hopper(plan) => hopper::forward(&mut launcher, job, plan.forward, inputs, &outputs),
         Plan::Portable { plan, .. } => portable::forward(&mut launcher, job, plan, inputs, &outputs),
     }
+    hurry(client, problem);
     outputs
 }
 
@@ -59,7 +60,8 @@ pub fn backward(
     let mut launcher = Launcher::new(client, problem.real());
     launcher.address(inputs.iter().chain([&saved.out, &saved.normalizer, &incoming.out]).chain(&incoming.lse));
     let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|input| input.empty_like(client, &input.shape));
-    let captures = learned.iter().map(|&capture| launcher.zeros(&inputs.captures[capture].shape, problem.real())).collect();
+    let captures =
+        learned.iter().map(|&capture| launcher.zeros(&inputs.captures[capture].shape, problem.real())).collect();
     let gradients = Gradients { q, k, v, captures };
     if saved.lse.len() == 0 {
         launcher.zero(&gradients.k);
@@ -83,7 +85,16 @@ pub fn backward(
     {
         sum_sink_gradient(&launcher, job, &saved.lse, &deltas);
     }
+    hurry(client, problem);
     gradients
+}
+
+/// Waits until the queued launches have been handed to the driver, but not for the device.
+fn hurry(client: &Client, problem: &Problem) {
+    if problem.is_worth_hurrying() {
+        // An error here is the device's, and reading any result reports it.
+        let _ = client.exclusive(|| ());
+    }
 }
 
 /// Without keys, a tensor map cannot describe k, and a rule's captures may have no element to read.

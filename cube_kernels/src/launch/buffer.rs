@@ -6,12 +6,7 @@
 use super::{DeviceTensor, Real, opaque_cube_type};
 use cubecl::{
     intrinsic,
-    ir::{
-        ExpandValue,
-        dialect::memory::IndexOp,
-        pliron::value::Value,
-        types::AtomicType,
-    },
+    ir::{ExpandValue, dialect::memory::IndexOp, pliron::value::Value, types::AtomicType},
     prelude::*,
     server::Handle,
 };

@@ -53,13 +53,25 @@ impl<'a> Launcher<'a> {
     }
 
     /// Launches a CUDA kernel that holds inline PTX.
-    pub fn launch_with_ptx<A: LaunchArg, C: Config>(&self, spec: Spec, body: Body<A, C>, args: A::RuntimeArg, config: C) {
+    pub fn launch_with_ptx<A: LaunchArg, C: Config>(
+        &self,
+        spec: Spec,
+        body: Body<A, C>,
+        args: A::RuntimeArg,
+        config: C,
+    ) {
         let (launcher, kernel) = self.bind::<A, C>(spec, body, args, config);
         let kernel = Transpiled { kernel, source: OnceLock::new() };
         launcher.launch(self.grid(spec.cubes), kernel, self.client);
     }
 
-    fn bind<A: LaunchArg, C: Config>(&self, spec: Spec, body: Body<A, C>, args: A::RuntimeArg, config: C) -> (KernelLauncher, Kernel<A, C>) {
+    fn bind<A: LaunchArg, C: Config>(
+        &self,
+        spec: Spec,
+        body: Body<A, C>,
+        args: A::RuntimeArg,
+        config: C,
+    ) -> (KernelLauncher, Kernel<A, C>) {
         let cube = *CubeDim::new_1d(spec.units as u32);
         let settings = KernelSettings::new(cube, ExecutionMode::Unchecked, self.address_type).kernel_name(spec.name);
         let mut launcher = KernelLauncher::new(settings.clone());
@@ -111,10 +123,12 @@ impl<A: LaunchArg, C: Config> KernelMetadata for Kernel<A, C> {
     }
 
     fn id(&self) -> KernelId {
-        KernelId::new::<Self>()
-            .cube_dim(self.settings.cube_dim)
-            .address_type(self.settings.address_type)
-            .info((self.name, self.args.clone(), self.config, self.real))
+        KernelId::new::<Self>().cube_dim(self.settings.cube_dim).address_type(self.settings.address_type).info((
+            self.name,
+            self.args.clone(),
+            self.config,
+            self.real,
+        ))
     }
 
     fn address_type(&self) -> ElemType {
@@ -153,13 +167,16 @@ impl<A: LaunchArg, C: Config> Transpiled<A, C> {
             .unwrap_or_else(|error| panic!("{} does not transpile: {error}", self.kernel.name));
         // What is to be unrolled already is. More copies of a loop only cost registers.
         let mut source = compiled.source.replace("for (", "\n#pragma unroll 1\nfor (");
-        if let Ok(p) = std::env::var("TUNE_DUMP") { std::fs::write(format!("{p}/{}.cu", self.kernel.name), &source).unwrap(); } // TUNE
+        if let Ok(p) = std::env::var("TUNE_DUMP") {
+            std::fs::write(format!("{p}/{}.cu", self.kernel.name), &source).unwrap();
+        } // TUNE
         if compiled.shared_memory_size > 0 {
             // A source kernel gets no dynamic shared memory, but sm_90a allows all of it as static.
             let (before, after) = source.split_once("extern __shared__").expect("one shared arena");
             let arena = replace_once(after, "[];", &format!("[{}];", compiled.shared_memory_size));
             let bounds = format!("__launch_bounds__({}", self.kernel.settings.cube_dim.num_elems());
-            source = replace_once(&format!("{before}__shared__{arena}"), &format!("{bounds})"), &format!("{bounds}, 1)"));
+            source =
+                replace_once(&format!("{before}__shared__{arena}"), &format!("{bounds})"), &format!("{bounds}, 1)"));
         }
         source
     }

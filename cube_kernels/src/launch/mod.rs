@@ -1,14 +1,14 @@
 //! Getting tensors into kernels, and kernels onto a device.
 
 mod buffer;
-mod kernel;
 mod float;
+mod kernel;
 mod tensor;
 mod utility;
 
 pub(crate) use buffer::{Binding, Buffer, BufferExpand, View};
-pub(crate) use kernel::{Launcher, Spec};
 pub(crate) use float::{Real, real};
+pub(crate) use kernel::{Launcher, Spec};
 pub use tensor::DeviceTensor;
 
 /// Makes a hand-written `$expand` the compile-time side of the kernel type `$name`.

@@ -30,7 +30,8 @@ fn gather(args: &Gather, #[comptime] _config: ()) {
     if ABSOLUTE_POS < args.len {
         let row = ABSOLUTE_POS / args.source.channels;
         let head = row / args.rows;
-        let offset = args.source.offset((head / args.heads) as i32, (head % args.heads) as i32, (row % args.rows) as i32);
+        let offset =
+            args.source.offset((head / args.heads) as i32, (head % args.heads) as i32, (row % args.rows) as i32);
         args.target.store::<Real>(ABSOLUTE_POS, args.source.load(offset, ABSOLUTE_POS % args.source.channels));
     }
 }
@@ -57,7 +58,13 @@ impl Launcher<'_> {
     /// A contiguous copy of a float tensor of four axes.
     pub fn contiguous(&self, source: &DeviceTensor) -> DeviceTensor {
         let target = DeviceTensor::empty(self.client, &source.shape, source.dtype);
-        let args = GatherLaunch::new(View::read(source), Binding::write(&target), source.shape[1], source.shape[2], source.len());
+        let args = GatherLaunch::new(
+            View::read(source),
+            Binding::write(&target),
+            source.shape[1],
+            source.shape[2],
+            source.len(),
+        );
         self.launch::<Gather, ()>(self.elementwise("attention_copy", source.len()), gather::expand, args, ());
         target
     }

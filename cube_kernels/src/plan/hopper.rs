@@ -53,8 +53,8 @@ pub struct BackwardTiles {
     pub keys: usize,
     /// Steps that can be in shared memory at once.
     pub stages: usize,
-    /// The gradient of q leaves through shared memory, in bulk, and not straight from registers.
-    pub bulk_add: bool,
+    /// TUNE
+    pub flags: usize,
 }
 
 impl BackwardTiles {
@@ -82,7 +82,7 @@ impl BackwardTiles {
     }
 
     /// One step's share of the gradient of q, in f32.
-    pub(crate) fn outgoing_bytes(&self) -> usize {
+    pub(crate) fn q_sum_bytes(&self) -> usize {
         self.queries * self.width * 4
     }
 
@@ -93,8 +93,7 @@ impl BackwardTiles {
 
     pub(crate) fn shared_bytes(&self) -> usize {
         let stage = 2 * self.query_bytes() + self.statistics_bytes();
-        let outgoing = if self.bulk_add { self.outgoing_bytes() } else { 0 };
-        2 * self.key_bytes() + self.stages * stage + 2 * self.exchange_bytes() + outgoing + BARRIER_BYTES
+        2 * self.key_bytes() + self.stages * stage + 2 * self.exchange_bytes() + BARRIER_BYTES
     }
 }
 
@@ -115,7 +114,9 @@ impl HopperPlan {
         if !matches!(problem.dtype, ElemType::Float(FloatKind::BF16 | FloatKind::F16)) {
             return Err(Unfit::Dtype(problem.dtype.to_string()));
         }
-        if let Some(size) = [problem.head_size, problem.value_size].into_iter().find(|size| size % 8 != 0 || *size > 256) {
+        if let Some(size) =
+            [problem.head_size, problem.value_size].into_iter().find(|size| size % 8 != 0 || *size > 256)
+        {
             return Err(Unfit::HeadSize(size));
         }
         let plan = Self::measured(problem, rule);
@@ -129,8 +130,9 @@ impl HopperPlan {
     fn measured(problem: &Problem, rule: &Rule) -> Self {
         let width = problem.widest_head().next_power_of_two().max(64);
         let _unmasked = problem.band == Band::ALL && rule.keep.is_none();
-        let forward = |groups, keys, stages, take_turns| ForwardTiles { width, groups, keys, stages, take_turns, flags: 0 };
-        let backward = |queries, keys, stages, bulk_add| BackwardTiles { width, queries, keys, stages, bulk_add };
+        let forward =
+            |groups, keys, stages, take_turns| ForwardTiles { width, groups, keys, stages, take_turns, flags: 0 };
+        let backward = |queries, keys, stages, flags| BackwardTiles { width, queries, keys, stages, flags };
         let mut plan = Self {
             forward: match width {
                 64 => forward(3, 128, 2, true),
@@ -139,19 +141,22 @@ impl HopperPlan {
                 _ => forward(2, 80, 2, false),
             },
             backward: match width {
-                64 if rule.has_slope() => backward(64, 128, 2, true),
-                64 => backward(128, 128, 2, true),
-                128 => backward(64, 128, 2, true),
-                _ => backward(64, 64, 2, false),
+                64 if rule.has_slope() => backward(64, 128, 2, 0),
+                64 => backward(128, 128, 2, 0),
+                128 => backward(64, 128, 2, 0),
+                _ => backward(64, 64, 2, 0),
             },
         };
         // TUNE
-        let numbers = |name| std::env::var(name).ok().map(|text| text.split(',').map(|n| n.parse().unwrap()).collect::<Vec<usize>>());
+        let numbers = |name| {
+            std::env::var(name).ok().map(|text| text.split(',').map(|n| n.parse().unwrap()).collect::<Vec<usize>>())
+        };
         if let Some(n) = numbers("TUNE_FWD") {
             plan.forward = forward(n[0], n[1], n[2], n[3] == 1);
- plan.forward.flags = n[4];       }
+            plan.forward.flags = n[4];
+        }
         if let Some(n) = numbers("TUNE_BWD") {
-            plan.backward = backward(n[0], n[1], n[2], n[3] == 1);
+            plan.backward = backward(n[0], n[1], n[2], n[3]);
         }
         plan
     }

@@ -72,7 +72,9 @@ impl Plan {
         match forced {
             Some(Engine::Portable) => Ok(portable(None)),
             Some(Engine::Hopper) => HopperPlan::new(problem, rule, hardware).map(Self::Hopper),
-            None => Ok(HopperPlan::new(problem, rule, hardware).map_or_else(|unfit| portable(Some(unfit)), Self::Hopper)),
+            None => {
+                Ok(HopperPlan::new(problem, rule, hardware).map_or_else(|unfit| portable(Some(unfit)), Self::Hopper))
+            }
         }
     }
 
@@ -102,7 +104,9 @@ impl fmt::Display for Plan {
                 backward.keys
             ),
             Self::Portable { because: None, .. } => write!(f, "Portable engine, as asked"),
-            Self::Portable { because: Some(unfit), .. } => write!(f, "Portable engine, since Hopper does not fit: {unfit}"),
+            Self::Portable { because: Some(unfit), .. } => {
+                write!(f, "Portable engine, since Hopper does not fit: {unfit}")
+            }
         }
     }
 }

@@ -79,10 +79,16 @@ impl LaunchArg for RuleArgs {
     fn register(binding: RuleBinding, launcher: &mut KernelLauncher) -> RuleKey {
         let Params { ints, floats } = &binding.params;
         ints.iter().for_each(|&value| <i32 as LaunchArg>::register(value, launcher));
-        let floats = floats.iter().map(|&value| InputScalar::register(InputScalar::new(value, binding.real), launcher)).collect();
+        let floats = floats
+            .iter()
+            .map(|&value| InputScalar::register(InputScalar::new(value, binding.real), launcher))
+            .collect();
         let captures = binding.captures.iter().enumerate().map(|(number, tensor)| {
             for axis in 0..tensor.shape.len() {
-                <i32 as LaunchArg>::register(i32::try_from(tensor.shape[axis].saturating_sub(1)).unwrap_or(i32::MAX), launcher);
+                <i32 as LaunchArg>::register(
+                    i32::try_from(tensor.shape[axis].saturating_sub(1)).unwrap_or(i32::MAX),
+                    launcher,
+                );
                 <usize as LaunchArg>::register(tensor.strides[axis], launcher);
                 <usize as LaunchArg>::register(tensor.shape[axis + 1..].iter().product(), launcher);
             }

@@ -162,7 +162,9 @@ impl Node {
     /// The same step on other operands.
     pub fn map_operands(self, mut map: impl FnMut(Id) -> Id) -> Self {
         match self {
-            Self::Load { capture, part, indices } => Self::Load { capture, part, indices: indices.into_iter().map(map).collect() },
+            Self::Load { capture, part, indices } => {
+                Self::Load { capture, part, indices: indices.into_iter().map(map).collect() }
+            }
             Self::Unary(op, a) => Self::Unary(op, map(a)),
             Self::Binary(op, a, b) => Self::Binary(op, map(a), map(b)),
             Self::Select(when, then, otherwise) => Self::Select(map(when), map(then), map(otherwise)),
@@ -261,10 +263,16 @@ impl Graph {
 
     fn kind_of(&self, node: &Node) -> Kind {
         match *node {
-            Node::Leaf(Leaf::Score) | Node::Float(_) | Node::FloatParam(_) | Node::Load { part: Part::Float, .. } | Node::Unary(Unary::ToFloat, _) => Kind::Float,
+            Node::Leaf(Leaf::Score)
+            | Node::Float(_)
+            | Node::FloatParam(_)
+            | Node::Load { part: Part::Float, .. }
+            | Node::Unary(Unary::ToFloat, _) => Kind::Float,
             Node::Bool(_) | Node::Load { part: Part::Bool, .. } => Kind::Bool,
             Node::Binary(op, ..) if op.compares() => Kind::Bool,
-            Node::Leaf(_) | Node::Int(_) | Node::IntParam(_) | Node::Load { .. } | Node::Unary(Unary::ToInt, _) => Kind::Int,
+            Node::Leaf(_) | Node::Int(_) | Node::IntParam(_) | Node::Load { .. } | Node::Unary(Unary::ToInt, _) => {
+                Kind::Int
+            }
             Node::Unary(_, a) | Node::Binary(_, a, _) | Node::Select(_, a, _) => self.kind(a),
         }
     }

@@ -115,12 +115,18 @@ impl Analysis<'_> {
             (Kind::Float, _) => return None,
             (Kind::Bool, _) if uniform => truth::expand(scope, at((0, 0)).into(), at((0, 0)).into()),
             (_, Node::Leaf(Leaf::Distance)) => between::expand(scope, at((0, last)).into(), at((last, 0)).into()),
-            (_, node) if uniform || matches!(node, Node::Leaf(_)) => between::expand(scope, at((0, 0)).into(), at((last, last)).into()),
-            (Kind::Bool, &Node::Unary(Unary::Not, a)) => corners::expand(scope, Binary::Sub, self.constant(1, 1), of(a)?),
+            (_, node) if uniform || matches!(node, Node::Leaf(_)) => {
+                between::expand(scope, at((0, 0)).into(), at((last, last)).into())
+            }
+            (Kind::Bool, &Node::Unary(Unary::Not, a)) => {
+                corners::expand(scope, Binary::Sub, self.constant(1, 1), of(a)?)
+            }
             (_, &Node::Unary(Unary::Neg, a)) => int_binary::expand(scope, Binary::Sub, self.constant(0, 0), of(a)?),
             (_, &Node::Unary(Unary::Abs, a)) => absolute::expand(scope, of(a)?),
             (_, &Node::Unary(Unary::ToInt, a)) => of(a)?,
-            (Kind::Bool, &Node::Binary(op @ (Binary::And | Binary::Or | Binary::Xor), a, b)) => corners::expand(scope, op, of(a)?, of(b)?),
+            (Kind::Bool, &Node::Binary(op @ (Binary::And | Binary::Or | Binary::Xor), a, b)) => {
+                corners::expand(scope, op, of(a)?, of(b)?)
+            }
             (_, &Node::Binary(op, a, b)) => int_binary::expand(scope, op, of(a)?, of(b)?),
             (_, &Node::Select(when, a, b)) => either::expand(scope, of(when)?, of(a)?, of(b)?),
             _ => return None,

@@ -184,7 +184,13 @@ impl SiteExpand {
         }
     }
 
-    fn offset(&self, scope: &Scope, load: Id, at: Offsets, stride: fn(&Axis) -> NativeExpand<usize>) -> NativeExpand<usize> {
+    fn offset(
+        &self,
+        scope: &Scope,
+        load: Id,
+        at: Offsets,
+        stride: fn(&Axis) -> NativeExpand<usize>,
+    ) -> NativeExpand<usize> {
         let (capture, indices) = self.load_parts(load);
         let mut axes: Vec<_> = indices.iter().zip(&self.bound.captures[capture].axes).collect();
         // The terms that vary least come first, so that the compiler can share their sum.
@@ -228,7 +234,13 @@ impl Site {
 
     /// Fixes the queries or the keys to `count` places, `step` apart, and emits what depends on
     /// nothing else.
-    pub fn hoisted(&self, first: i32, #[comptime] keys: bool, #[comptime] count: usize, #[comptime] step: usize) -> Site {
+    pub fn hoisted(
+        &self,
+        first: i32,
+        #[comptime] keys: bool,
+        #[comptime] count: usize,
+        #[comptime] step: usize,
+    ) -> Site {
         intrinsic!(|scope| {
             let site = self.__expand_at_method(scope, first, keys);
             let offsets = (0..count).map(|index| (index * step) as i32);

@@ -32,7 +32,12 @@ impl Config {
     }
 
     fn scores(self) -> Product {
-        Product { half: self.half, result: Registers::new("score", self.tiles.keys / 2), depth: self.tiles.width, accumulate: false }
+        Product {
+            half: self.half,
+            result: Registers::new("score", self.tiles.keys / 2),
+            depth: self.tiles.width,
+            accumulate: false,
+        }
     }
 
     fn weights(self) -> Registers {
@@ -40,7 +45,12 @@ impl Config {
     }
 
     fn output(self) -> Product {
-        Product { half: self.half, result: Registers::new("output", self.tiles.width / 2), depth: self.tiles.keys, accumulate: true }
+        Product {
+            half: self.half,
+            result: Registers::new("output", self.tiles.width / 2),
+            depth: self.tiles.keys,
+            accumulate: true,
+        }
     }
 }
 
@@ -77,16 +87,38 @@ impl Memory {
         let mailbox = k + 2 * ring_bytes;
         let keys = mailbox + comptime!(MAILBOX_BYTES as u32);
         let values = keys + comptime!((tiles.stages * STAGE_BYTES) as u32);
-        Memory { q, k, v: k + ring_bytes, mailbox: Mailbox::new(mailbox), keys: Ring::new(keys, tiles.stages), values: Ring::new(values, tiles.stages) }
+        Memory {
+            q,
+            k,
+            v: k + ring_bytes,
+            mailbox: Mailbox::new(mailbox),
+            keys: Ring::new(keys, tiles.stages),
+            values: Ring::new(values, tiles.stages),
+        }
     }
 }
 
 /// Loads one step's keys or values into the next buffer of their ring.
 #[cube]
-fn load_step(source: &Source, ring: Ring, buffers: u32, turn: u32, at: Item, key: i32, #[comptime] tiles: ForwardTiles) {
+fn load_step(
+    source: &Source,
+    ring: Ring,
+    buffers: u32,
+    turn: u32,
+    at: Item,
+    key: i32,
+    #[comptime] tiles: ForwardTiles,
+) {
     let bytes = comptime!(tiles.key_bytes());
     ring.wait_empty(turn);
-    source.load(buffers + ring.offset(turn, bytes), at.batch, at.head, key, comptime!((tiles.keys, tiles.width)), ring.promise(turn, bytes));
+    source.load(
+        buffers + ring.offset(turn, bytes),
+        at.batch,
+        at.head,
+        key,
+        comptime!((tiles.keys, tiles.width)),
+        ring.promise(turn, bytes),
+    );
 }
 
 #[cube]
@@ -105,7 +137,8 @@ fn load(args: &Args, memory: &Memory, #[comptime] config: Config) {
         let item = args.queue.item(number, true);
         let span = Span::new(&args.task, &args.task.site::<Warp>(item.batch, item.head), item.tile, tiling);
         let walk = Walk::new(span, &args.lists, item.batch, item.head, item.tile, tiling);
-        let of_keys = Item { batch: item.batch, head: (item.head as u32 / args.task.group as u32) as i32, tile: item.tile };
+        let of_keys =
+            Item { batch: item.batch, head: (item.head as u32 / args.task.group as u32) as i32, tile: item.tile };
         // The first keys go ahead of the queries, whose buffer is the last to become free.
         let mut key = 0i32;
         if walk.steps > 0 {
@@ -113,7 +146,14 @@ fn load(args: &Args, memory: &Memory, #[comptime] config: Config) {
             load_step(&args.k, memory.keys, memory.k, turn, of_keys, key, tiles);
         }
         let barrier = memory.mailbox.post(posted, number, comptime!(tiles.query_bytes()));
-        args.q.load(memory.q, item.batch, item.head, span.first_row, comptime!((tiles.queries(), tiles.width)), barrier);
+        args.q.load(
+            memory.q,
+            item.batch,
+            item.head,
+            span.first_row,
+            comptime!((tiles.queries(), tiles.width)),
+            barrier,
+        );
         posted += 1;
         for index in 1..walk.steps {
             let next = window(args, walk, index, span, tiles.keys);
@@ -137,7 +177,13 @@ fn start_scores(memory: &Memory, group: u32, turn: u32, #[comptime] config: Conf
     let q = memory.q + group * comptime!(64 * ROW_BYTES as u32);
     let k = memory.k + memory.keys.offset(turn, comptime!(tiles.key_bytes()));
     ptx::begin_products();
-    ptx::multiply_tiles(comptime!(config.scores()), q, comptime!(Sum::OverChannels { rows: tiles.queries() }), k, comptime!(Sum::OverChannels { rows: tiles.keys }));
+    ptx::multiply_tiles(
+        comptime!(config.scores()),
+        q,
+        comptime!(Sum::OverChannels { rows: tiles.queries() }),
+        k,
+        comptime!(Sum::OverChannels { rows: tiles.keys }),
+    );
     ptx::commit_products();
 }
 
@@ -146,7 +192,12 @@ fn start_output(memory: &Memory, turn: u32, #[comptime] config: Config) {
     let v = memory.v + memory.values.offset(turn, comptime!(config.tiles.key_bytes()));
     memory.values.wait_full(turn);
     ptx::begin_products();
-    ptx::multiply_registers(comptime!(config.output()), comptime!(config.weights()), v, comptime!(Sum::OverRows { rows: config.tiles.keys }));
+    ptx::multiply_registers(
+        comptime!(config.output()),
+        comptime!(config.weights()),
+        v,
+        comptime!(Sum::OverRows { rows: config.tiles.keys }),
+    );
     ptx::commit_products();
 }
 
@@ -160,8 +211,10 @@ fn columns(args: &Args, walk: Walk, index: i32, span: Span, #[comptime] keys: us
 /// Computes and stores one item, whose first step is `first_turn` of the rings. Returns its steps.
 #[cube]
 fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32, #[comptime] config: Config) -> u32 {
-    let (tiles, tiling, layout) = (comptime!(config.tiles), comptime!(config.tiling()), comptime!(lanes::layout(config.tiles.keys, false)));
-    let (scores, weights, output) = (comptime!(config.scores().result), comptime!(config.weights()), comptime!(config.output().result));
+    let (tiles, tiling, layout) =
+        (comptime!(config.tiles), comptime!(config.tiling()), comptime!(lanes::layout(config.tiles.keys, false)));
+    let (scores, weights, output) =
+        (comptime!(config.scores().result), comptime!(config.weights()), comptime!(config.output().result));
     let task = &args.task;
     let site = task.site::<Warp>(item.batch, item.head);
     let span = Span::new(task, &site, item.tile, tiling);
@@ -226,7 +279,13 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
     for r in 0..2usize {
         let total = softmax.finish::<Warp>(&site, rows.scale, r);
         let row = query + comptime!(layout.row_offset(r));
-        let to = Destination { batch: item.batch, head: item.head, row, exists: row < task.queries, channel: 0u32 };
+        let to = Destination {
+            batch: item.batch,
+            head: item.head,
+            row,
+            exists: row >= 0 && row < task.queries,
+            channel: 0u32,
+        };
         store_row(&args.out, to, output, r, total.factor, config.half);
         if to.exists && lanes::first_column() == 0 {
             total.store(&args.lse, &args.normalizer, task.row_index(item.batch, item.head, row));
@@ -281,14 +340,21 @@ fn kernel(args: &Args, #[comptime] config: Config) {
     }
 }
 
-pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: ForwardTiles, inputs: &Inputs<DeviceTensor>, outputs: &Outputs<DeviceTensor>) {
+pub(crate) fn forward(
+    launcher: &mut Launcher<'_>,
+    job: Job<'_>,
+    tiles: ForwardTiles,
+    inputs: &Inputs<DeviceTensor>,
+    outputs: &Outputs<DeviceTensor>,
+) {
     let problem = &job.call.problem;
     let config = Config { tiles, half: Half::of(problem.dtype) };
     let work = Work {
         batch: problem.batch,
         heads: problem.heads,
         tiles: config.tiling().counts(problem).0,
-        bytes_per_head: (problem.keys * (problem.head_size + problem.value_size) * 2 * problem.key_heads).div_ceil(problem.heads),
+        bytes_per_head: (problem.keys * (problem.head_size + problem.value_size) * 2 * problem.key_heads)
+            .div_ceil(problem.heads),
     };
     let counter = Work::counter(launcher);
     if work.needs_counter(launcher) {
@@ -305,5 +371,10 @@ pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: ForwardT
         Binding::write(&outputs.lse),
         Binding::write(&outputs.normalizer),
     );
-    launcher.launch_with_ptx::<Args, Config>(work.spec(launcher, "attention_hopper_forward", tiles.groups), kernel::expand, args, config);
+    launcher.launch_with_ptx::<Args, Config>(
+        work.spec(launcher, "attention_hopper_forward", tiles.groups),
+        kernel::expand,
+        args,
+        config,
+    );
 }

@@ -66,8 +66,9 @@ impl Work {
         let budget = std::env::var("TUNE_L2").map_or(SECTION_BYTES, |v| v.parse::<usize>().unwrap() << 20); // TUNE
         let section = (budget / self.bytes_per_head).clamp(1, all_heads);
         let first_section = (all_heads - 1) % section + 1;
-        let [items, tiles, heads, section, first_section] = [self.items(), self.tiles, self.heads, section, first_section]
-            .map(|count| u32::try_from(count).expect("there are fewer tiles than rows, which fit in memory"));
+        let [items, tiles, heads, section, first_section] =
+            [self.items(), self.tiles, self.heads, section, first_section]
+                .map(|count| u32::try_from(count).expect("there are fewer tiles than rows, which fit in memory"));
         QueueLaunch::new(Binding::write(counter), items, tiles, heads, section, first_section)
     }
 }

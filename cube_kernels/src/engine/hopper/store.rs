@@ -36,7 +36,14 @@ fn trade(first: u32, second: u32, #[comptime] distance: u32) -> (u32, u32) {
 /// Stores the unit's row `r` times `factor`. The four lanes of a row trade their pairs of columns
 /// until each holds eight adjacent ones, which is one store of 16 bytes.
 #[cube]
-pub(super) fn store_row(view: &View, to: Destination, #[comptime] from: Registers, #[comptime] r: usize, factor: Real, #[comptime] half: Half) {
+pub(super) fn store_row(
+    view: &View,
+    to: Destination,
+    #[comptime] from: Registers,
+    #[comptime] r: usize,
+    factor: Real,
+    #[comptime] half: Half,
+) {
     let channel = to.channel + lane() % 4 * 8;
     let address = row_address(view, to.batch, to.head, to.row) + (channel * 2) as u64;
     #[unroll]
@@ -45,7 +52,11 @@ pub(super) fn store_row(view: &View, to: Destination, #[comptime] from: Register
         #[unroll]
         for block in 0..4usize {
             let i = comptime!(run * 16 + block * 4 + r * 2);
-            words.push(ptx::pack(ptx::get::<Real>(from, i) * factor, ptx::get::<Real>(from, comptime!(i + 1)) * factor, half));
+            words.push(ptx::pack(
+                ptx::get::<Real>(from, i) * factor,
+                ptx::get::<Real>(from, comptime!(i + 1)) * factor,
+                half,
+            ));
         }
         let (near, far) = (trade(words[0usize], words[1usize], 1u32), trade(words[2usize], words[3usize], 1u32));
         let (even, odd) = (trade(near.0, far.0, 2u32), trade(near.1, far.1, 2u32));

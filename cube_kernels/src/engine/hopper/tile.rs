@@ -31,10 +31,12 @@ impl Source {
         // Any stride will do for an axis of one, but TMA still wants it aligned.
         (0..3).filter(|&axis| tensor.shape[axis] == 1).for_each(|axis| strides[axis] = tensor.shape[3]);
         // SAFETY: these are the tensor's own shape and, wherever they matter, its own strides.
-        let described = unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), strides.into(), tensor.shape.clone().into()) };
-        let mut map = TensorMapArg::<Tiled>::new(TiledArgs { tile_size: [1, 1, rows, PANEL].into() }, described, tensor.dtype)
-            .with_swizzle(TensorMapSwizzle::B128)
-            .with_prefetch(TensorMapPrefetch::B128);
+        let described =
+            unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), strides.into(), tensor.shape.clone().into()) };
+        let mut map =
+            TensorMapArg::<Tiled>::new(TiledArgs { tile_size: [1, 1, rows, PANEL].into() }, described, tensor.dtype)
+                .with_swizzle(TensorMapSwizzle::B128)
+                .with_prefetch(TensorMapPrefetch::B128);
         // CubeCL uploads the argument's shape for each new value of it, and the kernel never reads it.
         // SAFETY: the tensor has at least one element.
         map.tensor = unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), [1].into(), [1].into()) };
@@ -49,7 +51,15 @@ impl Source {
         let map = tensor_map_address(&self.map);
         #[unroll]
         for panel in 0..comptime!(size.1 / PANEL) {
-            ptx::tensor_load(to + comptime!((panel * size.0 * ROW_BYTES) as u32), map, comptime!((panel * PANEL) as i32), row, head, batch, barrier);
+            ptx::tensor_load(
+                to + comptime!((panel * size.0 * ROW_BYTES) as u32),
+                map,
+                comptime!((panel * PANEL) as i32),
+                row,
+                head,
+                batch,
+                barrier,
+            );
         }
     }
 }

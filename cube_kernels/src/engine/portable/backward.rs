@@ -28,7 +28,8 @@ struct DeltaArgs {
 fn delta_kernel(args: &DeltaArgs, #[comptime] _config: ()) {
     if ABSOLUTE_POS < args.rows {
         let matrix = ABSOLUTE_POS / args.queries;
-        let (batch, head, query) = ((matrix / args.heads) as i32, (matrix % args.heads) as i32, (ABSOLUTE_POS % args.queries) as i32);
+        let (batch, head, query) =
+            ((matrix / args.heads) as i32, (matrix % args.heads) as i32, (ABSOLUTE_POS % args.queries) as i32);
         let (out, gradient) = (args.out.offset(batch, head, query), args.out_gradient.offset(batch, head, query));
         let mut delta = real(0.0);
         for channel in 0..args.out.channels {
@@ -65,7 +66,13 @@ struct Args {
 
 /// The normalizers and deltas of `count` queries. Past the end, where all is masked, the last repeats.
 #[cube]
-fn statistics(args: &Args, batch: i32, head: i32, first: i32, #[comptime] count: usize) -> (Normalizers, Sequence<Real>) {
+fn statistics(
+    args: &Args,
+    batch: i32,
+    head: i32,
+    first: i32,
+    #[comptime] count: usize,
+) -> (Normalizers, Sequence<Real>) {
     let mut saved = Normalizers { max: Sequence::new(), log_sum: Sequence::new() };
     let mut deltas = Sequence::<Real>::new();
     #[unroll]
@@ -80,7 +87,14 @@ fn statistics(args: &Args, batch: i32, head: i32, first: i32, #[comptime] count:
 
 /// Adds what query head `head` gives to the gradients of the unit's rows.
 #[cube]
-fn add_head(args: &Args, place: Place, head: i32, to_scoring: &mut Held, to_weighting: &mut Held, #[comptime] shape: Shape) {
+fn add_head(
+    args: &Args,
+    place: Place,
+    head: i32,
+    to_scoring: &mut Held,
+    to_weighting: &mut Held,
+    #[comptime] shape: Shape,
+) {
     let (plan, tiling, layout) = (comptime!(shape.plan), comptime!(shape.tiling()), comptime!(shape.layout()));
     let (task, batch) = (&args.task, place.batch);
     let site = task.site::<Exact>(batch, head);
@@ -103,13 +117,27 @@ fn add_head(args: &Args, place: Place, head: i32, to_scoring: &mut Held, to_weig
     for index in 0..walk.steps {
         let step = walk.step(&args.lists, index);
         let start = step.tile * comptime!(CELL as i32);
-        for first in range_stepped(start, min(start + comptime!(CELL as i32), span.end_column), comptime!(plan.columns as i32)) {
+        for first in
+            range_stepped(start, min(start + comptime!(CELL as i32), span.end_column), comptime!(plan.columns as i32))
+        {
             let other = Strip { batch, head: column_head, first, end: span.end_column };
             let products = stage.products(&mut scoring, &args.rows.scoring, own, &args.columns.scoring, other);
-            let mut gradients = stage.products(&mut weighting, &args.rows.weighting, own, &args.columns.weighting, other);
+            let mut gradients =
+                stage.products(&mut weighting, &args.rows.weighting, own, &args.columns.weighting, other);
             let first_query = if comptime!(shape.transposed) { first } else { place.row };
-            let (saved, deltas) = statistics(args, batch, head, first_query, comptime!(if shape.transposed { plan.columns } else { plan.rows }));
-            let weights = Weights::recompute::<Exact>(&rows, Columns { own: first, first, partial: step.partial }, &products, &saved);
+            let (saved, deltas) = statistics(
+                args,
+                batch,
+                head,
+                first_query,
+                comptime!(if shape.transposed { plan.columns } else { plan.rows }),
+            );
+            let weights = Weights::recompute::<Exact>(
+                &rows,
+                Columns { own: first, first, partial: step.partial },
+                &products,
+                &saved,
+            );
             weights.differentiate::<Exact>(&mut gradients, &deltas, &captures);
             stage.accumulate(to_scoring, &ones, &gradients, &args.columns.scoring, other, place.channel);
             if comptime!(shape.transposed) {
@@ -148,7 +176,12 @@ fn kernel(args: &Args, #[comptime] shape: Shape) {
     }
 }
 
-pub(in crate::engine) fn backward(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePlan, tensors: &Backward<'_>) {
+pub(in crate::engine) fn backward(
+    launcher: &mut Launcher<'_>,
+    job: Job<'_>,
+    plan: PortablePlan,
+    tensors: &Backward<'_>,
+) {
     let problem = &job.call.problem;
     let Backward { inputs, saved, incoming, gradients, deltas } = *tensors;
     let args = DeltaArgsLaunch::new(
@@ -160,7 +193,12 @@ pub(in crate::engine) fn backward(launcher: &mut Launcher<'_>, job: Job<'_>, pla
         problem.queries,
         deltas.len(),
     );
-    launcher.launch::<DeltaArgs, ()>(launcher.elementwise("attention_portable_deltas", deltas.len()), delta_kernel::expand, args, ());
+    launcher.launch::<DeltaArgs, ()>(
+        launcher.elementwise("attention_portable_deltas", deltas.len()),
+        delta_kernel::expand,
+        args,
+        (),
+    );
 
     for transposed in [false, true] {
         let shape = Shape { plan, transposed };
@@ -168,14 +206,20 @@ pub(in crate::engine) fn backward(launcher: &mut Launcher<'_>, job: Job<'_>, pla
         let keys = SideLaunch::new(View::read(&inputs.k), View::read(&inputs.v));
         let ((spec, grid), job, rows, columns, results) = match transposed {
             false => (
-                shape.grid("attention_portable_backward_q", [problem.batch, problem.heads, problem.queries, problem.head_size]),
+                shape.grid(
+                    "attention_portable_backward_q",
+                    [problem.batch, problem.heads, problem.queries, problem.head_size],
+                ),
                 job.without_gradients(),
                 queries,
                 keys,
                 SideLaunch::new(View::write(&gradients.q), View::absent()),
             ),
             true => (
-                shape.grid("attention_portable_backward_kv", [problem.batch, problem.key_heads, problem.keys, problem.widest_head()]),
+                shape.grid(
+                    "attention_portable_backward_kv",
+                    [problem.batch, problem.key_heads, problem.keys, problem.widest_head()],
+                ),
                 job,
                 keys,
                 queries,
@@ -183,7 +227,16 @@ pub(in crate::engine) fn backward(launcher: &mut Launcher<'_>, job: Job<'_>, pla
             ),
         };
         let lists = TileLists::of(launcher, job, shape.tiling());
-        let args = ArgsLaunch::new(job.task(), lists, grid, rows, columns, results, Binding::read(&saved.normalizer), Binding::read(deltas));
+        let args = ArgsLaunch::new(
+            job.task(),
+            lists,
+            grid,
+            rows,
+            columns,
+            results,
+            Binding::read(&saved.normalizer),
+            Binding::read(deltas),
+        );
         launcher.launch::<Args, Shape>(spec, kernel::expand, args, shape);
     }
 }

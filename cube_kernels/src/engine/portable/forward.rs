@@ -44,7 +44,11 @@ fn kernel(args: &Args, #[comptime] shape: Shape) {
         for index in 0..walk.steps {
             let step = walk.step(&args.lists, index);
             let start = step.tile * comptime!(CELL as i32);
-            for first in range_stepped(start, min(start + comptime!(CELL as i32), span.end_column), comptime!(plan.columns as i32)) {
+            for first in range_stepped(
+                start,
+                min(start + comptime!(CELL as i32), span.end_column),
+                comptime!(plan.columns as i32),
+            ) {
                 let keys = Strip { batch, head: head / task.group, first, end: span.end_column };
                 let mut scores = stage.products(&mut held, &args.q, queries, &args.k, keys);
                 softmax.step::<Exact>(&rows, Columns { own: first, first, partial: step.partial }, &mut scores);
@@ -66,7 +70,13 @@ fn kernel(args: &Args, #[comptime] shape: Shape) {
     }
 }
 
-pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePlan, inputs: &Inputs<DeviceTensor>, outputs: &Outputs<DeviceTensor>) {
+pub(crate) fn forward(
+    launcher: &mut Launcher<'_>,
+    job: Job<'_>,
+    plan: PortablePlan,
+    inputs: &Inputs<DeviceTensor>,
+    outputs: &Outputs<DeviceTensor>,
+) {
     let shape = Shape { plan, transposed: false };
     let (spec, grid) = shape.grid("attention_portable_forward", job.call.problem.output_shape());
     let args = ArgsLaunch::new(

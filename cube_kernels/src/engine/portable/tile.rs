@@ -23,13 +23,22 @@ impl Shape {
     }
 
     pub fn layout(self) -> Layout {
-        Layout { rows: self.plan.rows, columns: self.plan.columns, row_step: 1, pair_step: 2, transposed: self.transposed }
+        Layout {
+            rows: self.plan.rows,
+            columns: self.plan.columns,
+            row_step: 1,
+            pair_step: 2,
+            transposed: self.transposed,
+        }
     }
 
     /// One cube for each run of rows and each part of the channels of a `[batch, heads, rows, channels]` result.
     pub fn grid(self, name: &'static str, [batch, heads, rows, channels]: [usize; 4]) -> (Spec, GridLaunch) {
         let (runs, parts) = (rows.div_ceil(self.plan.rows_per_cube()), channels.div_ceil(self.plan.width));
-        (Spec { name, units: self.plan.units, cubes: batch * heads * runs * parts }, GridLaunch::new(heads, runs, parts))
+        (
+            Spec { name, units: self.plan.units, cubes: batch * heads * runs * parts },
+            GridLaunch::new(heads, runs, parts),
+        )
     }
 }
 
@@ -150,7 +159,10 @@ pub(super) struct Stage {
 #[cube]
 impl Stage {
     pub fn new(#[comptime] shape: Shape) -> Stage {
-        Stage { values: Shared::<[Real]>::new_aligned_slice(comptime!(shape.plan.width * shape.plan.pitch()), 16usize), shape }
+        Stage {
+            values: Shared::<[Real]>::new_aligned_slice(comptime!(shape.plan.width * shape.plan.pitch()), 16usize),
+            shape,
+        }
     }
 
     fn fill(&mut self, view: &View, columns: Strip, first_channel: usize) {
@@ -158,14 +170,22 @@ impl Stage {
         sync_cube();
         for channel in range_stepped(UNIT_POS as usize, part_width(view, first_channel, plan), plan.units) {
             for column in 0..plan.columns {
-                self.values[channel * comptime!(plan.pitch()) + column] = columns.load(view, column as i32, first_channel + channel);
+                self.values[channel * comptime!(plan.pitch()) + column] =
+                    columns.load(view, column as i32, first_channel + channel);
             }
         }
         sync_cube();
     }
 
     /// The dot products of the unit's rows with some columns.
-    pub fn products(&mut self, held: &mut Held, row_view: &View, rows: Strip, column_view: &View, columns: Strip) -> Array<Real> {
+    pub fn products(
+        &mut self,
+        held: &mut Held,
+        row_view: &View,
+        rows: Strip,
+        column_view: &View,
+        columns: Strip,
+    ) -> Array<Real> {
         let (plan, layout) = (comptime!(self.shape.plan), comptime!(self.shape.layout()));
         let mut sums = Array::<Real>::new(comptime!(layout.len()));
         #[unroll]
@@ -192,7 +212,15 @@ impl Stage {
     }
 
     /// Multiplies each row of `sums` by its factor, and adds the columns with the row's `weights`.
-    pub fn accumulate(&mut self, sums: &mut Held, factors: &Array<Real>, weights: &Array<Real>, view: &View, columns: Strip, first_channel: usize) {
+    pub fn accumulate(
+        &mut self,
+        sums: &mut Held,
+        factors: &Array<Real>,
+        weights: &Array<Real>,
+        view: &View,
+        columns: Strip,
+        first_channel: usize,
+    ) {
         let (plan, layout) = (comptime!(self.shape.plan), comptime!(self.shape.layout()));
         self.fill(view, columns, first_channel);
         for channel in 0..part_width(view, first_channel, plan) {

@@ -12,19 +12,41 @@ use crate::{
 use cubecl::prelude::*;
 
 #[cube]
-fn load_queries(args: &Args, memory: &Memory, turn: u32, batch: i32, head: i32, tile: i32, #[comptime] tiles: BackwardTiles) {
+fn load_queries(
+    args: &Args,
+    memory: &Memory,
+    turn: u32,
+    batch: i32,
+    head: i32,
+    tile: i32,
+    #[comptime] tiles: BackwardTiles,
+) {
     let (bytes, statistics_bytes) = (comptime!(tiles.query_bytes()), comptime!(tiles.statistics_bytes()));
     let (first, size) = (tile * comptime!(tiles.queries as i32), comptime!((tiles.queries, tiles.width)));
     memory.ring.wait_empty(turn);
     let barrier = memory.ring.promise(turn, comptime!(2 * bytes + statistics_bytes));
     args.q.load(memory.q + memory.ring.offset(turn, bytes), batch, head, first, size, barrier);
     args.out_gradient.load(memory.out_gradient + memory.ring.offset(turn, bytes), batch, head, first, size, barrier);
-    let statistics = ptx::address_of(&args.statistics) + args.block(batch, head, tile) * comptime!(statistics_bytes as u64);
-    ptx::bulk_load(memory.statistics + memory.ring.offset(turn, statistics_bytes), statistics, statistics_bytes, barrier);
+    let statistics =
+        ptx::address_of(&args.statistics) + args.block(batch, head, tile) * comptime!(statistics_bytes as u64);
+    ptx::bulk_load(
+        memory.statistics + memory.ring.offset(turn, statistics_bytes),
+        statistics,
+        statistics_bytes,
+        barrier,
+    );
 }
 
 #[cube]
-fn post_keys(args: &Args, memory: &Memory, posted: u32, number: u32, item: Item, key: i32, #[comptime] tiles: BackwardTiles) {
+fn post_keys(
+    args: &Args,
+    memory: &Memory,
+    posted: u32,
+    number: u32,
+    item: Item,
+    key: i32,
+    #[comptime] tiles: BackwardTiles,
+) {
     let barrier = memory.mailbox.post(posted, number, comptime!(2 * tiles.key_bytes()));
     args.k.load(memory.k, item.batch, item.head, key, comptime!((tiles.keys, tiles.width)), barrier);
     args.v.load(memory.v, item.batch, item.head, key, comptime!((tiles.keys, tiles.width)), barrier);

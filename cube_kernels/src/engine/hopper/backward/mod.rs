@@ -10,23 +10,16 @@
 
 mod finish;
 mod loader;
-mod walk;
 mod prepare;
 mod step;
+mod walk;
 
 use super::{
     ptx::{Half, Product, Registers},
     schedule::Work,
     tile::readable,
 };
-use crate::{
-    DeviceTensor,
-    algorithm::Job,
-    blocks::Tiling,
-    engine::Backward,
-    launch::Launcher,
-    plan::BackwardTiles,
-};
+use crate::{DeviceTensor, algorithm::Job, blocks::Tiling, engine::Backward, launch::Launcher, plan::BackwardTiles};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Config {
@@ -90,7 +83,12 @@ impl Config {
 
     fn q_gradient_panel(self, panel: usize) -> Product {
         let all = self.q_gradient();
-        Product { half: self.half, result: all.chunk(panel, all.len / self.q_gradient_panels()), depth: self.tiles.keys, accumulate: false }
+        Product {
+            half: self.half,
+            result: all.chunk(panel, all.len / self.q_gradient_panels()),
+            depth: self.tiles.keys,
+            accumulate: false,
+        }
     }
 
     fn statistic(self) -> Registers {
@@ -117,14 +115,23 @@ impl Scratch {
     }
 }
 
-pub(in crate::engine) fn backward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: BackwardTiles, tensors: &Backward<'_>) {
+pub(in crate::engine) fn backward(
+    launcher: &mut Launcher<'_>,
+    job: Job<'_>,
+    tiles: BackwardTiles,
+    tensors: &Backward<'_>,
+) {
     let problem = &job.call.problem;
     let config = Config { tiles, half: Half::of(problem.dtype) };
     let per_tile = |len: usize| {
         let shape = [problem.batch, problem.heads, problem.queries.div_ceil(tiles.queries), len];
         DeviceTensor::empty(launcher.client, &shape, problem.real())
     };
-    let scratch = Scratch { statistics: per_tile(3 * tiles.queries), q_sums: per_tile(tiles.queries * tiles.width), counter: Work::counter(launcher) };
+    let scratch = Scratch {
+        statistics: per_tile(3 * tiles.queries),
+        q_sums: per_tile(tiles.queries * tiles.width),
+        counter: Work::counter(launcher),
+    };
     launcher.address([&scratch.statistics]);
     let out_gradient = readable(launcher, &tensors.incoming.out);
     prepare::launch(launcher, job, config, tensors, &out_gradient, &scratch);

@@ -57,7 +57,10 @@ fn store_statistics(args: &Args, batch: i32, head: i32, query: u32, row: u32, do
 fn kernel(args: &Args, #[comptime] config: Config) {
     let tiles = comptime!(config.tiles);
     let (passes, panels) = (comptime!(tiles.queries * 8 / UNITS), comptime!(tiles.width / ptx::PANEL));
-    let (outs, gradients) = (comptime!(Registers::new("out", passes * panels * 4)), comptime!(Registers::new("gradient", passes * panels * 4)));
+    let (outs, gradients) = (
+        comptime!(Registers::new("out", passes * panels * 4)),
+        comptime!(Registers::new("gradient", passes * panels * 4)),
+    );
     ptx::declare(outs);
     ptx::declare(gradients);
     ptx::clear(outs);
@@ -74,14 +77,24 @@ fn kernel(args: &Args, #[comptime] config: Config) {
             let channel = UNIT_POS_X % 8 * 8 + comptime!((panel * ptx::PANEL) as u32);
             let inside = query < args.queries && channel < args.out.channels as u32;
             let (chunk, offset) = (comptime!(pass * panels + panel), (channel * 2) as u64);
-            ptx::load_quad_if(inside, comptime!(outs.chunk(chunk, 4)), row_address(&args.out, batch, head, query as i32) + offset);
-            ptx::load_quad_if(inside, comptime!(gradients.chunk(chunk, 4)), row_address(&args.out_gradient, batch, head, query as i32) + offset);
+            ptx::load_quad_if(
+                inside,
+                comptime!(outs.chunk(chunk, 4)),
+                row_address(&args.out, batch, head, query as i32) + offset,
+            );
+            ptx::load_quad_if(
+                inside,
+                comptime!(gradients.chunk(chunk, 4)),
+                row_address(&args.out_gradient, batch, head, query as i32) + offset,
+            );
         }
     }
 
-    let block = ptx::address_of(&args.q_sums) + CUBE_POS_X as u64 * comptime!(tiles.outgoing_bytes() as u64) + (UNIT_POS_X * 16) as u64;
+    let block = ptx::address_of(&args.q_sums)
+        + CUBE_POS_X as u64 * comptime!(tiles.q_sum_bytes() as u64)
+        + (UNIT_POS_X * 16) as u64;
     #[unroll]
-    for pass in 0..comptime!(tiles.outgoing_bytes() / (UNITS * 16)) {
+    for pass in 0..comptime!(tiles.q_sum_bytes() / (UNITS * 16)) {
         ptx::store_quad_if(true, block + comptime!((pass * UNITS * 16) as u64), 0u32, 0u32, 0u32, 0u32);
     }
     if CUBE_POS_X == 0 && UNIT_POS_X == 0 {
@@ -96,7 +109,8 @@ fn kernel(args: &Args, #[comptime] config: Config) {
         #[unroll]
         for value in 0..comptime!(panels * 8) {
             let (word, which) = (comptime!(pass * panels * 4 + value / 2), comptime!(value % 2));
-            dot += ptx::unpack(ptx::get::<u32>(outs, word), which, config.half) * ptx::unpack(ptx::get::<u32>(gradients, word), which, config.half);
+            dot += ptx::unpack(ptx::get::<u32>(outs, word), which, config.half)
+                * ptx::unpack(ptx::get::<u32>(gradients, word), which, config.half);
         }
         #[unroll]
         for level in 0..3u32 {
@@ -110,7 +124,14 @@ fn kernel(args: &Args, #[comptime] config: Config) {
     }
 }
 
-pub(super) fn launch(launcher: &Launcher<'_>, job: Job<'_>, config: Config, tensors: &Backward<'_>, out_gradient: &DeviceTensor, scratch: &Scratch) {
+pub(super) fn launch(
+    launcher: &Launcher<'_>,
+    job: Job<'_>,
+    config: Config,
+    tensors: &Backward<'_>,
+    out_gradient: &DeviceTensor,
+    scratch: &Scratch,
+) {
     assert!(config.tiles.queries <= UNITS, "a unit stores the statistics of one query");
     let args = ArgsLaunch::new(
         View::read(&tensors.saved.out),

@@ -24,7 +24,13 @@ fn start_pairs(#[comptime] product: Product, keys: u32, queries: u32, group: u32
     let key_rows = comptime!(if tiles.shares_keys() { 0 } else { 64 * ROW_BYTES as u32 });
     let query_rows = comptime!(((tiles.queries - config.own_queries()) * ROW_BYTES) as u32);
     ptx::begin_products();
-    ptx::multiply_tiles(product, keys + group * key_rows, comptime!(Sum::OverChannels { rows: tiles.keys }), queries + group * query_rows, comptime!(Sum::OverChannels { rows: tiles.queries }));
+    ptx::multiply_tiles(
+        product,
+        keys + group * key_rows,
+        comptime!(Sum::OverChannels { rows: tiles.keys }),
+        queries + group * query_rows,
+        comptime!(Sum::OverChannels { rows: tiles.queries }),
+    );
     ptx::commit_products();
 }
 
@@ -36,7 +42,10 @@ fn statistic(statistics: u32, group: u32, #[comptime] which: usize, #[comptime] 
     let mut values = Sequence::<Real>::new();
     #[unroll]
     for octet in 0..comptime!(config.own_queries() / 8) {
-        ptx::load_shared_pair(pair, statistics + first * 4 + comptime!(((which * config.tiles.queries + octet * 8) * 4) as u32));
+        ptx::load_shared_pair(
+            pair,
+            statistics + first * 4 + comptime!(((which * config.tiles.queries + octet * 8) * 4) as u32),
+        );
         values.push(ptx::get::<Real>(pair, 0usize));
         values.push(ptx::get::<Real>(pair, 1usize));
     }
@@ -53,18 +62,34 @@ fn share(#[comptime] packed: Registers, tile: u32, group: u32, #[comptime] confi
     let address = own + (block / 2 * 8 + line) * comptime!(ROW_BYTES as u32) + swizzled * 16;
     #[unroll]
     for run in 0..comptime!(packed.len / 4) {
-        ptx::store_blocks_transposed(address + comptime!((run * 16 * ROW_BYTES) as u32), comptime!(packed.chunk(run, 4)));
+        ptx::store_blocks_transposed(
+            address + comptime!((run * 16 * ROW_BYTES) as u32),
+            comptime!(packed.chunk(run, 4)),
+        );
     }
 }
 
 /// Starts to add to the gradient of k or v: `queries` weighted by scores that are in the registers
 /// `packed`, or in the tile `shared` if the warpgroups share their keys.
 #[cube]
-fn start_key_gradient(#[comptime] product: Product, #[comptime] packed: Registers, shared: u32, queries: u32, group: u32, #[comptime] config: Config) {
+fn start_key_gradient(
+    #[comptime] product: Product,
+    #[comptime] packed: Registers,
+    shared: u32,
+    queries: u32,
+    group: u32,
+    #[comptime] config: Config,
+) {
     let sum = comptime!(Sum::OverRows { rows: config.tiles.queries });
     ptx::begin_products();
     if comptime!(config.tiles.shares_keys()) {
-        ptx::multiply_tiles(product, shared, sum, queries + group * comptime!(config.tiles.query_bytes() as u32 / 2), sum);
+        ptx::multiply_tiles(
+            product,
+            shared,
+            sum,
+            queries + group * comptime!(config.tiles.query_bytes() as u32 / 2),
+            sum,
+        );
     } else {
         ptx::multiply_registers(product, packed, queries, sum);
     }
@@ -76,54 +101,60 @@ fn start_q_gradient(k: u32, score_gradients: u32, group: u32, #[comptime] config
     let tiles = comptime!(config.tiles);
     let by_queries = comptime!(tiles.width == ptx::PANEL);
     let channels = k + group * comptime!(if by_queries { 0 } else { tiles.key_bytes() as u32 / 2 });
-    let queries = score_gradients + group * comptime!(if by_queries { (tiles.queries / 2 * ROW_BYTES) as u32 } else { 0 });
+    let queries =
+        score_gradients + group * comptime!(if by_queries { (tiles.queries / 2 * ROW_BYTES) as u32 } else { 0 });
     ptx::begin_products();
     #[unroll]
     for panel in 0..comptime!(config.q_gradient_panels()) {
         let left = channels + comptime!((panel * tiles.keys * ROW_BYTES) as u32);
-        ptx::multiply_tiles(comptime!(config.q_gradient_panel(panel)), left, comptime!(Sum::OverRows { rows: tiles.keys }), queries, comptime!(Sum::OverChannels { rows: tiles.queries }));
+        ptx::multiply_tiles(
+            comptime!(config.q_gradient_panel(panel)),
+            left,
+            comptime!(Sum::OverRows { rows: tiles.keys }),
+            queries,
+            comptime!(Sum::OverChannels { rows: tiles.queries }),
+        );
     }
     ptx::commit_products();
 }
 
-/// Adds the warpgroup's share of the gradient of q to the `block` of sums. Each warp's part of a
-/// panel is contiguous there, and has a place of its own in `outgoing`.
+/// Adds the warpgroup's share of the gradient of q to the `block` of sums. Going straight from the
+/// registers is a little faster than a bulk add, since shared memory is what limits this kernel.
 #[cube]
-fn add_q_gradient(outgoing: u32, block: u64, group: u32, #[comptime] config: Config) {
+fn add_q_gradient(block: u64, group: u32, #[comptime] config: Config) {
     let tiles = comptime!(config.tiles);
     let warp_bytes = comptime!((tiles.queries / 8 * OCTET_BYTES) as u32);
-    let group_bytes = comptime!(if tiles.width == ptx::PANEL { warp_bytes / 2 } else { tiles.outgoing_bytes() as u32 / 2 });
-    let warp = ptx::uniform(lanes::warp());
-    if comptime!(tiles.bulk_add) {
-        ptx::wait_for_bulk_reads();
-        ptx::warp_sync();
-    }
+    let group_bytes =
+        comptime!(if tiles.width == ptx::PANEL { warp_bytes / 2 } else { tiles.q_sum_bytes() as u32 / 2 });
+    let own = block + (group * group_bytes + lanes::warp() * warp_bytes + lanes::lane() * 16) as u64;
     #[unroll]
     for panel in 0..comptime!(config.q_gradient_panels()) {
         let sums = comptime!(config.q_gradient_panel(panel).result);
-        let part = group * group_bytes + (warp + comptime!(panel as u32 * 4)) * warp_bytes;
-        let own = part + lanes::lane() * 16;
         #[unroll]
         for octet in 0..comptime!(sums.len / 4) {
-            if comptime!(tiles.bulk_add) {
-                ptx::store_shared_quad(outgoing + own + comptime!((octet * OCTET_BYTES) as u32), comptime!(sums.chunk(octet, 4)));
-            } else {
-                ptx::add_quad(block + own as u64 + comptime!((octet * OCTET_BYTES) as u64), comptime!(sums.chunk(octet, 4)));
-            }
-        }
-        if comptime!(tiles.bulk_add) {
-            ptx::fence_async();
-            ptx::warp_sync();
-            ptx::bulk_add(block + part as u64, outgoing + part, comptime!(sums.len / 4 * OCTET_BYTES));
+            ptx::add_quad(
+                own + comptime!((panel * 4 * warp_bytes as usize + octet * OCTET_BYTES) as u64),
+                comptime!(sums.chunk(octet, 4)),
+            );
         }
     }
 }
 
 #[cube]
 #[allow(clippy::too_many_arguments)]
-pub(super) fn step(memory: &Memory, group: u32, turn: u32, rows: &Rows, columns: Columns, captures: &CaptureGradients, q_sums: u64, #[comptime] config: Config) {
+pub(super) fn step(
+    memory: &Memory,
+    group: u32,
+    turn: u32,
+    rows: &Rows,
+    columns: Columns,
+    captures: &CaptureGradients,
+    q_sums: u64,
+    #[comptime] config: Config,
+) {
     let tiles = comptime!(config.tiles);
-    let (packed_weights, packed_gradients) = (comptime!(config.packed_weights()), comptime!(config.packed_score_gradients()));
+    let (packed_weights, packed_gradients) =
+        (comptime!(config.packed_weights()), comptime!(config.packed_score_gradients()));
     let q = memory.q + memory.ring.offset(turn, comptime!(tiles.query_bytes()));
     let out_gradient = memory.out_gradient + memory.ring.offset(turn, comptime!(tiles.query_bytes()));
     let statistics = memory.statistics + memory.ring.offset(turn, comptime!(tiles.statistics_bytes()));
@@ -135,11 +166,19 @@ pub(super) fn step(memory: &Memory, group: u32, turn: u32, rows: &Rows, columns:
     start_pairs(comptime!(config.scores()), memory.k, q, group, config);
     start_pairs(comptime!(config.weight_gradients()), memory.v, out_gradient, group, config);
     ptx::wait_for_products(1usize);
-    let saved = Normalizers { max: statistic(statistics, group, 0usize, config), log_sum: statistic(statistics, group, 1usize, config) };
+    let saved = Normalizers {
+        max: statistic(statistics, group, comptime!(tiles.flags & 1), config),
+        log_sum: statistic(statistics, group, 1usize, config),
+    };
     let weights = Weights::recompute::<Warp>(rows, columns, &lanes::read(comptime!(config.scores().result)), &saved);
     lanes::write_packed(packed_weights, &weights.values, config.half);
 
-    ptx::wait_for_products(0usize);
+    if comptime!(tiles.flags & 4 != 0) {
+        start_key_gradient(comptime!(config.v_gradient()), packed_weights, shared_weights, out_gradient, group, config);
+        ptx::wait_for_products(1usize);
+    } else {
+        ptx::wait_for_products(0usize);
+    }
     let mut gradients = lanes::read(comptime!(config.weight_gradients().result));
     weights.differentiate::<Warp>(&mut gradients, &statistic(statistics, group, 2usize, config), captures);
     lanes::write_packed(packed_gradients, &gradients, config.half);
@@ -153,6 +192,19 @@ pub(super) fn step(memory: &Memory, group: u32, turn: u32, rows: &Rows, columns:
         start_key_gradient(comptime!(config.v_gradient()), packed_weights, shared_weights, out_gradient, group, config);
         start_key_gradient(comptime!(config.k_gradient()), packed_gradients, shared_gradients, q, group, config);
         ptx::wait_for_products(2usize);
+    } else if comptime!(tiles.flags & 2 != 0) {
+        ptx::fence_async();
+        start_key_gradient(comptime!(config.v_gradient()), packed_weights, shared_weights, out_gradient, group, config);
+        ptx::pair_sync(MEETING);
+        start_q_gradient(memory.k, shared_gradients, group, config);
+        start_key_gradient(comptime!(config.k_gradient()), packed_gradients, shared_gradients, q, group, config);
+        ptx::wait_for_products(1usize);
+    } else if comptime!(tiles.flags & 4 != 0) {
+        ptx::fence_async();
+        ptx::pair_sync(MEETING);
+        start_q_gradient(memory.k, shared_gradients, group, config);
+        start_key_gradient(comptime!(config.k_gradient()), packed_gradients, shared_gradients, q, group, config);
+        ptx::wait_for_products(1usize);
     } else {
         // The gradient of v keeps the tensor cores busy until the other warpgroup arrives.
         start_key_gradient(comptime!(config.v_gradient()), packed_weights, shared_weights, out_gradient, group, config);
@@ -162,7 +214,7 @@ pub(super) fn step(memory: &Memory, group: u32, turn: u32, rows: &Rows, columns:
         start_key_gradient(comptime!(config.k_gradient()), packed_gradients, shared_gradients, q, group, config);
         ptx::wait_for_products(1usize);
     }
-    add_q_gradient(memory.outgoing, q_sums, group, config);
+    add_q_gradient(q_sums, group, config);
     ptx::wait_for_products(0usize);
     memory.ring.release(turn);
 }

@@ -58,7 +58,6 @@ pub(super) struct Memory {
     pub statistics: u32,
     /// Two buffers, used in turn, for what the warpgroups hand to each other.
     pub exchange: u32,
-    pub outgoing: u32,
     pub mailbox: Mailbox,
     pub ring: Ring,
 }
@@ -71,22 +70,30 @@ impl Memory {
         let v = k + comptime!(tiles.key_bytes() as u32);
         let q = v + comptime!(tiles.key_bytes() as u32);
         let exchange = q + 2 * ring_bytes;
-        let outgoing = exchange + comptime!(2 * tiles.exchange_bytes() as u32);
-        let statistics = outgoing + comptime!(if tiles.bulk_add { tiles.outgoing_bytes() as u32 } else { 0 });
+        let statistics = exchange + comptime!(2 * tiles.exchange_bytes() as u32);
         let mailbox = statistics + comptime!((tiles.stages * tiles.statistics_bytes()) as u32);
         let ring = Ring::new(mailbox + comptime!(MAILBOX_BYTES as u32), tiles.stages);
-        Memory { k, v, q, out_gradient: q + ring_bytes, statistics, exchange, outgoing, mailbox: Mailbox::new(mailbox), ring }
+        Memory { k, v, q, out_gradient: q + ring_bytes, statistics, exchange, mailbox: Mailbox::new(mailbox), ring }
     }
 }
 
 /// Computes and stores one item, whose first step is `first_turn` of the ring. Returns the next turn.
 #[cube]
-fn differentiate(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32, #[comptime] config: Config) -> u32 {
-    let (tiles, tiling, layout) = (comptime!(config.tiles), comptime!(config.tiling()), comptime!(lanes::layout(config.own_queries(), true)));
+fn differentiate(
+    args: &Args,
+    memory: &Memory,
+    group: u32,
+    item: Item,
+    first_turn: u32,
+    #[comptime] config: Config,
+) -> u32 {
+    let (tiles, tiling, layout) =
+        (comptime!(config.tiles), comptime!(config.tiling()), comptime!(lanes::layout(config.own_queries(), true)));
     let (k_gradient, v_gradient) = (comptime!(config.k_gradient().result), comptime!(config.v_gradient().result));
     let task = &args.task;
     // One of these tells the warpgroups apart, and the other is zero.
-    let (key_half, other_half) = (group * comptime!(!tiles.shares_keys() as u32), group * comptime!(tiles.shares_keys() as u32));
+    let (key_half, other_half) =
+        (group * comptime!(!tiles.shares_keys() as u32), group * comptime!(tiles.shares_keys() as u32));
     let first_head = item.head * task.group;
     let span = Span::new(task, &task.site::<Warp>(item.batch, first_head), item.tile, tiling);
     let key = key_window(span.first_row, span.end_row, tiles.keys) + key_half as i32 * 64 + lanes::first_row();
@@ -104,7 +111,8 @@ fn differentiate(args: &Args, memory: &Memory, group: u32, item: Item, first_tur
             let at = walk.step(&args.lists, index);
             let first = at.tile * comptime!(tiles.queries as i32);
             let columns = Columns { own: first + first_column, first, partial: at.partial };
-            let q_sums = ptx::address_of(&args.q_sums) + args.block(item.batch, head, at.tile) * comptime!(tiles.outgoing_bytes() as u64);
+            let q_sums = ptx::address_of(&args.q_sums)
+                + args.block(item.batch, head, at.tile) * comptime!(tiles.q_sum_bytes() as u64);
             step(memory, group, turn, &rows, columns, &captures, q_sums, config);
             turn += 1;
         }
@@ -137,8 +145,6 @@ fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] config: Config)
         received += 1;
         number = memory.mailbox.receive(received);
     }
-    // Shared memory must outlive the adds that read it.
-    ptx::wait_for_bulk_reads();
 }
 
 #[cube]
@@ -171,7 +177,14 @@ fn kernel(args: &Args, #[comptime] config: Config) {
     }
 }
 
-pub(super) fn launch(launcher: &mut Launcher<'_>, job: Job<'_>, config: Config, tensors: &Backward<'_>, out_gradient: &DeviceTensor, scratch: &Scratch) {
+pub(super) fn launch(
+    launcher: &mut Launcher<'_>,
+    job: Job<'_>,
+    config: Config,
+    tensors: &Backward<'_>,
+    out_gradient: &DeviceTensor,
+    scratch: &Scratch,
+) {
     let (problem, tiles) = (&job.call.problem, config.tiles);
     let work = Work {
         batch: problem.batch,
@@ -194,5 +207,10 @@ pub(super) fn launch(launcher: &mut Launcher<'_>, job: Job<'_>, config: Config, 
         View::write(&tensors.gradients.k),
         View::write(&tensors.gradients.v),
     );
-    launcher.launch_with_ptx::<Args, Config>(work.spec(launcher, "attention_hopper_backward", GROUPS), kernel::expand, args, config);
+    launcher.launch_with_ptx::<Args, Config>(
+        work.spec(launcher, "attention_hopper_backward", GROUPS),
+        kernel::expand,
+        args,
+        config,
+    );
 }

@@ -22,7 +22,12 @@ pub fn approximate_recip(x: Real) -> Real {
 /// Rounds two floats into one word.
 #[cube]
 pub fn pack(low: Real, high: Real, #[comptime] half: Half) -> u32 {
-    intrinsic!(|scope| evaluate(scope, Effect::Pure, format!("cvt.rn.{}x2.f32 $0, $1, $2;", half.name()), &[high.expand, low.expand]))
+    intrinsic!(|scope| evaluate(
+        scope,
+        Effect::Pure,
+        format!("cvt.rn.{}x2.f32 $0, $1, $2;", half.name()),
+        &[high.expand, low.expand]
+    ))
 }
 
 /// The low (0) or high (1) float of a word.
@@ -37,13 +42,23 @@ pub fn unpack(word: u32, #[comptime] which: usize, #[comptime] half: Half) -> Re
 /// The value of the lane whose number differs from this one's in the bits of `mask`.
 #[cube]
 pub fn shuffle_xor<T: Scalar>(value: T, #[comptime] mask: u32) -> T {
-    intrinsic!(|scope| evaluate(scope, Effect::Ordered, format!("shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;"), &[value.expand]))
+    intrinsic!(|scope| evaluate(
+        scope,
+        Effect::Ordered,
+        format!("shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;"),
+        &[value.expand]
+    ))
 }
 
 /// The value of another lane.
 #[cube]
 pub fn shuffle<T: Scalar>(value: T, lane: u32) -> T {
-    intrinsic!(|scope| evaluate(scope, Effect::Ordered, "shfl.sync.idx.b32 $0, $1, $2, 31, -1;", &[value.expand, lane.expand]))
+    intrinsic!(|scope| evaluate(
+        scope,
+        Effect::Ordered,
+        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;",
+        &[value.expand, lane.expand]
+    ))
 }
 
 /// A value that is the same throughout the warp, in a form from which ptxas can tell.

@@ -28,19 +28,18 @@ pub fn load_shared<T: Scalar>(address: u32) -> T {
 /// Fills two registers.
 #[cube]
 pub fn load_shared_pair(#[comptime] into: Registers, address: u32) {
-    intrinsic!(|scope| run(scope, Effect::Memory, format!("ld.shared.v2.b32 {}, [$0];", into.list()), &[address.expand]))
+    intrinsic!(|scope| run(
+        scope,
+        Effect::Memory,
+        format!("ld.shared.v2.b32 {}, [$0];", into.list()),
+        &[address.expand]
+    ))
 }
 
 /// Stores once for the warp, from the lane that also arrives and copies for it.
 #[cube]
 pub fn store_shared(address: u32, value: u32) {
     intrinsic!(|scope| run_once(scope, "st.shared.b32 [$0], $1;", &[address.expand, value.expand]))
-}
-
-/// Stores four registers.
-#[cube]
-pub fn store_shared_quad(address: u32, #[comptime] from: Registers) {
-    intrinsic!(|scope| run(scope, Effect::Memory, format!("st.shared.v4.b32 [$0], {};", from.list()), &[address.expand]))
 }
 
 /// Stores the warp's four 8 x 8 blocks of 16-bit values, each transposed. Lane `8 * b + i` gives the
@@ -62,14 +61,24 @@ pub fn load_quad_if(condition: bool, #[comptime] into: Registers, address: u64) 
 #[cube]
 pub fn store_quad_if(condition: bool, address: u64, a: u32, b: u32, c: u32, d: u32) {
     intrinsic!(|scope| {
-        run_if(scope, condition, "st.global.v4.b32 [$1], {$2, $3, $4, $5};", &[address.expand, a.expand, b.expand, c.expand, d.expand])
+        run_if(
+            scope,
+            condition,
+            "st.global.v4.b32 [$1], {$2, $3, $4, $5};",
+            &[address.expand, a.expand, b.expand, c.expand, d.expand],
+        )
     })
 }
 
 /// Adds four registers to four floats, each atomically.
 #[cube]
 pub fn add_quad(address: u64, #[comptime] from: Registers) {
-    intrinsic!(|scope| run(scope, Effect::Memory, format!("red.global.add.v4.f32 [$0], {};", from.list()), &[address.expand]))
+    intrinsic!(|scope| run(
+        scope,
+        Effect::Memory,
+        format!("red.global.add.v4.f32 [$0], {};", from.list()),
+        &[address.expand]
+    ))
 }
 
 /// Adds one to a counter, and gives what it held.
@@ -84,7 +93,11 @@ pub fn count_up(address: u64) -> u32 {
 pub fn tensor_load(to: u32, map: u64, channel: i32, row: i32, head: i32, batch: i32, barrier: u32) {
     intrinsic!(|scope| {
         let text = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {$2, $3, $4, $5}], [$6];";
-        run_once(scope, text, &[to.expand, map.expand, channel.expand, row.expand, head.expand, batch.expand, barrier.expand])
+        run_once(
+            scope,
+            text,
+            &[to.expand, map.expand, channel.expand, row.expand, head.expand, batch.expand, barrier.expand],
+        )
     })
 }
 
@@ -92,22 +105,8 @@ pub fn tensor_load(to: u32, map: u64, channel: i32, row: i32, head: i32, batch: 
 #[cube]
 pub fn bulk_load(to: u32, from: u64, #[comptime] bytes: usize, barrier: u32) {
     intrinsic!(|scope| {
-        let text = format!("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {bytes}, [$2];");
+        let text =
+            format!("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1], {bytes}, [$2];");
         run_once(scope, &text, &[to.expand, from.expand, barrier.expand])
     })
-}
-
-/// The warp starts to add contiguous floats in shared memory to global memory, each atomically.
-#[cube]
-pub fn bulk_add(to: u64, from: u32, #[comptime] bytes: usize) {
-    intrinsic!(|scope| {
-        let text = format!("cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [$0], [$1], {bytes}; cp.async.bulk.commit_group;");
-        run_once(scope, &text, &[to.expand, from.expand])
-    })
-}
-
-/// Waits until this thread's bulk adds have read their shared memory.
-#[cube]
-pub fn wait_for_bulk_reads() {
-    intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.bulk.wait_group.read 0;", &[]))
 }

@@ -60,7 +60,13 @@ enum Effect {
 
 /// Unlike `gpu_asm!`, this takes text made at compile time, and reads mutable variables where that
 /// would pass their address. `$0` is the result if there is one, and the inputs follow.
-fn instruction(scope: &Scope, effect: Effect, text: String, result: Option<TypeHandle>, inputs: &[ExpandValue]) -> InlineAsmOp {
+fn instruction(
+    scope: &Scope,
+    effect: Effect,
+    text: String,
+    result: Option<TypeHandle>,
+    inputs: &[ExpandValue],
+) -> InlineAsmOp {
     let values = inputs.iter().map(|input| input.read_value(scope)).collect();
     let op = InlineAsmOp::new(
         scope.ctx_mut(),
@@ -82,7 +88,12 @@ fn run(scope: &Scope, effect: Effect, text: impl Into<String>, inputs: &[ExpandV
     instruction(scope, effect, text.into(), None, inputs);
 }
 
-fn evaluate<T: CubePrimitive>(scope: &Scope, effect: Effect, text: impl Into<String>, inputs: &[ExpandValue]) -> NativeExpand<T> {
+fn evaluate<T: CubePrimitive>(
+    scope: &Scope,
+    effect: Effect,
+    text: impl Into<String>,
+    inputs: &[ExpandValue],
+) -> NativeExpand<T> {
     let op = instruction(scope, effect, text.into(), Some(T::__expand_as_type(scope)), inputs);
     op.results(scope.ctx())[0].into()
 }

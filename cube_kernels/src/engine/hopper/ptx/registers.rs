@@ -63,7 +63,9 @@ pub fn clear(#[comptime] registers: Registers) {
 #[cube]
 pub fn scale_rows<T: Scalar>(#[comptime] registers: Registers, upper: T, lower: T) {
     intrinsic!(|scope| {
-        let products: String = (0..registers.len).map(|index| format!("mul.f32 {0}, {0}, ${1}; ", registers.one(index), index / 2 % 2)).collect();
+        let products: String = (0..registers.len)
+            .map(|index| format!("mul.f32 {0}, {0}, ${1}; ", registers.one(index), index / 2 % 2))
+            .collect();
         run(scope, Effect::Ordered, products, &[upper.expand, lower.expand])
     })
 }

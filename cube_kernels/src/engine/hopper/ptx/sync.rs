@@ -6,13 +6,22 @@ use cubecl::{intrinsic, prelude::*};
 /// Sets up an 8-byte barrier in shared memory whose phases each take `arrivals`.
 #[cube]
 pub fn barrier_init(barrier: u32, #[comptime] arrivals: usize) {
-    intrinsic!(|scope| run(scope, Effect::Memory, format!("mbarrier.init.shared::cta.b64 [$0], {arrivals};"), &[barrier.expand]))
+    intrinsic!(|scope| run(
+        scope,
+        Effect::Memory,
+        format!("mbarrier.init.shared::cta.b64 [$0], {arrivals};"),
+        &[barrier.expand]
+    ))
 }
 
 /// Arrives once for the warp, and makes the phase also wait for copies of `bytes` in all.
 #[cube]
 pub fn barrier_expect(barrier: u32, #[comptime] bytes: usize) {
-    intrinsic!(|scope| run_once(scope, &format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes};"), &[barrier.expand]))
+    intrinsic!(|scope| run_once(
+        scope,
+        &format!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], {bytes};"),
+        &[barrier.expand]
+    ))
 }
 
 #[cube]
@@ -41,12 +50,7 @@ pub fn pair_arrive(id: u32) {
     intrinsic!(|scope| run(scope, Effect::Memory, "bar.arrive $0, 256;", &[id.expand]))
 }
 
-#[cube]
-pub fn warp_sync() {
-    intrinsic!(|scope| run(scope, Effect::Memory, "bar.warp.sync -1;", &[]))
-}
-
-/// Makes this thread's stores to shared memory visible to wgmma and to bulk copies.
+/// Makes this thread's stores to shared memory visible to wgmma and to TMA.
 #[cube]
 pub fn fence_async() {
     intrinsic!(|scope| run(scope, Effect::Memory, "fence.proxy.async.shared::cta;", &[]))

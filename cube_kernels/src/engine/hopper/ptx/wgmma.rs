@@ -72,7 +72,13 @@ fn descriptor_start(address: u32) -> u32 {
 
 /// Starts a product of two tiles in shared memory.
 #[cube]
-pub fn multiply_tiles(#[comptime] product: Product, left: u32, #[comptime] left_sum: Sum, right: u32, #[comptime] right_sum: Sum) {
+pub fn multiply_tiles(
+    #[comptime] product: Product,
+    left: u32,
+    #[comptime] left_sum: Sum,
+    right: u32,
+    #[comptime] right_sum: Sum,
+) {
     intrinsic!(|scope| {
         let text = product.text(|step| {
             let before = left_sum.describe("left", "$0", step) + &right_sum.describe("right", "$1", step);
@@ -84,10 +90,19 @@ pub fn multiply_tiles(#[comptime] product: Product, left: u32, #[comptime] left_
 
 /// Starts a product of packed registers, laid out as an accumulator, and a tile in shared memory.
 #[cube]
-pub fn multiply_registers(#[comptime] product: Product, #[comptime] left: Registers, right: u32, #[comptime] right_sum: Sum) {
+pub fn multiply_registers(
+    #[comptime] product: Product,
+    #[comptime] left: Registers,
+    right: u32,
+    #[comptime] right_sum: Sum,
+) {
     intrinsic!(|scope| {
         let text = product.text(|step| {
-            [right_sum.describe("right", "$0", step), format!("{}, right", left.chunk(step, 4).list()), right_sum.is_transposed().to_string()]
+            [
+                right_sum.describe("right", "$0", step),
+                format!("{}, right", left.chunk(step, 4).list()),
+                right_sum.is_transposed().to_string(),
+            ]
         });
         run(scope, Effect::Memory, text, &[descriptor_start::expand(scope, right).expand])
     })
