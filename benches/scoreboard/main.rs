@@ -105,39 +105,7 @@ fn run(options: &Options) -> Result<(), String> {
     outcome
 }
 
-// TUNE
-fn sweep(text: &str) {
-    let device = Device::cuda(0);
-    for line in text.split_whitespace() {
-        let parts: Vec<_> = line.split(':').collect();
-        let (pass, filter) = (parts[0], parts[1]);
-        for v in ["TUNE_FWD", "TUNE_BWD", "TUNE_L2"] {
-            unsafe { std::env::remove_var(v) }
-        }
-        if parts[2] != "-" {
-            unsafe { std::env::set_var(if pass == "f" { "TUNE_FWD" } else { "TUNE_BWD" }, parts[2]) }
-        }
-        if let Some(l2) = parts.get(3) {
-            unsafe { std::env::set_var("TUNE_L2", l2) }
-        }
-        print!("{line:34}");
-        for case in
-            cases::dense().into_iter().chain(cases::flex()).filter(|c| filter.split('+').any(|f| c.name.starts_with(f)))
-        {
-            let t = Tensors::random(case.shape, &device);
-            let a = (case.attention)(case.shape[0], case.shape[1], &device);
-            let ms = if pass == "f" { t.forward_ms(|| a.clone()) } else { t.backward_ms(&a) / 2.5 };
-            print!(" {:4.0}", case.forward_flops() / ms / 1e9);
-        }
-        println!();
-    }
-}
-
 fn main() -> ExitCode {
-    if let Ok(text) = std::env::var("TUNE_SWEEP") {
-        sweep(&text);
-        return ExitCode::SUCCESS;
-    } // TUNE
     match run(&Options::parse()) {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {

@@ -19,21 +19,21 @@ type Bools = Tensor<4, Bool>;
 
 /// A node's values. An axis that it does not vary along has size 1.
 #[derive(Clone)]
-enum Values {
+pub(super) enum Values {
     Int(Ints),
     Float(Tensor<4>),
     Bool(Bools),
 }
 
 pub(crate) struct Evaluator<'a> {
-    program: &'a Program,
+    pub(super) program: &'a Program,
     shape: [usize; 4],
     queries: Range<usize>,
     real: DType,
     device: &'a Device,
-    /// The scaled dot products, and where they are hidden.
-    scores: Option<(Tensor<4>, Bools)>,
-    known: HashMap<Id, Values>,
+    /// The scaled dot products.
+    pub(super) scores: Option<Tensor<4>>,
+    pub(super) known: HashMap<Id, Values>,
 }
 
 impl<'a> Evaluator<'a> {
@@ -69,19 +69,16 @@ impl<'a> Evaluator<'a> {
         }
     }
 
-    /// Applies the score rule `id`. It need not be finite where `hidden`: no gradient leaves there.
-    pub fn rewrite(&mut self, id: Id, scores: Tensor<4>, hidden: Bools) -> Tensor<4> {
-        self.known.clear();
-        self.scores = Some((scores.clone(), hidden));
-        // A rule that ignores the score still owes q and k their zero gradients.
-        let everywhere = Bools::full(scores.dims(), true, self.device);
-        self.float(id) + scores.mask_fill(everywhere, 0.0)
-    }
-
     /// Whether a key lies before the integer `limit`.
     pub fn before(&mut self, limit: Id) -> Bools {
         let (keys, limit) = aligned(self.position(Leaf::Key), self.int(limit));
         keys.lower(limit)
+    }
+
+    /// Whether the float `a` is at most `b`.
+    pub(super) fn at_most(&mut self, a: Id, b: Id) -> Bools {
+        let (a, b) = aligned(self.float(a), self.float(b));
+        a.lower_equal(b)
     }
 
     pub fn in_band(&self, band: Band) -> Bools {
@@ -101,11 +98,11 @@ impl<'a> Evaluator<'a> {
         self.known[&root].clone()
     }
 
-    fn compute(&mut self, id: Id) -> Values {
+    pub(super) fn compute(&mut self, id: Id) -> Values {
         let program = self.program;
         let float = |value: f64| Values::Float(Tensor::full([1; 4], value, (self.device, self.real)));
         match *program.rule.graph.node(id) {
-            Node::Leaf(Leaf::Score) => self.variable(self.scores.clone().expect("only a score rule reads the score").0),
+            Node::Leaf(Leaf::Score) => Values::Float(self.scores.clone().expect("only a score rule reads the score")),
             Node::Leaf(leaf) => Values::Int(self.position(leaf)),
             Node::Int(value) => Values::Int(self.constant(value)),
             Node::IntParam(slot) => Values::Int(self.constant(program.params.ints[slot])),
@@ -129,14 +126,6 @@ impl<'a> Evaluator<'a> {
                 _ => unreachable!("the rule's types are checked as it is recorded"),
             },
         }
-    }
-
-    /// A value that gradients flow back to, except from hidden scores.
-    fn variable(&self, values: Tensor<4>) -> Values {
-        Values::Float(match &self.scores {
-            Some((_, hidden)) if values.is_autodiff() => values.expand(hidden.dims()).mask_fill(hidden.clone(), 1.0),
-            _ => values,
-        })
     }
 
     fn constant(&self, value: i32) -> Ints {
@@ -171,7 +160,7 @@ impl<'a> Evaluator<'a> {
         match part {
             Part::Float => {
                 let elements = Tensor::<1>::from_dispatch(Dispatch::float_reshape(tensor, flat)).cast(self.real);
-                self.variable(elements.select(0, offsets).reshape(places))
+                Values::Float(elements.select(0, offsets).reshape(places))
             }
             Part::Bool => {
                 let elements = Tensor::<1, Bool>::from_dispatch(Dispatch::bool_reshape(tensor, flat)).int();
@@ -227,7 +216,7 @@ fn unary(op: Unary, a: Values, real: DType) -> Values {
             Unary::Tanh => a.tanh(),
             Unary::Sin => a.sin(),
             Unary::Cos => a.cos(),
-            Unary::Floor => a.floor(),
+            Unary::Floor => a.floor().without_autodiff(),
             Unary::Recip => a.recip(),
             Unary::Not | Unary::ToFloat | Unary::ToInt => unreachable!("{op:?} does not keep a float"),
         }),

@@ -1,6 +1,7 @@
 //! Attention in plain Burn ops, for any backend.
 
 mod evaluator;
+mod score_rule;
 
 pub(crate) use evaluator::Evaluator;
 

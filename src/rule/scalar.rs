@@ -289,8 +289,10 @@ impl FloatExpr {
 
     /// `1 / (1 + exp(-self))`.
     pub fn sigmoid(self) -> Self {
-        // Through tanh, whose derivative stays finite where `exp` overflows.
-        (self * 0.5).tanh() * 0.5 + 0.5
+        // The exponent is never positive, so nothing overflows, and small results keep their digits.
+        let is_positive = self.ge(0.0);
+        let small = select(is_positive, -self, self).exp();
+        select(is_positive, 1.0, small) / (1.0 + small)
     }
 
     /// To a float power.

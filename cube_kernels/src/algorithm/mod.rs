@@ -13,7 +13,7 @@ mod softmax;
 
 pub(crate) use capture_gradient::CaptureGradients;
 pub(crate) use layout::{Lanes, Layout};
-pub(crate) use recompute::{Normalizers, Weights};
+pub(crate) use recompute::{Normalizers, Weights, delta_for_keys};
 pub(crate) use rows::{Columns, Rows, Scale};
 pub(crate) use sink_gradient::sum_sink_gradient;
 pub(crate) use softmax::Softmax;

@@ -14,6 +14,12 @@ pub(crate) struct Normalizers {
     pub log_sum: Sequence<Real>,
 }
 
+/// A row with no key has no gradient, whatever comes in: even NaN, as its infinite log-sum-exp invites.
+#[cube]
+pub(crate) fn delta_for_keys(delta: Real, log_sum: Real) -> Real {
+    select(log_sum == real(f64::INFINITY), real(0.0), delta)
+}
+
 /// The softmax weights of one step.
 #[derive(CubeType)]
 pub(crate) struct Weights {
@@ -46,7 +52,7 @@ impl Weights {
                 let (i, at) = (comptime!(layout.index(r, c)), comptime!(layout.offsets(r, c)));
                 let query = comptime!(layout.query(r, c));
                 let below_max = if site.has_score() {
-                    site.score(products[i] * rows.scale.whole, at) - saved.max[query]
+                    rows.scale.below(site.score(products[i] * rows.scale.whole, at), saved.max[query])
                 } else {
                     fma(products[i], rows.scale.sign, -saved.max[query])
                 };

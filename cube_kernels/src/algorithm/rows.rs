@@ -22,6 +22,8 @@ pub(crate) struct Scale {
     pub to_natural: Real,
     /// From a held score to an exponent in the engine's base.
     pub to_exponent: Real,
+    /// 1, but not to the compiler.
+    one: Real,
 }
 
 #[cube]
@@ -31,7 +33,19 @@ impl Scale {
         let (zero, one) = (real(0.0), real(1.0));
         let sign = if has_score_rule { one } else { select(whole > zero, one, select(whole < zero, -one, zero)) };
         let to_natural = if has_score_rule { one } else { select(whole == zero, one, whole.abs()) };
-        Scale { whole, sign, to_natural, to_exponent: to_natural * L::log_e() }
+        Scale {
+            whole,
+            sign,
+            to_natural,
+            to_exponent: to_natural * L::log_e(),
+            one: Real::cast_from(min(task.group, 1i32)),
+        }
+    }
+
+    /// `score - max`, which is zero where they are equal. A plain subtraction would be fused with a
+    /// product that ends the score rule, and leave that product's rounding error.
+    pub fn below(&self, score: Real, max: Real) -> Real {
+        fma(score, self.one, -max)
     }
 }
 

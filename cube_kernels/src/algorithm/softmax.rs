@@ -110,7 +110,8 @@ impl Softmax {
                 shifts[r] = real(0.0);
                 #[unroll]
                 for c in 0..layout.columns {
-                    scores[comptime!(layout.index(r, c))] -= top;
+                    let i = comptime!(layout.index(r, c));
+                    scores[i] = scale.below(scores[i], top);
                 }
             }
         }

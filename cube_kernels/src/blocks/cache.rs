@@ -7,8 +7,12 @@ use crate::{
     launch::{Binding, Launcher},
     rule::Depends,
 };
+use cubecl::ir::ElemType;
 use cubecl_common::device::ServiceId;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{
+    Mutex, PoisonError,
+    atomic::{AtomicBool, Ordering},
+};
 
 /// A mask that meets a new length at every call, as in decoding, forgets the oldest.
 const SHAPES_KEPT: usize = 8;
@@ -20,6 +24,8 @@ struct Key {
     matrices: [usize; 2],
     queries: usize,
     keys: usize,
+    /// A mask may compare floats.
+    real: ElemType,
 }
 
 #[derive(Debug)]
@@ -34,6 +40,8 @@ struct Tables {
 pub struct TableCache {
     /// The most recently used comes last.
     shapes: Mutex<Vec<Tables>>,
+    /// The mask is part of a graph, whose user may overwrite its tensors in place at any time.
+    is_recorded: AtomicBool,
 }
 
 impl TileLists {
@@ -45,7 +53,8 @@ impl TileLists {
         }
         // A replayed graph must see the mask's tensors as they are then, and what is being recorded
         // has not run. So a recording neither uses the cache nor fills it.
-        let lists = match launcher.client.is_capturing() {
+        let is_recording = launcher.client.is_capturing();
+        let lists = match call.tables.is_recorded.fetch_or(is_recording, Ordering::Relaxed) || is_recording {
             true => TableCache::default().lists(launcher, job.without_gradients(), tiling),
             false => call.tables.lists(launcher, job.without_gradients(), tiling),
         };
@@ -63,6 +72,7 @@ impl TableCache {
             matrices: [told_apart(Depends::BATCH, problem.batch), told_apart(Depends::HEAD, problem.heads)],
             queries: problem.queries,
             keys: problem.keys,
+            real: problem.real(),
         };
         // An entry is out of the list while it changes, so a panic cannot leave one half made.
         let mut shapes = self.shapes.lock().unwrap_or_else(PoisonError::into_inner);

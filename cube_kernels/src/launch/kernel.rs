@@ -167,9 +167,6 @@ impl<A: LaunchArg, C: Config> Transpiled<A, C> {
             .unwrap_or_else(|error| panic!("{} does not transpile: {error}", self.kernel.name));
         // What is to be unrolled already is. More copies of a loop only cost registers.
         let mut source = compiled.source.replace("for (", "\n#pragma unroll 1\nfor (");
-        if let Ok(p) = std::env::var("TUNE_DUMP") {
-            std::fs::write(format!("{p}/{}.cu", self.kernel.name), &source).unwrap();
-        } // TUNE
         if compiled.shared_memory_size > 0 {
             // A source kernel gets no dynamic shared memory, but sm_90a allows all of it as static.
             let (before, after) = source.split_once("extern __shared__").expect("one shared arena");

@@ -1,7 +1,7 @@
-//! The tile sizes of the Hopper kernels, drawn from measurements on an H100.
+//! The tile sizes of the Hopper kernels, drawn from measurements on an H200.
 
 use super::{Hardware, Unfit};
-use crate::{Band, Problem, rule::Rule};
+use crate::{Problem, rule::Rule};
 use cubecl::ir::{ElemType, FloatKind};
 
 /// Room for a kernel's barriers, behind its tiles.
@@ -18,13 +18,20 @@ pub struct ForwardTiles {
     pub keys: usize,
     /// Steps that can be in shared memory at once.
     pub stages: usize,
-    /// The warpgroups take turns at the tensor cores.
-    pub take_turns: bool,
-    /// TUNE
-    pub flags: usize,
 }
 
 impl ForwardTiles {
+    /// Whether the warpgroups take turns at the tensor cores. At the widest heads the softmax is too
+    /// short beside the products for that to pay.
+    pub(crate) fn takes_turns(&self) -> bool {
+        self.width < 256
+    }
+
+    /// Whether the output is so large that it pays to test if a step has raised any maximum.
+    pub(crate) fn rescales_lazily(&self) -> bool {
+        self.width == 256
+    }
+
     pub(crate) fn queries(&self) -> usize {
         64 * self.groups
     }
@@ -53,8 +60,6 @@ pub struct BackwardTiles {
     pub keys: usize,
     /// Steps that can be in shared memory at once.
     pub stages: usize,
-    /// TUNE
-    pub flags: usize,
 }
 
 impl BackwardTiles {
@@ -129,35 +134,21 @@ impl HopperPlan {
 
     fn measured(problem: &Problem, rule: &Rule) -> Self {
         let width = problem.widest_head().next_power_of_two().max(64);
-        let _unmasked = problem.band == Band::ALL && rule.keep.is_none();
-        let forward =
-            |groups, keys, stages, take_turns| ForwardTiles { width, groups, keys, stages, take_turns, flags: 0 };
-        let backward = |queries, keys, stages, flags| BackwardTiles { width, queries, keys, stages, flags };
-        let mut plan = Self {
+        let forward = |groups, keys| ForwardTiles { width, groups, keys, stages: 2 };
+        let backward = |queries, keys| BackwardTiles { width, queries, keys, stages: 2 };
+        Self {
             forward: match width {
-                64 => forward(3, 128, 2, true),
-                128 => forward(2, 128, 2, true),
-                _ if rule.keep.is_some() => forward(2, 64, 2, false),
-                _ => forward(2, 80, 2, false),
+                64 => forward(3, 128),
+                128 => forward(2, 128),
+                // A tile table needs tiles that are made of whole cells.
+                _ if rule.keep.is_some() => forward(2, 64),
+                _ => forward(2, 80),
             },
             backward: match width {
-                64 if rule.has_slope() => backward(64, 128, 2, 0),
-                64 => backward(128, 128, 2, 0),
-                128 => backward(64, 128, 2, 0),
-                _ => backward(64, 64, 2, 0),
+                64 if !rule.has_slope() => backward(128, 128),
+                64 | 128 => backward(64, 128),
+                _ => backward(64, 64),
             },
-        };
-        // TUNE
-        let numbers = |name| {
-            std::env::var(name).ok().map(|text| text.split(',').map(|n| n.parse().unwrap()).collect::<Vec<usize>>())
-        };
-        if let Some(n) = numbers("TUNE_FWD") {
-            plan.forward = forward(n[0], n[1], n[2], n[3] == 1);
-            plan.forward.flags = n[4];
         }
-        if let Some(n) = numbers("TUNE_BWD") {
-            plan.backward = backward(n[0], n[1], n[2], n[3]);
-        }
-        plan
     }
 }

@@ -19,7 +19,7 @@ pub struct PortablePlan {
 
 impl PortablePlan {
     pub(super) fn new(problem: &Problem, hardware: &Hardware) -> Self {
-        let (rows, columns) = if hardware.is_cpu { (2, 4) } else { (1, 16) };
+        let (rows, columns) = if hardware.is_cpu { (2, 4) } else { (1, 8) };
         let width = problem.widest_head().next_power_of_two().clamp(64, 128);
         let mut plan = Self { units: hardware.units_per_cube(CELL / rows), rows, columns, width };
         while plan.width > 1 && plan.width * plan.pitch() * problem.real().size() > hardware.shared_memory {

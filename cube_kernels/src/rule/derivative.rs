@@ -41,7 +41,7 @@ impl Pass<'_> {
             Node::Unary(op, a) => {
                 let inner = self.tangent(a)?;
                 let outer = self.unary_slope(op, a, id)?;
-                Some(self.times(outer, inner))
+                Some(self.chain(outer, inner, matches!(op, Unary::Sqrt | Unary::Ln | Unary::Recip | Unary::Exp)))
             }
             Node::Binary(op, a, b) => self.binary_tangent(op, a, b, id),
             Node::Select(when, a, b) => self.either(when, a, b),
@@ -106,8 +106,9 @@ impl Pass<'_> {
             }
             _ => unreachable!("{op:?} does not give a float"),
         };
-        let from_a = self.tangent(a).map(|tangent| self.times(to_a, tangent));
-        let from_b = self.tangent(b).map(|tangent| self.times(to_b, tangent));
+        let is_steep = matches!(op, Binary::Div | Binary::Pow);
+        let from_a = self.tangent(a).map(|tangent| self.chain(to_a, tangent, is_steep));
+        let from_b = self.tangent(b).map(|tangent| self.chain(to_b, tangent, is_steep));
         match (from_a, from_b) {
             (Some(x), Some(y)) => Some(self.graph.binary(Binary::Add, x, y)),
             (x, y) => x.or(y),
@@ -119,13 +120,25 @@ impl Pass<'_> {
         let lower = self.graph.binary(Binary::Sub, exponent, self.one);
         let power = self.graph.binary(Binary::Pow, base, lower);
         let log = self.graph.unary(Unary::Ln, base);
+        (self.zero_or_times(exponent, power), self.zero_or_times(result, log))
+    }
+
+    /// The chain rule. A steep function's slope may be infinite just where a choice has made its
+    /// argument a constant, as in `x.max(0).sqrt()`.
+    fn chain(&mut self, outer: Id, inner: Id, is_steep: bool) -> Id {
+        let is_choice = |id: &Id| matches!(self.graph.node(*id), Node::Select(..));
+        match is_steep && self.graph.reachable([inner]).iter().any(is_choice) {
+            true => self.zero_or_times(inner, outer),
+            false => self.times(outer, inner),
+        }
+    }
+
+    /// A product that is zero where `factor` is, whatever `other` is there.
+    fn zero_or_times(&mut self, factor: Id, other: Id) -> Id {
         let zero = self.constant(0.0);
-        let mut guarded = |factor: Id, other: Id| {
-            let vanishes = self.graph.binary(Binary::Eq, factor, zero);
-            let product = self.times(factor, other);
-            self.graph.add(Node::Select(vanishes, zero, product))
-        };
-        (guarded(exponent, power), guarded(result, log))
+        let vanishes = self.graph.binary(Binary::Eq, factor, zero);
+        let product = self.times(factor, other);
+        self.graph.add(Node::Select(vanishes, zero, product))
     }
 
     fn either(&mut self, when: Id, a: Id, b: Id) -> Option<Id> {

@@ -239,12 +239,12 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
             let turn = first_turn + index as u32;
             let step_columns = columns(args, walk, index, span, tiles.keys);
             memory.keys.wait_full(turn);
-            if comptime!(tiles.take_turns) {
+            if comptime!(tiles.takes_turns()) {
                 ptx::pair_sync(1 + group);
             }
             start_scores(memory, group, turn, config);
             start_output(memory, turn - 1, config);
-            if comptime!(tiles.take_turns) {
+            if comptime!(tiles.takes_turns()) {
                 ptx::pair_arrive(select(group == comptime!(tiles.groups as u32 - 1), 1u32, group + 2));
             }
             ptx::wait_for_products(1usize);
@@ -252,13 +252,14 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
             memory.mailbox.ring.release_if(index + 1 == walk.steps, 0u32);
             let mut step_scores = lanes::read(scores);
             softmax.step::<Warp>(&rows, step_columns, &mut step_scores);
-            if comptime!(tiles.flags & 1 != 0) {
+            if comptime!(tiles.rescales_lazily()) {
+                // It returns at once, but keeps ptxas from moving the next wait ahead of the softmax.
                 memory.values.wait_full(turn - 1);
             }
             ptx::wait_for_products(0usize);
             memory.values.release(turn - 1);
             lanes::write_packed(weights, &step_scores, config.half);
-            if comptime!(tiles.flags & 2 != 0) {
+            if comptime!(tiles.rescales_lazily()) {
                 if plane_any(softmax.correction[0usize] != real(1.0) || softmax.correction[1usize] != real(1.0)) {
                     ptx::scale_rows::<Real>(output, softmax.correction[0usize], softmax.correction[1usize]);
                 }
@@ -298,7 +299,7 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
 #[cube]
 fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] config: Config) {
     // The right to start products goes round the warpgroups, across items too. The last gives it to the first.
-    if comptime!(config.tiles.take_turns) {
+    if comptime!(config.tiles.takes_turns()) {
         if group == comptime!(config.tiles.groups as u32 - 1) {
             ptx::pair_arrive(1u32);
         }

@@ -63,8 +63,7 @@ impl Work {
 
     pub fn queue(&self, counter: &DeviceTensor) -> QueueLaunch {
         let all_heads = self.batch * self.heads;
-        let budget = std::env::var("TUNE_L2").map_or(SECTION_BYTES, |v| v.parse::<usize>().unwrap() << 20); // TUNE
-        let section = (budget / self.bytes_per_head).clamp(1, all_heads);
+        let section = (SECTION_BYTES / self.bytes_per_head).clamp(1, all_heads);
         let first_section = (all_heads - 1) % section + 1;
         let [items, tiles, heads, section, first_section] =
             [self.items(), self.tiles, self.heads, section, first_section]

@@ -3,7 +3,7 @@
 use super::tile::{Grid, Held, Place, Shape, Stage, Strip};
 use crate::{
     CELL,
-    algorithm::{CaptureGradients, Columns, Job, Normalizers, Rows, Task, Weights},
+    algorithm::{CaptureGradients, Columns, Job, Normalizers, Rows, Task, Weights, delta_for_keys},
     blocks::{Span, TileLists, Walk},
     engine::Backward,
     launch::{Binding, Buffer, Launcher, Real, View, real},
@@ -79,8 +79,9 @@ fn statistics(
     for query in 0..count {
         let row = args.task.row_index(batch, head, min(first + comptime!(query as i32), args.task.queries - 1));
         saved.max.push(args.normalizer.load::<Real>(row * 2));
-        saved.log_sum.push(args.normalizer.load::<Real>(row * 2 + 1));
-        deltas.push(args.deltas.load::<Real>(row));
+        let log_sum = args.normalizer.load::<Real>(row * 2 + 1);
+        saved.log_sum.push(log_sum);
+        deltas.push(delta_for_keys(args.deltas.load::<Real>(row), log_sum));
     }
     (saved, deltas)
 }

@@ -3,7 +3,7 @@
 use super::{Config, Scratch};
 use crate::{
     DeviceTensor,
-    algorithm::Job,
+    algorithm::{Job, delta_for_keys},
     engine::{
         Backward,
         hopper::{
@@ -49,7 +49,7 @@ fn store_statistics(args: &Args, batch: i32, head: i32, query: u32, row: u32, do
     let at = CUBE_POS_X as usize * 3 * queries + row as usize;
     args.statistics.store::<Real>(at, max);
     args.statistics.store::<Real>(at + queries, log_sum);
-    args.statistics.store::<Real>(at + 2 * queries, delta);
+    args.statistics.store::<Real>(at + 2 * queries, delta_for_keys(delta, log_sum));
 }
 
 /// One cube for each tile of queries. Eight lanes share a row, and each reads 16 bytes of a panel.

@@ -167,18 +167,13 @@ pub(super) fn step(
     start_pairs(comptime!(config.weight_gradients()), memory.v, out_gradient, group, config);
     ptx::wait_for_products(1usize);
     let saved = Normalizers {
-        max: statistic(statistics, group, comptime!(tiles.flags & 1), config),
+        max: statistic(statistics, group, 0usize, config),
         log_sum: statistic(statistics, group, 1usize, config),
     };
     let weights = Weights::recompute::<Warp>(rows, columns, &lanes::read(comptime!(config.scores().result)), &saved);
     lanes::write_packed(packed_weights, &weights.values, config.half);
 
-    if comptime!(tiles.flags & 4 != 0) {
-        start_key_gradient(comptime!(config.v_gradient()), packed_weights, shared_weights, out_gradient, group, config);
-        ptx::wait_for_products(1usize);
-    } else {
-        ptx::wait_for_products(0usize);
-    }
+    ptx::wait_for_products(0usize);
     let mut gradients = lanes::read(comptime!(config.weight_gradients().result));
     weights.differentiate::<Warp>(&mut gradients, &statistic(statistics, group, 2usize, config), captures);
     lanes::write_packed(packed_gradients, &gradients, config.half);
@@ -192,19 +187,6 @@ pub(super) fn step(
         start_key_gradient(comptime!(config.v_gradient()), packed_weights, shared_weights, out_gradient, group, config);
         start_key_gradient(comptime!(config.k_gradient()), packed_gradients, shared_gradients, q, group, config);
         ptx::wait_for_products(2usize);
-    } else if comptime!(tiles.flags & 2 != 0) {
-        ptx::fence_async();
-        start_key_gradient(comptime!(config.v_gradient()), packed_weights, shared_weights, out_gradient, group, config);
-        ptx::pair_sync(MEETING);
-        start_q_gradient(memory.k, shared_gradients, group, config);
-        start_key_gradient(comptime!(config.k_gradient()), packed_gradients, shared_gradients, q, group, config);
-        ptx::wait_for_products(1usize);
-    } else if comptime!(tiles.flags & 4 != 0) {
-        ptx::fence_async();
-        ptx::pair_sync(MEETING);
-        start_q_gradient(memory.k, shared_gradients, group, config);
-        start_key_gradient(comptime!(config.k_gradient()), packed_gradients, shared_gradients, q, group, config);
-        ptx::wait_for_products(1usize);
     } else {
         // The gradient of v keeps the tensor cores busy until the other warpgroup arrives.
         start_key_gradient(comptime!(config.v_gradient()), packed_weights, shared_weights, out_gradient, group, config);

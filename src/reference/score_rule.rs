@@ -1,0 +1,72 @@
+//! Applying a score rule so that gradients flow only through the values that count.
+//!
+//! A rule need not be finite at a hidden pair, nor in the branch that a choice does not take. Burn's
+//! autodiff would multiply a zero by the NaN there, so each operation cuts off its operands' gradients
+//! wherever its own result is unused.
+
+use super::evaluator::{Evaluator, Values};
+use burn::tensor::{Bool, Tensor};
+use burn_flash_attention_kernels::rule::{Binary, Id, Node, Unary};
+use std::collections::HashMap;
+
+type Places = Tensor<4, Bool>;
+
+impl Evaluator<'_> {
+    /// The score rule `root`, applied to `scores`.
+    pub fn rewrite(&mut self, root: Id, scores: Tensor<4>, hidden: Places) -> Tensor<4> {
+        self.scores = Some(scores.clone());
+        if self.float(root).is_autodiff() {
+            let order = self.program.rule.graph.reachable([root]);
+            let used = self.used_places(&order, hidden.bool_not());
+            for id in order.into_iter().filter(|id| used.contains_key(id)) {
+                self.compute_again(id, used[&id].clone().bool_not());
+            }
+        }
+        // A rule that ignores the score still owes q and k their zero gradients.
+        let everywhere = Places::full(scores.dims(), true, &scores.device());
+        self.float(root) + scores.mask_fill(everywhere, 0.0)
+    }
+
+    /// Where each float node bears on the last one of `order`, at the `visible` pairs.
+    fn used_places(&mut self, order: &[Id], visible: Places) -> HashMap<Id, Places> {
+        let mut used = HashMap::from([(order[order.len() - 1], visible)]);
+        for id in order.iter().rev() {
+            let Some(own) = used.get(id).cloned() else { continue };
+            for (source, taken) in self.sources(*id) {
+                let here = taken.into_iter().fold(own.clone(), |own, taken| taken.expand(own.dims()).bool_and(own));
+                let anywhere = used.remove(&source).into_iter().fold(here, Places::bool_or);
+                used.insert(source, anywhere);
+            }
+        }
+        used
+    }
+
+    /// The operands that a float node passes a gradient to, and where, if not everywhere.
+    fn sources(&mut self, id: Id) -> Vec<(Id, Option<Places>)> {
+        let choice = |takes_a: Places, a, b| vec![(a, Some(takes_a.clone())), (b, Some(takes_a.bool_not()))];
+        match *self.program.rule.graph.node(id) {
+            Node::Unary(Unary::Floor | Unary::ToFloat, _) => Vec::new(),
+            Node::Unary(_, a) => vec![(a, None)],
+            Node::Binary(Binary::Min, a, b) => choice(self.at_most(a, b), a, b),
+            Node::Binary(Binary::Max, a, b) => choice(self.at_most(b, a), a, b),
+            Node::Binary(_, a, b) => vec![(a, None), (b, None)],
+            Node::Select(when, a, b) => choice(self.condition(when), a, b),
+            _ => Vec::new(),
+        }
+    }
+
+    fn compute_again(&mut self, id: Id, unused: Places) {
+        let operands: Vec<_> = self.sources(id).into_iter().map(|(source, _)| (source, self.float(source))).collect();
+        if operands.is_empty() {
+            return;
+        }
+        for (source, values) in operands.iter().filter(|(_, values)| values.is_autodiff()) {
+            let values = values.clone().expand(unused.dims());
+            let cut_off = values.clone().mask_where(unused.clone(), values.without_autodiff());
+            self.known.insert(*source, Values::Float(cut_off));
+        }
+        let values = self.compute(id);
+        self.known.extend(operands.into_iter().map(|(source, values)| (source, Values::Float(values))));
+        self.known.insert(id, values);
+    }
+}
