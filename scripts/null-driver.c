@@ -6,7 +6,7 @@
 #include <string.h>
 #include <sys/mman.h>
 
-enum { SUCCESS = 0, NOT_FOUND = 500 };
+enum { SUCCESS = 0, INVALID_PTX = 218, NOT_FOUND = 500 };
 static const size_t MEMORY_BYTES = (size_t)80 << 30;
 
 static int give(int *to, int value) { *to = value; return SUCCESS; }
@@ -44,10 +44,12 @@ MAKES_HANDLE(cuModuleGetFunction)
 MAKES_HANDLE(cuStreamCreate)
 MAKES_HANDLE(cuStreamCreateWithPriority)
 
-/* Keeps each kernel as $NULL_CUDA_PTX/N.ptx. CubeCL's own dump gives some kernels the same name. */
+/* Keeps each kernel as $NULL_CUDA_PTX/N.ptx. CubeCL's own dump gives some kernels the same name.
+ * A kernel whose text holds $NULL_CUDA_REFUSE fails to load. */
 int cuModuleLoadData(void **module, const char *ptx) {
   static int loaded;
-  const char *folder = getenv("NULL_CUDA_PTX");
+  const char *folder = getenv("NULL_CUDA_PTX"), *refused = getenv("NULL_CUDA_REFUSE");
+  if (refused && strstr(ptx, refused)) return INVALID_PTX;
   if (folder) {
     char path[4096];
     snprintf(path, sizeof path, "%s/%04d.ptx", folder, loaded++);

@@ -1,33 +1,93 @@
-//! tmp
-use burn::tensor::{DType, Device, Int, Tensor};
-use burn_flash_attention::*;
-fn main() {
-    let device = Device::cuda(0).autodiff();
-    for which in std::env::args().skip(1) {
-        let (d, kind) = which.split_once(':').unwrap();
-        let d: usize = d.parse().unwrap();
-        let t = || Tensor::<4>::empty([1, 2, 512, d], (&device, DType::BF16)).require_grad();
-        let a = Attention::new();
-        let table = lookup(Tensor::<2>::empty([2, 257], &device).require_grad());
-        let a = match kind {
-            "full" => a,
-            "causal" => a.mask(Mask::causal()),
-            "softcap" => a.score(Score::softcap(50.0)),
-            "alibi" => a.score(Score::alibi(Tensor::empty([2], &device))),
-            "docs" => a.mask(Mask::documents(Tensor::<2, Int>::empty([1, 512], &device))),
-            "portable" => a.engine(Engine::Portable),
-            "table" => a
-                .mask(Mask::keep(|at| at.distance.ge(0) | at.kv.lt(7)))
-                .score(Score::from_fn(|score, at| score + table.at((at.head, at.distance.clamp(-128, 128) + 128)))),
-            _ => panic!(),
-        };
-        let s = std::time::Instant::now();
-        let q = t();
-        let o = a.forward(q.clone(), t(), t());
-        o.clone().into_data();
-        let f = s.elapsed();
-        let g = o.backward();
-        q.grad(&g).unwrap().into_data();
-        println!("{which} {f:?} {:?}", s.elapsed() - f);
+//! All tests, in one binary because each binary links all of Burn.
+//!
+//! A test runs once for each target in its scope, as `hopper::dense::ragged_tile` and so on. The
+//! engines run on `BURN_DEVICE`, or else on a GPU if there is one and on CubeCL's CPU runtime if not.
+//! What the device cannot run is listed as ignored. `TEST_SHARD=I/N` runs every N-th test from the I-th.
+
+/// Lists a module's tests by [`target::Scope`].
+macro_rules! tests {
+    ($($scope:ident: $($name:ident),+;)+) => {
+        pub(crate) fn tests() -> Vec<crate::Test> {
+            vec![$($(crate::Test {
+                name: concat!(module_path!(), "::", stringify!($name)),
+                scope: crate::harness::Scope::$scope,
+                run: $name,
+            }),+),+]
+        }
+    };
+}
+
+#[path = "../support/backward_from.rs"]
+mod backward_from;
+#[path = "../../examples/variants/catalogue/mod.rs"]
+mod catalogue;
+mod harness;
+
+mod dense;
+mod drop_in;
+mod errors;
+mod integration;
+mod language;
+mod layouts;
+mod masks;
+mod null_driver;
+mod random_rules;
+mod scores;
+mod tables;
+mod variants;
+
+use harness::{Scope, Target};
+use libtest_mimic::{Arguments, Trial};
+use std::process::ExitCode;
+
+pub(crate) struct Test {
+    name: &'static str,
+    scope: Scope,
+    run: fn(&Target),
+}
+
+fn trials() -> Vec<Trial> {
+    let tests = [
+        dense::tests,
+        layouts::tests,
+        masks::tests,
+        tables::tests,
+        scores::tests,
+        language::tests,
+        random_rules::tests,
+        variants::tests,
+        drop_in::tests,
+        integration::tests,
+        errors::tests,
+    ];
+    let mut trials = Vec::new();
+    for target in Target::all() {
+        for test in tests.iter().flat_map(|tests| tests()).filter(|test| target.is_in(test.scope)) {
+            let name = test.name.replacen(module_path!(), target.name, 1);
+            let (ignored, target) = (!target.can_run(test.scope), target.clone());
+            let run = move || {
+                (test.run)(&target);
+                Ok(())
+            };
+            trials.push(Trial::test(name, run).with_ignored_flag(ignored));
+        }
     }
+    trials.extend(null_driver::trials());
+    trials
+}
+
+fn shard(trials: Vec<Trial>) -> Vec<Trial> {
+    let Ok(text) = std::env::var("TEST_SHARD") else { return trials };
+    let parsed = text.split_once('/').and_then(|(first, step)| Some((first.parse().ok()?, step.parse().ok()?)));
+    let (first, step): (usize, usize) = parsed.filter(|(first, step)| first < step).expect("TEST_SHARD is I/N, I < N");
+    trials.into_iter().skip(first).step_by(step).collect()
+}
+
+fn main() -> ExitCode {
+    if null_driver::run_if_child() {
+        return ExitCode::SUCCESS;
+    }
+    // Some tests count the launches or the memory of the whole process.
+    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    libtest_mimic::run(&arguments, shard(trials())).exit_code()
 }

@@ -1,0 +1,111 @@
+#!/usr/bin/env bash
+# Every check that needs a GPU. The machine that runs them needs CUDA and PyTorch, but no Rust.
+set -euo pipefail
+
+usage() {
+  cat >&2 <<'TEXT'
+gpu-checks.sh pack ARCHIVE                 builds the programs, and packs them as a .tar.xz
+gpu-checks.sh run ARCHIVE LOGS [CHECK...]  runs them, with the logs in the folder LOGS
+
+The checks are tests, memcheck, training and bench; all by default. TESTS holds arguments for the
+suite, such as parts of names, and BENCH those for the scoreboard.
+TEXT
+  exit 2
+}
+
+pack() {
+  local root programs
+  root=$(dirname "$(realpath "${BASH_SOURCE[0]}")")/..
+  programs=$("$root/dev" cargo build --manifest-path "$root/Cargo.toml" --features cpu --message-format json-render-diagnostics \
+    --test suite --bench scoreboard --example train_gpt | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+  for program in $programs; do strip -o "$folder/$(basename "${program%-????????????????}")" "$program"; done
+  # The programs are mostly the same, which a dictionary larger than one of them finds.
+  tar -C "$folder" -c . | xz -T1 --lzma2=preset=1,dict=192MiB >"$1"
+}
+
+# A wrong barrier hangs, so everything has a time limit. Compiling dominates, so shards run side by side.
+check_tests() {
+  local shards=$((2 * $(nproc))) status=0 large
+  # Each of these takes half the memory of a card, so they run in turn.
+  # shellcheck disable=SC2086
+  if "$folder/suite" --list ${TESTS:-} | grep offsets_past >/dev/null; then
+    timeout 200 "$folder/suite" offsets_past >"$folder/shard-large.log" 2>&1 &
+    large=$!
+  fi
+  seq 0 $((shards - 1)) | xargs -P "$(nproc)" -I{} sh -c \
+    "TEST_SHARD={}/$shards timeout 150 '$folder/suite' --skip offsets_past --skip reference:: --skip null_driver:: ${TESTS:-} \
+      >'$folder/shard-{}.log' 2>&1" || status=1
+  [[ -z ${large:-} ]] || wait "$large" || status=1
+  cat "$folder"/shard-*.log >"$logs/tests.log"
+  echo "$(grep -c '\.\.\. ok$' "$logs/tests.log") passed"
+  grep '^test .* \.\.\. ' "$logs/tests.log" | grep -v ' ok$' || true
+  return $status
+}
+
+# Each line is a process for each engine.
+memcheck_cases=(
+  "dense::ragged_tile dense::f16_overflow dense::padding_is_not"
+  "dense::causal_alignment dense::every_head_is dense::grouped_heads_backward"
+  "dense::odd_head_sizes dense::grid_limit"
+  "dense::gradient_of_the_lse dense::row_with_no_key"
+  "layouts::incoming_gradient"
+  "masks::rule_called_past_the_end"
+  "scores::learned_by_query_key"
+)
+
+check_memcheck() {
+  local engine status=0 jobs=()
+  # Gives each tensor an allocation of its own. Within CubeCL's large pools an overrun would go unseen.
+  mkdir "$folder/unpooled"
+  printf '[memory]\npersistent_memory = "enforced"\n' >"$folder/unpooled/cubecl.toml"
+  for engine in hopper portable; do
+    for cases in "${memcheck_cases[@]}"; do
+      # shellcheck disable=SC2046,SC2086
+      env -C "$folder/unpooled" timeout 90 compute-sanitizer --tool memcheck --padding 1024 --error-exitcode 1 \
+        "$folder/suite" $(printf "$engine::%s " $cases) >"$folder/memcheck-${#jobs[@]}.log" 2>&1 &
+      jobs+=($!)
+    done
+  done
+  for job in "${jobs[@]}"; do wait "$job" || status=1; done
+  cat "$folder"/memcheck-*.log >"$logs/memcheck.log"
+  grep -h 'ERROR SUMMARY\|^test result' "$logs/memcheck.log"
+  return $status
+}
+
+check_training() {
+  timeout 150 "$folder/train_gpt" --attention burn >"$folder/burn.log" 2>&1 &
+  timeout 150 "$folder/train_gpt" --attention fused >"$folder/fused.log" 2>&1 || true
+  wait $! || true
+  cat "$folder/fused.log" "$folder/burn.log" >"$logs/training.log"
+  grep '^attention' "$logs/training.log"
+  paste <(grep '^step' "$folder/fused.log") <(grep '^step' "$folder/burn.log")
+  [[ $(grep -c '^loss .* -> ' "$logs/training.log") == 2 ]]
+}
+
+check_bench() {
+  # shellcheck disable=SC2086
+  timeout 400 "$folder/scoreboard" ${BENCH:-} 2>&1 | tee "$logs/bench.log" | grep -v '^[a-z]*,.*,[0-9.]*$'
+}
+
+run() {
+  local check start status=0
+  tar -C "$folder" -xJf "$1"
+  logs=$2
+  mkdir -p "$logs"
+  shift 2
+  (($# > 0)) || set -- tests memcheck training bench
+  for check; do
+    start=$SECONDS
+    if "check_$check"; then echo "== $check passed"; else echo "== $check FAILED" && status=1; fi
+    echo "   in $((SECONDS - start)) s"
+  done
+  return $status
+}
+
+folder=$(mktemp -d)
+trap 'rm -rf "$folder"' EXIT
+case ${1:-}:$# in
+pack:2) pack "$2" ;;
+run:[3-7]) run "${@:2}" ;;
+*) usage ;;
+esac

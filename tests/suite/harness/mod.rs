@@ -1,0 +1,15 @@
+//! What the tests are written with.
+
+mod accuracy;
+mod array;
+mod case;
+mod device;
+mod oracle;
+mod target;
+
+pub use accuracy::{assert_equal, assert_rounds_to};
+pub use array::Array;
+pub use case::{Case, Learned, Results};
+pub use device::{distinct_kernels, launched, overwrite, panic_message};
+pub use oracle::{At, Meaning, Reader};
+pub use target::{Scope, Target};

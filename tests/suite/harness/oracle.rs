@@ -1,0 +1,217 @@
+//! Attention by its definition, on the host. It shares no code with the crate: a rule is an ordinary
+//! function here, and is differentiated by finite differences.
+//!
+//! Everything is computed twice, in f64 and as unfused attention in the case's type would, whose
+//! error is the yardstick for the kernels'.
+
+use super::{Array, Case, Results, accuracy::Truth, array::round};
+use burn::tensor::DType;
+use std::cell::RefCell;
+
+/// The place of a score.
+#[derive(Debug, Clone, Copy)]
+pub struct At {
+    pub batch: i32,
+    pub head: i32,
+    pub q: i32,
+    pub kv: i32,
+    pub distance: i32,
+}
+
+/// A learned array, and an element of it.
+type Element = (usize, usize);
+
+/// How a score rule reads the case's learned arrays.
+pub struct Reader<'a> {
+    arrays: &'a [Array],
+    nudge: Option<(Element, f64)>,
+    seen: RefCell<Vec<Element>>,
+}
+
+impl Reader<'_> {
+    /// Indices are clamped.
+    pub fn at(&self, array: usize, indices: &[i32]) -> f64 {
+        let source = &self.arrays[array];
+        let axes = indices.iter().zip(&source.shape);
+        let flat = axes.fold(0, |flat, (&index, &size)| flat * size + index.clamp(0, size as i32 - 1) as usize);
+        let mut seen = self.seen.borrow_mut();
+        if !seen.contains(&(array, flat)) {
+            seen.push((array, flat));
+        }
+        source.values[flat] + self.nudge.filter(|(element, _)| *element == (array, flat)).map_or(0.0, |(_, step)| step)
+    }
+}
+
+type Rewrite<'a> = Box<dyn Fn(f64, At, &Reader<'_>) -> f64 + 'a>;
+
+/// What an attention's settings should come to.
+pub struct Meaning<'a> {
+    keep: Box<dyn Fn(At) -> bool + 'a>,
+    score: Option<Rewrite<'a>>,
+    /// The learned array that holds them.
+    sinks: Option<usize>,
+}
+
+impl<'a> Meaning<'a> {
+    pub fn keeping(keep: impl Fn(At) -> bool + 'a) -> Self {
+        Self { keep: Box::new(keep), score: None, sinks: None }
+    }
+
+    pub fn full() -> Self {
+        Self::keeping(|_| true)
+    }
+
+    pub fn causal() -> Self {
+        Self::keeping(|at| at.distance >= 0)
+    }
+
+    pub fn scoring(self, score: impl Fn(f64, At, &Reader<'_>) -> f64 + 'a) -> Self {
+        Self { score: Some(Box::new(score)), ..self }
+    }
+
+    pub fn with_sinks(self, array: usize) -> Self {
+        Self { sinks: Some(array), ..self }
+    }
+
+    /// The rule's result, its derivative to the score, and those to the elements that it read.
+    fn rewrite(&self, scaled: f64, at: At, arrays: &[Array]) -> (f64, f64, Vec<(Element, f64)>) {
+        const STEP: f64 = 1e-6;
+        let Some(rule) = &self.score else { return (scaled, 1.0, Vec::new()) };
+        let reader = |nudge| Reader { arrays, nudge, seen: RefCell::default() };
+        let slope = |of: &dyn Fn(f64) -> f64| (of(STEP) - of(-STEP)) / (2.0 * STEP);
+        let plain = reader(None);
+        let value = rule(scaled, at, &plain);
+        let to_element = |element| (element, slope(&|step| rule(scaled, at, &reader(Some((element, step))))));
+        let to_elements = plain.seen.take().into_iter().map(to_element).collect();
+        (value, slope(&|step| rule(scaled + step, at, &plain)), to_elements)
+    }
+}
+
+/// Tensors are stored in one type, and products are summed in f32 unless that is f64.
+#[derive(Clone, Copy)]
+struct Arithmetic(DType);
+
+impl Arithmetic {
+    fn store(self, value: f64) -> f64 {
+        round(value, self.0)
+    }
+
+    fn add(self, sum: f64, term: f64) -> f64 {
+        if self.0 == DType::F64 { sum + term } else { f64::from((sum + term) as f32) }
+    }
+
+    fn dot(self, a: &[f64], b: &[f64]) -> f64 {
+        self.store(a.iter().zip(b).fold(0.0, |sum, (a, b)| self.add(sum, a * b)))
+    }
+
+    fn add_scaled(self, sums: &mut [f64], factor: f64, row: &[f64]) {
+        sums.iter_mut().zip(row).for_each(|(sum, value)| *sum = self.add(*sum, factor * value));
+    }
+}
+
+/// One of the two computations.
+struct Pass<'a> {
+    case: &'a Case,
+    meaning: &'a Meaning<'a>,
+    arithmetic: Arithmetic,
+    results: Results,
+}
+
+impl Pass<'_> {
+    /// Adds one query to the results. Gives what it adds to the learned arrays' gradients.
+    fn row(&mut self, row: [usize; 3]) -> Vec<(Element, f64)> {
+        let (case, meaning, maths, results) = (self.case, self.meaning, self.arithmetic, &mut self.results);
+        let ([batch, head, query], [_, heads, queries, size], [_, key_heads, keys, _]) =
+            (row, case.q.dims(), case.k.dims());
+        let of_key = |key: usize| [batch, head / (heads / key_heads), key];
+        let scale = case.scale.unwrap_or(1.0 / (size as f64).sqrt());
+        let (q, incoming) = (case.q.part(&row), case.out_gradient.part(&row));
+
+        let mut pairs = Vec::new();
+        for key in 0..keys {
+            let distance = (query + keys) as i32 - (queries + key) as i32;
+            let at = At { batch: batch as i32, head: head as i32, q: query as i32, kv: key as i32, distance };
+            if (meaning.keep)(at) {
+                // Scaled first: the bare product may overflow a 16-bit type.
+                let product = Arithmetic(if maths.0 == DType::F64 { maths.0 } else { DType::F32 });
+                let scaled = maths.store(product.dot(q, case.k.part(&of_key(key))) * scale);
+                let (score, slope, reads) = meaning.rewrite(scaled, at, &case.learned);
+                if score != f64::NEG_INFINITY {
+                    pairs.push((key, maths.store(score), slope, reads));
+                }
+            }
+        }
+        let sink = meaning.sinks.map(|array| (array, head.min(case.learned[array].values.len() - 1)));
+        let sink_logit = sink.map_or(f64::NEG_INFINITY, |(array, head)| case.learned[array].values[head]);
+        let logits = || pairs.iter().map(|pair| pair.1).chain([sink_logit]);
+        let top = logits().fold(f64::NEG_INFINITY, f64::max);
+        if top == f64::NEG_INFINITY {
+            return Vec::new();
+        }
+        let total = logits().fold(0.0, |sum, logit| maths.add(sum, (logit - top).exp()));
+        results.lse.part_mut(&row)[0] = top + total.ln();
+        let weights: Vec<f64> = logits().map(|logit| maths.store((logit - top).exp() / total)).collect();
+        let to_weights: Vec<f64> = pairs.iter().map(|pair| maths.dot(incoming, case.v.part(&of_key(pair.0)))).collect();
+        let mean = weights.iter().zip(&to_weights).fold(0.0, |sum, (weight, to)| maths.add(sum, weight * to));
+        let mean = mean - case.lse_gradient.as_ref().map_or(0.0, |gradient| gradient.part(&row)[0]);
+
+        let mut terms: Vec<_> =
+            sink.map(|sink| (sink, maths.store(-weights[pairs.len()] * mean))).into_iter().collect();
+        for (((key, _, slope, reads), weight), to_weight) in pairs.into_iter().zip(weights).zip(to_weights) {
+            let (key, to_score) = (of_key(key), maths.store(weight * (to_weight - mean)));
+            let to_product = maths.store(to_score * slope) * scale;
+            maths.add_scaled(results.out.part_mut(&row), weight, case.v.part(&key));
+            maths.add_scaled(results.v.part_mut(&key), weight, incoming);
+            maths.add_scaled(results.q.part_mut(&row), to_product, case.k.part(&key));
+            maths.add_scaled(results.k.part_mut(&key), to_product, q);
+            terms.extend(reads.into_iter().map(|(element, slope)| (element, to_score * slope)));
+        }
+        for &((array, flat), term) in &terms {
+            let sum = &mut results.learned[array].values[flat];
+            *sum = maths.add(*sum, term);
+        }
+        terms
+    }
+}
+
+/// The true results, in the order of [`Results::named`].
+pub fn solve(case: &Case, meaning: &Meaning<'_>) -> Vec<Truth> {
+    let zeros = |like: &Array| Array::full(&like.shape, 0.0);
+    let [batch, heads, queries, _] = case.q.dims();
+    let blank = Results {
+        out: zeros(&case.out_gradient),
+        lse: Array::full(&[batch, heads, queries], f64::NEG_INFINITY),
+        q: zeros(&case.q),
+        k: zeros(&case.k),
+        v: zeros(&case.v),
+        learned: case.learned.iter().map(zeros).collect(),
+    };
+    let [mut exact, mut unfused] = [DType::F64, case.dtype].map(|dtype| Pass {
+        case,
+        meaning,
+        arithmetic: Arithmetic(dtype),
+        results: blank.clone(),
+    });
+
+    // A learned array may have a single element, whose errors can cancel by luck. Their root sum of
+    // squares is the error to be expected of that sum.
+    let mut squares = blank.learned;
+    for flat in 0..batch * heads * queries {
+        let row = [flat / queries / heads, flat / queries % heads, flat % queries];
+        for ((element, exact), (other, rounded)) in exact.row(row).into_iter().zip(unfused.row(row)) {
+            if element == other {
+                squares[element.0].values[element.1] += (exact - rounded).powi(2);
+            }
+        }
+    }
+    let expected = [0.0; 5].into_iter().chain(squares.iter().map(|squares| squares.largest().sqrt()));
+    let pairs = exact.results.named().zip(unfused.results.named());
+    pairs
+        .zip(expected)
+        .map(|(((name, exact), (_, unfused)), expected)| {
+            let is_rounded = ["out", "dq", "dk", "dv"].contains(&name.as_str());
+            let dtype = if is_rounded || (case.dtype == DType::F64 && name != "lse") { case.dtype } else { DType::F32 };
+            Truth::new(name, exact.clone(), &unfused.rounded(dtype), expected, dtype)
+        })
+        .collect()
+}

@@ -1,0 +1,100 @@
+//! Where a test runs.
+
+use burn::tensor::{DType, Device, DeviceType, Tensor};
+use burn_flash_attention::{Attention, Engine};
+
+/// The targets that a test is for.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Scope {
+    /// The reference and every engine.
+    All,
+    /// Every engine.
+    Engines,
+    /// Every engine, on a GPU only.
+    Gpu,
+    Hopper,
+    Portable,
+    /// Once, on Burn's `Flex` backend.
+    Host,
+}
+
+#[derive(Clone)]
+pub struct Target {
+    pub name: &'static str,
+    /// With autodiff.
+    pub device: Device,
+    /// `None` for the reference.
+    pub engine: Option<Engine>,
+    pub is_gpu: bool,
+}
+
+fn engines_device(gpus: &[Device]) -> Device {
+    match gpus.first() {
+        Some(gpu) if std::env::var_os("BURN_DEVICE").is_none() => gpu.clone(),
+        #[cfg(feature = "cpu")]
+        None if std::env::var_os("BURN_DEVICE").is_none() => Device::cpu(),
+        _ => Device::default(),
+    }
+}
+
+impl Target {
+    pub fn all() -> Vec<Self> {
+        #[cfg(feature = "cuda")]
+        let gpus = Device::enumerate(DeviceType::Cuda).into_vec();
+        #[cfg(not(feature = "cuda"))]
+        let gpus = Vec::new();
+        let device = engines_device(&gpus);
+        let is_gpu = gpus.contains(&device);
+        let fused = |name, engine| Self { name, device: device.clone().autodiff(), engine: Some(engine), is_gpu };
+        vec![Self::reference(), fused("portable", Engine::Portable), fused("hopper", Engine::Hopper)]
+    }
+
+    pub fn reference() -> Self {
+        Self { name: "reference", device: Device::flex().autodiff(), engine: None, is_gpu: false }
+    }
+
+    pub fn is_in(&self, scope: Scope) -> bool {
+        match scope {
+            Scope::All => true,
+            Scope::Engines | Scope::Gpu => self.engine.is_some(),
+            Scope::Hopper => self.engine == Some(Engine::Hopper),
+            Scope::Portable => self.engine == Some(Engine::Portable),
+            Scope::Host => self.engine.is_none(),
+        }
+    }
+
+    pub fn can_run(&self, scope: Scope) -> bool {
+        let probe = Tensor::<4>::empty([1, 1, 1, 64], (&self.device, DType::F16));
+        let plan = self.forced(Attention::new()).plan(&probe, &probe, &probe);
+        plan.is_ok_and(|plan| plan.engine() == self.engine) && (self.is_gpu || scope != Scope::Gpu)
+    }
+
+    pub fn forced(&self, attention: Attention) -> Attention {
+        match self.engine {
+            Some(engine) => attention.engine(engine),
+            None => attention,
+        }
+    }
+
+    /// The device without autodiff.
+    pub fn plain_device(&self) -> Device {
+        self.device.clone().without_autodiff()
+    }
+
+    /// `small` where two cores have to do the work.
+    pub fn size<T>(&self, small: T, large: T) -> T {
+        if self.is_gpu { large } else { small }
+    }
+
+    /// The most precise type that models use on this target, which makes for the tightest bounds.
+    pub fn dtype(&self) -> DType {
+        self.dtypes()[0]
+    }
+
+    pub fn dtypes(&self) -> &'static [DType] {
+        match self.engine {
+            Some(Engine::Hopper) => &[DType::F16, DType::BF16],
+            _ => &[DType::F32, DType::F16, DType::BF16],
+        }
+    }
+}

@@ -1,0 +1,109 @@
+//! Tile tables: when they are built, what they cost, and that they are never stale.
+
+use crate::{
+    harness::{Array, Case, Meaning, Target, assert_equal, distinct_kernels, launched, overwrite},
+    masks::ints,
+};
+use burn::tensor::{DType, Tensor, TensorData, capture, s};
+use burn_flash_attention::{Attention, Mask, Score, param};
+
+tests! {
+    Engines: mask_reused_at_another_length, built_once_for_all_layers, bands_need_no_table, hidden_tiles_are_not_read,
+        mask_inside_a_graph, new_values_compile_nothing, table_of_a_long_sequence;
+}
+
+const CLASSIFY: &str = "attention_classify_cells";
+
+fn mask_reused_at_another_length(target: &Target) {
+    let attention = Attention::new().mask(Mask::keep(|at| at.distance.ge(0) & (at.kv / 70).ne(at.batch)));
+    let meaning = Meaning::keeping(|at| at.distance >= 0 && at.kv / 70 != at.batch);
+    for (batch, queries, keys) in [(1, 256, 256), (1, 100, 100), (1, 100, 256), (3, 100, 256), (1, 256, 256)] {
+        Case::cross([batch, 1, queries, 64], [1, keys, 64], DType::F16).verify(target, &attention, &meaning);
+    }
+}
+
+/// The gradient of `x` through three layers.
+fn three_layers(target: &Target, attention: &Attention) -> Tensor<4> {
+    let x = Array::random(&[2, 2, 150, 64], 1).tensor::<4>(&target.device, DType::F16).require_grad();
+    let layer = |x: Tensor<4>, _| target.forced(attention.clone()).forward(x.clone(), x.clone(), x);
+    x.grad(&(0..3).fold(x.clone(), layer).backward()).unwrap()
+}
+
+fn built_once_for_all_layers(target: &Target) {
+    let ids: Vec<i32> = (0..300).map(|token| token / 40).collect();
+    let attention = Attention::new().mask(Mask::documents(ints(&ids, [2, 150], &target.device)));
+    let count = |kernels: &[&str], name| kernels.iter().filter(|&&kernel| kernel == name).count();
+    let (_, first) = launched(target, || three_layers(target, &attention));
+    assert_eq!([count(&first, CLASSIFY), count(&first, "attention_list_tiles")], [1, 2]);
+    let (_, second) = launched(target, || three_layers(target, &attention));
+    assert_eq!([count(&second, CLASSIFY), count(&second, "attention_list_tiles")], [0, 0]);
+}
+
+fn bands_need_no_table(target: &Target) {
+    let mask = Mask::causal() & Mask::window(70, 3) & Mask::key_lengths(ints(&[100, 150], [2], &target.device));
+    let (_, kernels) = launched(target, || three_layers(target, &Attention::new().mask(mask)));
+    assert!(kernels.iter().any(|name| name.ends_with("_forward")) && !kernels.contains(&CLASSIFY), "{kernels:?}");
+}
+
+/// A tile that was visited and masked would turn its NaN values into NaN results.
+fn hidden_tiles_are_not_read(target: &Target) {
+    let mut case = Case::cross([1, 1, 70, 64], [1, 640, 64], DType::F16);
+    case.v.part_mut(&[0, 0])[256 * 64..512 * 64].fill(f64::NAN);
+    let attention = Attention::new().mask(Mask::keep(|at| (at.kv / 256).ne(1)));
+    case.verify(target, &attention, &Meaning::keeping(|at| at.kv / 256 != 1));
+}
+
+fn mask_inside_a_graph(target: &Target) {
+    let device = target.plain_device();
+    let x = Array::random(&[1, 2, 400, 64], 1).tensor::<4>(&device, DType::F16);
+    let documents = |length: i32| (0..400).map(|token| token / length).collect::<Vec<_>>();
+    let attend =
+        |mask: &Mask| target.forced(Attention::new().mask(mask.clone())).forward(x.clone(), x.clone(), x.clone());
+    let ids = ints(&documents(64), [1, 400], &device);
+    let mask = Mask::documents(ids.clone());
+    Array::of(attend(&mask));
+    // Without hardware graphs a replay calls the closure again, which is no graph to be inside of.
+    let mut graph =
+        capture(&device, || if target.is_gpu { attend(&mask) } else { attend(&Mask::documents(ids.clone())) });
+    assert_eq!(graph.is_hardware(), target.is_gpu);
+    for length in [300, 20] {
+        overwrite(&ids, TensorData::new(documents(length), [1, 400]));
+        // SAFETY: the tensors that the graph reads are alive, and nothing else uses the device.
+        let replayed = Array::of(unsafe { graph.replay() }.clone());
+        assert_equal(&replayed, &Array::of(attend(&Mask::documents(ints(&documents(length), [1, 400], &device)))));
+        if target.is_gpu {
+            assert_equal(&Array::of(attend(&mask)), &replayed);
+        }
+    }
+}
+
+fn new_values_compile_nothing(target: &Target) {
+    let call = |length: usize| {
+        let x = Array::full(&[1 + length % 2, 1, length, 8], 0.5).tensor::<4>(&target.device, DType::F16);
+        let mask = Mask::last_keys(length / 3) & Mask::keep(|at| at.kv.ne(param(length / 2)));
+        let attention = Attention::new().mask(mask).score(Score::softcap(length as f64)).scale(1.0 / length as f64);
+        let (q, incoming) = (x.clone().require_grad(), x.clone().inner());
+        let out = target.forced(attention).forward(q.clone(), x.clone(), x);
+        q.grad(&crate::backward_from::seeded(out, incoming).backward())
+    };
+    let one = distinct_kernels(target, || call(100));
+    let all = distinct_kernels(target, || (100..=300).map(call).collect::<Vec<_>>());
+    assert!(one > 0 && all == one, "{one} kernels for one length, and {all} for all");
+}
+
+fn table_of_a_long_sequence(target: &Target) {
+    let (length, window) = (131_072, target.size(64, 1024));
+    let device = target.plain_device();
+    let q = Array::full(&[1, 1, length, 8], 0.0).tensor::<4>(&device, DType::F16);
+    let v = Array::from_fn([1, 1, length, 8], |[_, _, row, _]| (row % 4) as f64).tensor::<4>(&device, DType::F16);
+    let attention = target.forced(Attention::new().mask(Mask::keep(|at| at.distance.ge(0) & at.distance.lt(window))));
+    let in_use = || {
+        device.sync().unwrap();
+        device.memory_pool_usage().expect("CubeCL has a memory pool").bytes_in_use
+    };
+    let before = in_use();
+    let out = attention.forward(q.clone(), q.clone(), v.clone());
+    let grown = in_use() - before;
+    assert!(grown < 48 << 20, "the output and the tables take {grown} bytes");
+    assert!(Array::of(out.slice(s![.., .., window..])).values.iter().all(|&value| value == 1.5));
+}
