@@ -7,8 +7,8 @@ usage() {
 gpu-checks.sh pack ARCHIVE                 builds the programs, and packs them as a .tar.xz
 gpu-checks.sh run ARCHIVE LOGS [CHECK...]  runs them, with the logs in the folder LOGS
 
-The checks are tests, memcheck, training and bench; all by default. TESTS holds arguments for the
-suite, such as parts of names, and BENCH those for the scoreboard.
+The checks are tests, memcheck, training and bench; all by default. TESTS holds a filter for the
+suite, and BENCH the arguments of the scoreboard.
 TEXT
   exit 2
 }
@@ -27,8 +27,7 @@ pack() {
 check_tests() {
   local shards=$((2 * $(nproc))) status=0 large
   # Each of these takes half the memory of a card, so they run in turn.
-  # shellcheck disable=SC2086
-  if "$folder/suite" --list ${TESTS:-} | grep offsets_past >/dev/null; then
+  if "$folder/suite" --list "${TESTS:-}" | grep offsets_past >/dev/null; then
     timeout 200 "$folder/suite" offsets_past >"$folder/shard-large.log" 2>&1 &
     large=$!
   fi
@@ -44,10 +43,10 @@ check_tests() {
 
 # Each line is a process for each engine.
 memcheck_cases=(
-  "dense::ragged_tile dense::f16_overflow dense::padding_is_not"
-  "dense::causal_alignment dense::every_head_is dense::grouped_heads_backward"
-  "dense::odd_head_sizes dense::grid_limit"
-  "dense::gradient_of_the_lse dense::row_with_no_key"
+  "dense::ragged_tile,dense::f16_overflow,dense::padding_is_not"
+  "dense::causal_alignment,dense::every_head_is,dense::grouped_heads_backward"
+  "dense::odd_head_sizes,dense::grid_limit"
+  "dense::gradient_of_the_lse,dense::row_with_no_key"
   "layouts::incoming_gradient"
   "masks::rule_called_past_the_end"
   "scores::learned_by_query_key"
@@ -60,9 +59,8 @@ check_memcheck() {
   printf '[memory]\npersistent_memory = "enforced"\n' >"$folder/unpooled/cubecl.toml"
   for engine in hopper portable; do
     for cases in "${memcheck_cases[@]}"; do
-      # shellcheck disable=SC2046,SC2086
       env -C "$folder/unpooled" timeout 90 compute-sanitizer --tool memcheck --padding 1024 --error-exitcode 1 \
-        "$folder/suite" $(printf "$engine::%s " $cases) >"$folder/memcheck-${#jobs[@]}.log" 2>&1 &
+        "$folder/suite" "$engine::${cases//,/,$engine::}" >"$folder/memcheck-${#jobs[@]}.log" 2>&1 &
       jobs+=($!)
     done
   done

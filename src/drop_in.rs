@@ -1,7 +1,7 @@
 //! The function that stands in for Burn's.
 
 use crate::{Attention, Mask, Score};
-use burn::tensor::{Bool, Tensor, ops::AttentionModuleOptions};
+use burn::tensor::{Bool, Shape, Tensor, ops::AttentionModuleOptions};
 
 /// Takes the arguments of [`burn::tensor::module::attention`] and gives its result, fused for every
 /// option and in training too. In `mask`, `true` hides.
@@ -51,5 +51,5 @@ fn broadcast(tensor: Tensor<4>, batch: usize, heads: usize) -> Tensor<4> {
     let own = tensor.dims();
     let grown = |own: usize, wanted: usize| if own == 1 { wanted } else { own };
     let shape = [grown(own[0], batch), grown(own[1], heads), own[2], own[3]];
-    if shape == own { tensor } else { tensor.expand(shape) }
+    if shape == own { tensor } else { tensor.expand(Shape::new(shape)) }
 }

@@ -78,9 +78,12 @@ fn without_pairs(problem: &Problem, inputs: [Tensor<4>; 3], sinks: Option<Tensor
     });
     let zero = zeroed.into_iter().reduce(Tensor::add).expect("there are three inputs");
     let lse = match sinks {
-        Some(sinks) => sinks + zero.clone(),
+        Some(sinks) => sinks.clone().mask_fill(sinks.equal_elem(f64::NEG_INFINITY), f64::NEG_INFINITY) + zero.clone(),
         None => zero.clone() + f64::NEG_INFINITY,
     };
     let [batch, heads, queries] = problem.row_shape();
-    (zero.expand(problem.output_shape()), lse.expand([batch, heads, queries, 1]).squeeze_dim(3))
+    // `expand` refuses a size of zero, which a sum broadcasts to.
+    let spread =
+        |values: Tensor<4>, shape: [usize; 4]| Tensor::<4>::zeros(shape, (&values.device(), values.dtype())) + values;
+    (spread(zero, problem.output_shape()), spread(lse, [batch, heads, queries, 1]).squeeze_dim(3))
 }

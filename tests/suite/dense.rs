@@ -253,7 +253,7 @@ fn planted_faults_break_the_bound(target: &Target) {
             |attention: Attention| !case.faults(&case.run(target, &attention), &Meaning::causal()).is_empty();
         assert!(!is_caught(causal()));
         assert!(is_caught(causal().scale(0.125 * 1.05)), "a scale that is 5% off");
-        assert!(is_caught(causal().mask(Mask::keep(|at| at.kv.lt(128)))), "the last key is lost");
+        assert!(is_caught(causal().mask(Mask::keep(|at| at.kv.ne(64)))), "a key is lost");
 
         let mut results = case.run(target, &causal());
         results.k.values[777] = f64::NAN;

@@ -56,6 +56,8 @@ impl Call {
             got.into_iter().map(Array::of).zip(expected.into_iter().map(Array::of)).enumerate()
         {
             assert_eq!(got.shape, expected.shape);
+            // Burn gives the bias a gradient of NaN in the row that has no key.
+            let expected = expected.map(|value| if number == 4 && value.is_nan() { 0.0 } else { value });
             // Both sum a hundred terms or so in f32.
             let allowed = 1e-5 * expected.largest();
             let is_close =

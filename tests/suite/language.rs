@@ -35,11 +35,15 @@ fn assert_operations(target: &Target, operations: &[IntOperation]) {
     let results = operations.iter().flat_map(|&(_, plain)| EDGES.iter().flat_map(move |&a| EDGES.map(|b| plain(a, b))));
     let expected = lookup(ints(&results.collect::<Vec<_>>(), [operations.len(), 12, 12], &target.device));
     let edges = lookup(ints(&EDGES, [12], &target.device));
-    assert_holds(target, [1, operations.len(), 12, 12], |at| {
-        let results = operations.iter().map(|(traced, _)| traced(edges.at(at.q), edges.at(at.kv))).enumerate();
-        let own = results.fold(0.into(), |own: IntExpr, (head, result)| select(at.head.eq(head), result, own));
-        own.eq(expected.at((at.head, at.q, at.kv)))
-    });
+    // Compilers treat a value that was computed differently from one that was loaded.
+    for operand in [|loaded| loaded, |loaded| loaded + param(0)] as [fn(IntExpr) -> IntExpr; 2] {
+        assert_holds(target, [1, operations.len(), 12, 12], |at| {
+            let [a, b] = [at.q, at.kv].map(|place| operand(edges.at(place)));
+            let results = operations.iter().map(|(traced, _)| traced(a, b)).enumerate();
+            let own = results.fold(0.into(), |own: IntExpr, (head, result)| select(at.head.eq(head), result, own));
+            own.eq(expected.at((at.head, at.q, at.kv)))
+        });
+    }
 }
 
 fn integer_operations(target: &Target) {
@@ -156,10 +160,7 @@ fn float_functions(target: &Target) {
             (|s, t| (s * s + 1.0).powf(t.tanh() * 0.5), |s, t| (s * s + 1.0).powf(t.tanh() * 0.5)),
             (|s, t| (s * 0.3).powi(3) + (t * t + 1.0).powi(-2), |s, t| (s * 0.3).powi(3) + (t * t + 1.0).powi(-2)),
             (|s, t| (s * 0.4).exp2() + (t * t + 1.0).log2(), |s, t| (s * 0.4).exp2() + (t * t + 1.0).log2()),
-            (
-                |s, t| (s * t).sigmoid() + (s - 20.0).sigmoid().ln() + 20.0,
-                |s, t| 1.0 / (1.0 + (-s * t).exp()) + s - (s - 20.0).exp().ln_1p(),
-            ),
+            (|s, t| (s * t).sigmoid(), |s, t| 1.0 / (1.0 + (-s * t).exp())),
         ],
         [
             (|s, t| s.abs() - t.abs(), |s, t| s.abs() - t.abs()),
@@ -169,6 +170,7 @@ fn float_functions(target: &Target) {
         ],
     ];
     sets.iter().for_each(|functions| verify_functions(target, functions));
+    assert_holds(target, [1; 4], |_| (param(-30f64).sigmoid() * 30f64.exp() - 1.0).abs().lt(1e-5));
 }
 
 fn branch_not_taken_leaks_nothing(target: &Target) {

@@ -2,7 +2,8 @@
 //!
 //! A test runs once for each target in its scope, as `hopper::dense::ragged_tile` and so on. The
 //! engines run on `BURN_DEVICE`, or else on a GPU if there is one and on CubeCL's CPU runtime if not.
-//! What the device cannot run is listed as ignored. `TEST_SHARD=I/N` runs every N-th test from the I-th.
+//! What the device cannot run is listed as ignored. A filter may hold several parts of names, with
+//! commas between. `TEST_SHARD=I/N` runs every N-th test from the I-th.
 
 /// Lists a module's tests by [`target::Scope`].
 macro_rules! tests {
@@ -88,6 +89,10 @@ fn main() -> ExitCode {
         return ExitCode::SUCCESS;
     }
     // Some tests count the launches or the memory of the whole process.
-    let arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
-    libtest_mimic::run(&arguments, shard(trials())).exit_code()
+    let mut arguments = Arguments { test_threads: Some(1), ..Arguments::from_args() };
+    let mut trials = trials();
+    if let Some(parts) = arguments.filter.take_if(|filter| filter.contains(',')) {
+        trials.retain(|trial| parts.split(',').any(|part| trial.name().contains(part)));
+    }
+    libtest_mimic::run(&arguments, shard(trials)).exit_code()
 }

@@ -45,13 +45,15 @@ pub fn run_if_child() -> bool {
     let (out, lse) = (out.try_into_data().is_ok(), lse.try_into_data().is_ok());
     let results = [("out", out), ("lse", lse), ("dq", dq), ("dk", dk), ("dv", dv)];
     println!("{}", results.iter().filter(|(_, is_read)| *is_read).map(|(name, _)| *name).collect::<Vec<_>>().join(" "));
+    // The device's thread must not still be compiling when the process exits.
+    let _ = device.sync();
     true
 }
 
 fn output_of(command: &mut Command) -> [String; 2] {
     let output = command.output().unwrap_or_else(|error| panic!("cannot run {command:?}: {error}"));
     let [out, err] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).trim().to_owned());
-    assert!(output.status.success(), "{command:?} failed:\n{err}");
+    assert!(output.status.success(), "{:?} ended with {}:\n{err}", command.get_program(), output.status);
     [out, err]
 }
 

@@ -138,14 +138,15 @@ impl HopperPlan {
         let backward = |queries, keys| BackwardTiles { width, queries, keys, stages: 2 };
         Self {
             forward: match width {
-                64 => forward(3, 128),
-                128 => forward(2, 128),
+                // A third warpgroup leaves no registers for what a rule gathers.
+                64 if !rule.gathers(rule.keep) && !rule.gathers(rule.score) => forward(3, 128),
+                64 | 128 => forward(2, 128),
                 // A tile table needs tiles that are made of whole cells.
                 _ if rule.keep.is_some() => forward(2, 64),
                 _ => forward(2, 80),
             },
             backward: match width {
-                64 if !rule.has_slope() => backward(128, 128),
+                64 if !rule.has_slope() && !rule.gathers(rule.score) => backward(128, 128),
                 64 | 128 => backward(64, 128),
                 _ => backward(64, 64),
             },

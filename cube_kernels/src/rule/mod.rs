@@ -40,6 +40,12 @@ impl Rule {
         nodes.into_iter().any(|id| matches!(*self.graph.node(id), Node::Load { capture: read, .. } if read == capture))
     }
 
+    /// Whether the expression `root` reads a tensor at places that differ within a tile.
+    pub(crate) fn gathers(&self, root: Option<Id>) -> bool {
+        let varies = |id: Id| self.graph.depends(id).within_tile() != Depends::NOTHING;
+        self.graph.reachable(root).into_iter().any(|id| matches!(self.graph.node(id), Node::Load { .. }) && varies(id))
+    }
+
     /// Whether the derivative to the score is anything but one.
     pub(crate) fn has_slope(&self) -> bool {
         derivative::slope(&mut self.graph.clone(), self.score).is_some()

@@ -40,9 +40,17 @@ pub(super) fn int_binary(#[comptime] op: Binary, a: i32, b: i32) -> i32 {
         Binary::And => a & b,
         Binary::Or => a | b,
         Binary::Shl => i32::cast_from(bits(a) << (bits(b) & 31)),
-        Binary::Shr => a >> (b & 31),
+        Binary::Shr => shift_right(a, b & 31),
         _ => a ^ b,
     }
+}
+
+/// CubeCL's LLVM compiler forgets the sign of a value that has been a `u32`, so only values that are
+/// not negative are shifted.
+#[cube]
+fn shift_right(a: i32, count: i32) -> i32 {
+    let sign = select(a < 0, -1i32, 0i32);
+    ((a ^ sign) >> count) ^ sign
 }
 
 /// Replaces the two divisors that can trap.

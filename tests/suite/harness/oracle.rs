@@ -96,8 +96,17 @@ impl Arithmetic {
         round(value, self.0)
     }
 
+    /// The result of one operation on the way.
+    fn step(self, value: f64) -> f64 {
+        if self.0 == DType::F64 { value } else { round(value, DType::F32) }
+    }
+
     fn add(self, sum: f64, term: f64) -> f64 {
-        if self.0 == DType::F64 { sum + term } else { f64::from((sum + term) as f32) }
+        self.step(sum + self.step(term))
+    }
+
+    fn exp(self, exponent: f64) -> f64 {
+        self.step(self.step(exponent).exp())
     }
 
     fn dot(self, a: &[f64], b: &[f64]) -> f64 {
@@ -148,9 +157,9 @@ impl Pass<'_> {
         if top == f64::NEG_INFINITY {
             return Vec::new();
         }
-        let total = logits().fold(0.0, |sum, logit| maths.add(sum, (logit - top).exp()));
-        results.lse.part_mut(&row)[0] = top + total.ln();
-        let weights: Vec<f64> = logits().map(|logit| maths.store((logit - top).exp() / total)).collect();
+        let total = logits().fold(0.0, |sum, logit| maths.add(sum, maths.exp(logit - top)));
+        results.lse.part_mut(&row)[0] = top + maths.step(total.ln());
+        let weights: Vec<f64> = logits().map(|logit| maths.store(maths.exp(logit - top) / total)).collect();
         let to_weights: Vec<f64> = pairs.iter().map(|pair| maths.dot(incoming, case.v.part(&of_key(pair.0)))).collect();
         let mean = weights.iter().zip(&to_weights).fold(0.0, |sum, (weight, to)| maths.add(sum, weight * to));
         let mean = mean - case.lse_gradient.as_ref().map_or(0.0, |gradient| gradient.part(&row)[0]);
@@ -158,8 +167,8 @@ impl Pass<'_> {
         let mut terms: Vec<_> =
             sink.map(|sink| (sink, maths.store(-weights[pairs.len()] * mean))).into_iter().collect();
         for (((key, _, slope, reads), weight), to_weight) in pairs.into_iter().zip(weights).zip(to_weights) {
-            let (key, to_score) = (of_key(key), maths.store(weight * (to_weight - mean)));
-            let to_product = maths.store(to_score * slope) * scale;
+            let (key, to_score) = (of_key(key), maths.store(weight * maths.step(to_weight - mean)));
+            let to_product = maths.step(maths.store(to_score * slope) * scale);
             maths.add_scaled(results.out.part_mut(&row), weight, case.v.part(&key));
             maths.add_scaled(results.v.part_mut(&key), weight, incoming);
             maths.add_scaled(results.q.part_mut(&row), to_product, case.k.part(&key));
