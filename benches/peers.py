@@ -13,6 +13,7 @@ from collections.abc import Callable
 from multiprocessing.synchronize import Barrier, Lock
 
 import torch
+import torch._functorch.config
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention

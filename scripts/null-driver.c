@@ -18,6 +18,8 @@ int cuStreamIsCapturing(void *stream, int *status) { return give(status, 0); }
 int cuCtxGetStreamPriorityRange(int *least, int *greatest) { *least = 0; return give(greatest, -1); }
 int cuDeviceGetName(char *name) { strcpy(name, "NVIDIA null driver"); return SUCCESS; }
 int cuDeviceGetPCIBusId(char *id) { strcpy(id, "0000:01:00.0"); return SUCCESS; }
+int cuGetErrorName(int error, const char **name) { *name = "REFUSED"; return SUCCESS; }
+int cuGetErrorString(int error, const char **text) { *text = "refused by the null driver"; return SUCCESS; }
 int cuDeviceTotalMem_v2(size_t *total) { *total = MEMORY_BYTES; return SUCCESS; }
 int cuMemGetInfo_v2(size_t *unused, size_t *total) { *unused = *total = MEMORY_BYTES; return SUCCESS; }
 

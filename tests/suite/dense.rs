@@ -216,7 +216,7 @@ fn offsets_past_32_bits(target: &Target) {
     for keys in [2100, 4200] {
         let random = |shape: [usize; 4]| Tensor::<4>::random(shape, Distribution::Normal(0.0, 1.0), (&device, BF16));
         // Burn's generator indexes in 32 bits.
-        let stored = || (random([keys, 1, 1, 128]) * 0.7 + random([1, BATCH, 1, 128]) * 0.7).permute([1, 2, 0, 3]);
+        let stored = || (random([keys, 1, 1, 128]) * random([1, BATCH, 1, 128]).sign()).permute([1, 2, 0, 3]);
         let leaves = [random([BATCH, 1, 1, 128]), stored(), stored()].map(|tensor| tensor.autodiff().require_grad());
         let incoming = random([BATCH, 1, 1, 128]);
         let [q, k, v] = leaves.clone();

@@ -2,8 +2,8 @@
 //!
 //! `./dev test` provides that driver. Each test starts this binary again, with it in the real one's place.
 
-use burn::tensor::{DType, Device, Int, Tensor};
-use burn_flash_attention::{Attention, Engine, Mask, Score, lookup};
+use burn::tensor::{Bool, DType, Device, Int, Tensor};
+use burn_flash_attention::{Attention, Engine, Mask, Score, lookup, param};
 use libtest_mimic::Trial;
 use std::{env, fs, path::Path, process::Command};
 
@@ -12,8 +12,15 @@ const CHILD: &str = "SUITE_CHILD";
 const REFUSE: &str = "NULL_CUDA_REFUSE";
 
 /// Each variant, and the bytes that a thread of one of its kernels may spill.
-const SPILL_BUDGETS: [(&str, usize); 6] =
-    [("full", 0), ("causal", 0), ("documents", 64), ("alibi", 64), ("softcap", 64), ("learned_table", 256)];
+const SPILL_BUDGETS: [(&str, usize); 7] = [
+    ("full", 0),
+    ("causal", 0),
+    ("documents", 64),
+    ("alibi", 64),
+    ("softcap", 64),
+    ("learned_table", 256),
+    ("every_operation", 1024),
+];
 
 fn variant(name: &str, device: &Device) -> Attention {
     let causal = Attention::new().mask(Mask::causal());
@@ -26,6 +33,17 @@ fn variant(name: &str, device: &Device) -> Attention {
         "learned_table" => {
             let table = lookup(Tensor::<2>::empty([4, 257], device).require_grad());
             causal.score(Score::from_fn(|score, at| score + table.at((at.head, at.distance.clamp(-128, 128) + 128))))
+        }
+        "every_operation" => {
+            let flags = lookup(Tensor::<1, Bool>::empty([9], device));
+            let mask = Mask::keep(|at| {
+                let (a, b) = (-at.q.abs() / param(3) % 5, (!at.kv << 1 >> at.head & 7 | 1 ^ at.batch).clamp(0, 9) * 2);
+                (a.lt(b) ^ flags.at(b)).eq(a.le(0) & !b.eq(1) | flags.at(a).select(param(true), b.float().int().gt(2)))
+            });
+            causal.mask(mask).score(Score::from_fn(|score, at| {
+                let chain = score.exp().ln().sqrt().tanh().sin().cos().recip().abs();
+                (chain - score.floor() / at.q.float().powf(0.5)).clamp(-1.0, 1.0)
+            }))
         }
         _ => panic!("there is no variant {name}"),
     }

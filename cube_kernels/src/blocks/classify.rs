@@ -53,20 +53,29 @@ struct Args {
 #[cube]
 fn patch_class(task: &Task, site: &Site, query: i32, key: i32, keys: i32) -> u32 {
     let here = site.at(query, false).at(key, true);
-    let mut class = 0u32;
+    let mut kept = 0u32;
+    let mut hidden = 0u32;
     #[unroll]
     for row in 0..PATCH {
         let row = comptime!(row as i32);
         let first = query + row + task.lowest - key;
         let end = select(query + row < task.queries, min(query + row + task.highest + 1, keys) - key, first);
+        let counted = columns_before(end) & (columns_before(first) ^ u32::MAX);
+        let mut bits = 0u32;
         #[unroll]
         for column in 0..PATCH {
-            let column = comptime!(column as i32);
-            let pair = select(here.keep(comptime!((row, column))), KEEPS, HIDES);
-            class |= select(first <= column && column < end, pair, 0u32);
+            bits |= select(here.keep(comptime!((row, column as i32))), comptime!(1u32 << column), 0u32);
         }
+        kept |= counted & bits;
+        hidden |= counted & (bits ^ u32::MAX);
     }
-    class
+    select(kept != 0, KEEPS, 0u32) | select(hidden != 0, HIDES, 0u32)
+}
+
+/// A bit for each column of a patch that lies before `end`.
+#[cube]
+fn columns_before(end: i32) -> u32 {
+    (1u32 << min(max(end, 0i32), comptime!(PATCH as i32)) as u32) - 1
 }
 
 /// This unit's share of the class of one cell.

@@ -106,7 +106,8 @@ pub(super) fn bool_binary(#[comptime] op: Binary, a: bool, b: bool) -> bool {
     match op {
         Binary::And => a && b,
         Binary::Or => a || b,
-        _ => a != b,
+        // CubeCL's CUDA compiler cannot compare booleans.
+        _ => select(a, !b, b),
     }
 }
 

@@ -17,9 +17,7 @@ use std::{cell::RefCell, collections::HashMap, rc::Rc};
 /// inexact anyway; positions and captures always get exact ones, as they may be floored or compared.
 #[cube]
 pub(crate) trait Maths: 'static {
-    fn exp(x: Real) -> Real;
-    fn tanh(x: Real) -> Real;
-    fn recip(x: Real) -> Real;
+    fn apply(#[comptime] op: Unary, x: Real) -> Real;
 }
 
 /// The runtime's own functions.
@@ -27,20 +25,10 @@ pub(crate) struct Exact;
 
 #[cube]
 impl Maths for Exact {
-    fn exp(x: Real) -> Real {
-        x.exp()
-    }
-
-    fn tanh(x: Real) -> Real {
-        x.tanh()
-    }
-
-    fn recip(x: Real) -> Real {
-        real(1.0) / x
+    fn apply(#[comptime] op: Unary, x: Real) -> Real {
+        ops::float_unary(op, x)
     }
 }
-
-type Function = fn(&Scope, NativeExpand<Real>) -> NativeExpand<Real>;
 
 /// How far a score lies from its site: `(queries, keys)`.
 pub(crate) type Offsets = (i32, i32);
@@ -52,7 +40,7 @@ pub(crate) struct Site;
 #[derive(Clone)]
 pub(crate) struct SiteExpand {
     pub(super) bound: Rc<Bound>,
-    maths: [Function; 3],
+    maths: fn(&Scope, Unary, NativeExpand<Real>) -> NativeExpand<Real>,
     leaves: HashMap<Leaf, ExpandValue>,
     emitted: RefCell<HashMap<(Id, Offsets), ExpandValue>>,
     scores: RefCell<HashMap<Offsets, ExpandValue>>,
@@ -146,16 +134,13 @@ impl SiteExpand {
     fn unary(&self, scope: &Scope, op: Unary, id: Id, at: Offsets) -> ExpandValue {
         let a = self.value(scope, id, at);
         let inexact = self.graph().depends(id).on(Depends::SCORE);
-        let [exp, tanh, recip] = self.maths;
         match (self.graph().kind(id), op) {
             (Kind::Int, Unary::ToFloat) => Real::__expand_cast_from::<i32>(scope, a.into()).into(),
             (Kind::Int, _) => ops::int_unary::expand(scope, op, a.into()).into(),
             (Kind::Bool, Unary::ToInt) => select::expand::<i32>(scope, a.into(), 1.into(), 0.into()).into(),
             (Kind::Bool, _) => ops::not::expand(scope, a.into()).into(),
             (Kind::Float, Unary::ToInt) => ops::float_to_int::expand(scope, a.into()).into(),
-            (Kind::Float, Unary::Exp) if inexact => exp(scope, a.into()).into(),
-            (Kind::Float, Unary::Tanh) if inexact => tanh(scope, a.into()).into(),
-            (Kind::Float, Unary::Recip) if inexact => recip(scope, a.into()).into(),
+            (Kind::Float, _) if inexact => (self.maths)(scope, op, a.into()).into(),
             (Kind::Float, _) => ops::float_unary::expand(scope, op, a.into()).into(),
         }
     }
@@ -223,7 +208,7 @@ impl Site {
         intrinsic!(|scope| {
             let site = SiteExpand {
                 bound: rule.0.clone(),
-                maths: [M::__expand_exp, M::__expand_tanh, M::__expand_recip],
+                maths: M::__expand_apply,
                 leaves: HashMap::new(),
                 emitted: RefCell::default(),
                 scores: RefCell::default(),

@@ -183,6 +183,18 @@ impl Pass<'_> {
     }
 }
 
+/// The error to be expected of a score, and so of a log-sum-exp, of which there may be just one: each
+/// of a dot product's sums rounds a value of about the size of the result.
+fn score_error(case: &Case) -> f64 {
+    let size = case.q.shape[3] as f64;
+    let typical = |array: &Array| {
+        let finite = || array.values.iter().filter(|value| value.is_finite());
+        (finite().map(|value| value * value).sum::<f64>() / finite().count().max(1) as f64).sqrt()
+    };
+    let score = typical(&case.q) * typical(&case.k) * size.sqrt() * case.scale.unwrap_or(size.sqrt().recip()).abs();
+    score * size.sqrt() * f64::from(f32::EPSILON) / 4.0
+}
+
 /// The true results, in the order of [`Results::named`].
 pub fn solve(case: &Case, meaning: &Meaning<'_>) -> Vec<Truth> {
     let zeros = |like: &Array| Array::full(&like.shape, 0.0);
@@ -213,7 +225,8 @@ pub fn solve(case: &Case, meaning: &Meaning<'_>) -> Vec<Truth> {
             }
         }
     }
-    let expected = [0.0; 5].into_iter().chain(squares.iter().map(|squares| squares.largest().sqrt()));
+    let learned = squares.iter().map(|squares| squares.largest().sqrt());
+    let expected = [0.0, score_error(case), 0.0, 0.0, 0.0].into_iter().chain(learned);
     let pairs = exact.results.named().zip(unfused.results.named());
     pairs
         .zip(expected)

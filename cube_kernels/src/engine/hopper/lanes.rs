@@ -7,9 +7,10 @@ use super::ptx::{self, Half, Registers};
 use crate::{
     algorithm::{Lanes, Layout},
     launch::{Real, real},
-    rule::Maths,
+    rule::{Exact, Maths, Unary},
 };
 use cubecl::prelude::*;
+use std::f64::consts;
 
 /// A unit's share of 64 rows by `columns`.
 pub(super) fn layout(columns: usize, transposed: bool) -> Layout {
@@ -63,17 +64,26 @@ pub(super) struct Warp;
 
 #[cube]
 impl Maths for Warp {
-    fn exp(x: Real) -> Real {
-        ptx::exp2(x * real(std::f64::consts::LOG2_E))
+    fn apply(#[comptime] op: Unary, x: Real) -> Real {
+        match op {
+            Unary::Exp => ptx::exp2(x * real(consts::LOG2_E)),
+            Unary::Ln => ptx::approximate("lg2.approx", x) * real(consts::LN_2),
+            Unary::Sqrt => ptx::approximate("sqrt.approx", x),
+            Unary::Tanh => ptx::approximate("tanh.approx", x),
+            Unary::Recip => ptx::approximate("rcp.approx.ftz", x),
+            Unary::Sin => ptx::approximate("sin.approx", within_a_turn(x)),
+            Unary::Cos => ptx::approximate("cos.approx", within_a_turn(x)),
+            _ => Exact::apply(op, x),
+        }
     }
+}
 
-    fn tanh(x: Real) -> Real {
-        ptx::approximate_tanh(x)
-    }
-
-    fn recip(x: Real) -> Real {
-        ptx::approximate_recip(x)
-    }
+/// The same angle between -pi and pi, where the approximations are good.
+#[cube]
+fn within_a_turn(angle: Real) -> Real {
+    let turns = fma(angle, real(1.0 / consts::TAU), real(0.5)).floor();
+    let rounded = comptime!(f64::from(consts::TAU as f32));
+    fma(turns, real(comptime!(rounded - consts::TAU)), fma(turns, real(comptime!(-rounded)), angle))
 }
 
 #[cube]
@@ -83,7 +93,7 @@ impl Lanes for Warp {
     }
 
     fn log_e() -> Real {
-        real(std::f64::consts::LOG2_E)
+        real(consts::LOG2_E)
     }
 
     /// The residue stays under 2^-16, far below the rounding of a 16-bit weight.

@@ -1,6 +1,6 @@
 //! The portable backward pass. One kernel serves both walks, with queries and keys changing places.
 
-use super::tile::{Grid, Held, Place, Shape, Stage, Strip};
+use super::tile::{Grid, Held, Place, RUN, Shape, Stage, Strip};
 use crate::{
     CELL,
     algorithm::{CaptureGradients, Columns, Job, Normalizers, Rows, Task, Weights, delta_for_keys},
@@ -32,8 +32,12 @@ fn delta_kernel(args: &DeltaArgs, #[comptime] _config: ()) {
             ((matrix / args.heads) as i32, (matrix % args.heads) as i32, (ABSOLUTE_POS % args.queries) as i32);
         let (out, gradient) = (args.out.offset(batch, head, query), args.out_gradient.offset(batch, head, query));
         let mut delta = real(0.0);
-        for channel in 0..args.out.channels {
-            delta += args.out.load(out, channel) * args.out_gradient.load(gradient, channel);
+        for run in range_stepped(0usize, args.out.channels, RUN) {
+            let mut partial = real(0.0);
+            for channel in run..min(run + RUN, args.out.channels) {
+                partial += args.out.load(out, channel) * args.out_gradient.load(gradient, channel);
+            }
+            delta += partial;
         }
         if args.lse_gradient.buffer.is_bound() {
             delta -= args.lse_gradient.load(args.lse_gradient.offset(batch, head, query), 0usize);

@@ -9,6 +9,19 @@ use crate::{
 };
 use cubecl::prelude::*;
 
+/// Dot products are summed in runs of this many channels, which halves their rounding error.
+pub(super) const RUN: usize = 8;
+
+#[cube]
+fn zeros(#[comptime] len: usize) -> Array<Real> {
+    let mut values = Array::<Real>::new(len);
+    #[unroll]
+    for i in 0..len {
+        values[i] = real(0.0);
+    }
+    values
+}
+
 /// A plan, and the direction in which a kernel walks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
@@ -187,24 +200,29 @@ impl Stage {
         columns: Strip,
     ) -> Array<Real> {
         let (plan, layout) = (comptime!(self.shape.plan), comptime!(self.shape.layout()));
-        let mut sums = Array::<Real>::new(comptime!(layout.len()));
-        #[unroll]
-        for i in 0..comptime!(layout.len()) {
-            sums[i] = real(0.0);
-        }
+        let mut sums = zeros(comptime!(layout.len()));
         for part in range_stepped(0usize, row_view.channels, plan.width) {
             if row_view.channels > plan.width {
                 held.load(row_view, rows, part);
             }
             self.fill(column_view, columns, part);
-            for channel in 0..part_width(row_view, part, plan) {
-                #[unroll]
-                for r in 0..plan.rows {
-                    let own = held.values[channel * plan.rows + r];
+            let channels = part_width(row_view, part, plan);
+            for run in range_stepped(0usize, channels, RUN) {
+                let mut partial = zeros(comptime!(layout.len()));
+                for channel in run..min(run + RUN, channels) {
                     #[unroll]
-                    for c in 0..plan.columns {
-                        sums[comptime!(layout.index(r, c))] += own * self.values[channel * comptime!(plan.pitch()) + c];
+                    for r in 0..plan.rows {
+                        let own = held.values[channel * plan.rows + r];
+                        #[unroll]
+                        for c in 0..plan.columns {
+                            let other = self.values[channel * comptime!(plan.pitch()) + c];
+                            partial[comptime!(layout.index(r, c))] += own * other;
+                        }
                     }
+                }
+                #[unroll]
+                for i in 0..comptime!(layout.len()) {
+                    sums[i] += partial[i];
                 }
             }
         }

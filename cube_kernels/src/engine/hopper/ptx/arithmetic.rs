@@ -9,14 +9,10 @@ pub fn exp2(x: Real) -> Real {
     intrinsic!(|scope| evaluate(scope, Effect::Ordered, "ex2.approx.ftz.f32 $0, $1;", &[x.expand]))
 }
 
+/// One of the special function unit's instructions, by name.
 #[cube]
-pub fn approximate_tanh(x: Real) -> Real {
-    intrinsic!(|scope| evaluate(scope, Effect::Pure, "tanh.approx.f32 $0, $1;", &[x.expand]))
-}
-
-#[cube]
-pub fn approximate_recip(x: Real) -> Real {
-    intrinsic!(|scope| evaluate(scope, Effect::Pure, "rcp.approx.ftz.f32 $0, $1;", &[x.expand]))
+pub fn approximate(#[comptime] name: &'static str, x: Real) -> Real {
+    intrinsic!(|scope| evaluate(scope, Effect::Pure, format!("{name}.f32 $0, $1;"), &[x.expand]))
 }
 
 /// Rounds two floats into one word.
