@@ -11,7 +11,7 @@ mod text;
 mod train;
 
 use attention::{CausalAttention, Choice};
-use burn::{module::Module, tensor::Tensor};
+use burn::{module::Module, tensor::Device};
 use clap::Parser;
 use model::Gpt;
 use rand::{SeedableRng, rngs::StdRng};
@@ -51,18 +51,22 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
-    let device = device::choose()?.autodiff();
-    let mut settings = if device::is_gpu(&device) { Settings::GPU } else { Settings::CPU };
+    let chosen = device::choose()?;
+    // On CubeCL's CPU runtime Burn's matrix product takes seconds, so only the attention runs there.
+    let (mut settings, device) = match device::is_gpu(&chosen) {
+        true => (Settings::GPU, chosen.clone().autodiff()),
+        false => (Settings::CPU, Device::flex().autodiff()),
+    };
     settings.steps = arguments.steps.map_or(settings.steps, NonZeroUsize::get);
     let Settings { layers, heads, context, batch, attention_dtype, sample_length, .. } = settings;
 
     let text = Text::load(arguments.text.as_deref(), context)?;
     let mut rng = StdRng::seed_from_u64(arguments.seed);
     let model = Gpt::new(&settings, &mut rng, &device);
-    let attention = CausalAttention::new(arguments.attention, attention_dtype);
+    let attention = CausalAttention::new(arguments.attention, attention_dtype, &chosen);
 
-    let plan = attention.plan(&Tensor::empty([batch, heads, context, HEAD_SIZE], (&device, attention_dtype)))?;
-    println!("device:    {}", device::name(&device));
+    let plan = attention.plan([batch, heads, context, HEAD_SIZE])?;
+    println!("device:    {}", device::name(&chosen));
     println!("attention: {plan}; in {}", attention_dtype.name());
     println!("model:     {} weights in {layers} layers of width {}", model.num_params(), settings.width());
     println!("text:      {} bytes, in batches of {batch} x {context}\n", text.byte_count());
