@@ -1,6 +1,6 @@
 """Times PyTorch's attention kernels on the scoreboard's cases, by the scoreboard's method.
 
-    peers.py dense|flex CASE...
+    peers.py dense|options|flex CASE...
 
 Prints CSV rows `suite,case,pass,who,ms`. `./dev bench` runs this and adds the ratios.
 """
@@ -28,6 +28,11 @@ WARM_UP_CALLS, REST_SECONDS, BATCHES, CALLS = 3, 0.3, 5, 10
 LARGEST_RELATIVE_ERROR = 1e-2
 FLEX_SHAPE: Shape = (2, 16, 8192, 128)
 DOCUMENTS = [300, 1748, 700, 2372, 72, 1000, 2000]
+BACKENDS = {
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "fa2": SDPBackend.FLASH_ATTENTION,
+}
 
 
 def median_ms(call: Callable[[], object]) -> float:
@@ -58,13 +63,15 @@ def unfused(inputs: list[Tensor], keep: Keep | None, rewrite: Rewrite | None) ->
 
 
 class Side:
-    """One peer on one case, checked and ready to be timed."""
+    """One peer on one case."""
 
-    def __init__(self, shape: Shape, attend: Attend, keep: Keep | None, rewrite: Rewrite | None) -> None:
+    def __init__(self, shape: Shape, attend: Attend, dtype: torch.dtype = torch.bfloat16) -> None:
         self.attend = attend
-        self.inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16, requires_grad=True) for _ in range(3)]
+        self.inputs = [torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True) for _ in range(3)]
         self.out = attend(*self.inputs)
         self.gradient = torch.randn_like(self.out)
+
+    def check(self, keep: Keep | None, rewrite: Rewrite | None) -> None:
         expected = unfused(self.inputs, keep, rewrite)
         gradients = torch.autograd.grad(expected, self.inputs, self.gradient[0, 0].float())
         for got, wanted in zip([self.out, *self.backward()], [expected, *(each[0, 0] for each in gradients)]):
@@ -85,17 +92,23 @@ def causal(_batch: Tensor, _head: Tensor, q: Tensor, kv: Tensor) -> Tensor:
     return q >= kv
 
 
-def dense(case: str) -> None:
-    size_text, length_text, kind = case.split("-")
+def dense(suite: str, case: str) -> None:
+    size_text, length_text, kind, *options = case.split("-")
     size, length, is_causal = int(size_text[1:]), int(length_text[1:]), kind == "causal"
+    dropout = 0.1 if "dropout" in options else 0.0
+    peers = ["efficient"] if "f32" in options else ["fa2"] if dropout else ["cudnn", "fa2"]
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        return scaled_dot_product_attention(q, k, v, is_causal=is_causal)
+        return scaled_dot_product_attention(q, k, v, is_causal=is_causal, dropout_p=dropout)
 
-    for who, backend in [("cudnn", SDPBackend.CUDNN_ATTENTION), ("fa2", SDPBackend.FLASH_ATTENTION)]:
-        with sdpa_kernel(backend):
+    for who in peers:
+        with sdpa_kernel(BACKENDS[who]):
             shape = (16384 // length, 2048 // size, length, size)
-            Side(shape, attend, causal if is_causal else None, None).report("dense", case, who)
+            side = Side(shape, attend, torch.float32 if "f32" in options else torch.bfloat16)
+            # PyTorch does not show which weights it dropped.
+            if not dropout:
+                side.check(causal if is_causal else None, None)
+            side.report(suite, case, who)
 
 
 def flex_rules(case: str) -> tuple[Keep | None, Rewrite | None]:
@@ -123,7 +136,8 @@ def flex(case: str, all_compiled: Barrier, card: Lock) -> None:
         length = FLEX_SHAPE[2]
         blocks = create_block_mask(keep, None, None, length, length, device="cuda") if keep else None
         compiled = torch.compile(flex_attention, dynamic=False)
-        side = Side(FLEX_SHAPE, lambda q, k, v: compiled(q, k, v, score_mod=rewrite, block_mask=blocks), keep, rewrite)
+        side = Side(FLEX_SHAPE, lambda q, k, v: compiled(q, k, v, score_mod=rewrite, block_mask=blocks))
+        side.check(keep, rewrite)
     except BaseException:
         all_compiled.abort()
         raise
@@ -134,9 +148,9 @@ def flex(case: str, all_compiled: Barrier, card: Lock) -> None:
 
 def main(suite: str, cases: list[str]) -> int:
     print(f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}", file=sys.stderr)
-    if suite == "dense":
+    if suite != "flex":
         for case in cases:
-            dense(case)
+            dense(suite, case)
         return 0
     context = multiprocessing.get_context("spawn")
     all_compiled, card = context.Barrier(len(cases)), context.Lock()
@@ -149,6 +163,6 @@ def main(suite: str, cases: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or sys.argv[1] not in ("dense", "flex"):
+    if len(sys.argv) < 3 or sys.argv[1] not in ("dense", "options", "flex"):
         sys.exit(__doc__)
     sys.exit(main(sys.argv[1], sys.argv[2:]))

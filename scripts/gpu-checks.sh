@@ -45,7 +45,9 @@ check_tests() {
 memcheck_cases=(
   "dense::ragged_tile,dense::f16_overflow,dense::padding_is_not"
   "dense::causal_alignment,dense::every_head_is,dense::grouped_heads_backward"
-  "dense::odd_head_sizes,dense::grid_limit"
+  "head_sizes::odd_sizes,dense::grid_limit"
+  "head_sizes::sizes_that_are_not"
+  "precision::each_precision_with_rules,dropout::replay"
   "dense::gradient_of_the_lse,dense::row_with_no_key"
   "layouts::incoming_gradient"
   "masks::rule_called_past_the_end"
@@ -57,7 +59,7 @@ check_memcheck() {
   # Gives each tensor an allocation of its own. Within CubeCL's large pools an overrun would go unseen.
   mkdir "$folder/unpooled"
   printf '[memory]\npersistent_memory = "enforced"\n' >"$folder/unpooled/cubecl.toml"
-  for engine in hopper portable; do
+  for engine in hopper ampere portable; do
     for cases in "${memcheck_cases[@]}"; do
       env -C "$folder/unpooled" timeout 90 compute-sanitizer --tool memcheck --padding 1024 --error-exitcode 1 \
         "$folder/suite" "$engine::${cases//,/,$engine::}" >"$folder/memcheck-${#jobs[@]}.log" 2>&1 &

@@ -1,4 +1,4 @@
-/* A CUDA driver that reports an H100 and executes nothing, so that a machine without a GPU can
+/* A CUDA driver that reports a GPU and executes nothing, so that a machine without a GPU can
  * compile every kernel through the real launch path. Whatever is read back from it is meaningless.
  * `./dev` adds a stub that succeeds for each function of the driver that is not here. */
 #include <stdio.h>
@@ -23,6 +23,14 @@ int cuGetErrorString(int error, const char **text) { *text = "refused by the nul
 int cuDeviceTotalMem_v2(size_t *total) { *total = MEMORY_BYTES; return SUCCESS; }
 int cuMemGetInfo_v2(size_t *unused, size_t *total) { *unused = *total = MEMORY_BYTES; return SUCCESS; }
 
+/* Ten times the compute capability: $NULL_CUDA_CAPABILITY, or else an H100's. */
+static int capability(void) {
+  const char *chosen = getenv("NULL_CUDA_CAPABILITY");
+  return chosen ? atoi(chosen) : 90;
+}
+
+static int shared_kib(void) { return capability() == 80 ? 163 : capability() == 90 || capability() == 100 ? 227 : 99; }
+
 int cuDeviceGetAttribute(int *value, int attribute) {
   switch (attribute) {
   case 1: case 2: case 3: return give(value, 1024); /* threads of a block, and along x and y */
@@ -31,9 +39,9 @@ int cuDeviceGetAttribute(int *value, int attribute) {
   case 6: case 7: return give(value, 65535);        /* along y and z */
   case 10: return give(value, 32);                  /* threads of a warp */
   case 16: return give(value, 132);                 /* multiprocessors */
-  case 75: return give(value, 9);                   /* compute capability */
-  case 76: return give(value, 0);
-  case 97: return give(value, 227 << 10);           /* shared memory of a block */
+  case 75: return give(value, capability() / 10);
+  case 76: return give(value, capability() % 10);
+  case 97: return give(value, shared_kib() << 10);  /* shared memory of a block */
   default: return give(value, 1);
   }
 }

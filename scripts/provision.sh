@@ -100,7 +100,7 @@ provision_build() {
   provision_cuda
 }
 
-# Lets the suite compile and assemble the Hopper kernels on any machine.
+# Lets the suite compile and assemble the tensor-core kernels on any machine.
 provision_null_driver() {
   [[ $(uname) == Linux ]] || return 0
   provision_cuda_wheels

@@ -1,8 +1,9 @@
 //! The settings of an attention, and its calls.
 
 use crate::{
-    AttentionError, Engine, Mask, Plan, Score,
+    AttentionError, Engine, Mask, Plan, Precision, Score,
     check::{Checked, check},
+    dropout::draw_seed,
     reference,
     rule::{Axis, Expression, Lookup},
 };
@@ -11,8 +12,8 @@ use burn::tensor::{DType, Tensor};
 /// Scaled dot-product attention with any mask and score rule.
 ///
 /// q is `[B, Hq, Sq, D]`, k is `[B, Hkv, Sk, D]` and v is `[B, Hkv, Sk, Dv]`, in any strides. Query
-/// head `h` reads key head `h / (Hq / Hkv)`. The steps are scale, score rules, bias, mask and
-/// softmax, whatever the order of the settings. A row with no visible key gives zeros.
+/// head `h` reads key head `h / (Hq / Hkv)`. The steps are scale, score rules, bias, mask, softmax
+/// and dropout, whatever the order of the settings. A row with no visible key gives zeros.
 ///
 /// It is cheap to clone. Build it once for each batch and share it among the layers, so that they
 /// share its mask's tile tables.
@@ -24,7 +25,11 @@ pub struct Attention {
     pub(crate) scores: Vec<Score>,
     pub(crate) biases: Vec<Score>,
     pub(crate) sinks: Option<Expression>,
+    pub(crate) dropout: f64,
+    pub(crate) is_deterministic: bool,
+    pub(crate) precision: Precision,
     pub(crate) engine: Option<Engine>,
+    pub(crate) shared_memory_limit: Option<usize>,
 }
 
 impl Attention {
@@ -69,10 +74,42 @@ impl Attention {
         self
     }
 
+    /// Zeroes each weight with this probability, and scales the others up to match. Like Burn's
+    /// dropout, it applies only if q, k or v is on an autodiff device.
+    ///
+    /// Each call draws a new pattern from the device's generator, so `Device::seed` repeats it, on any
+    /// engine. Each replay of a captured graph gets a new one too.
+    pub fn dropout(mut self, probability: f64) -> Self {
+        self.dropout = probability;
+        self
+    }
+
+    /// Makes all gradients bit-equal from run to run, for a slower backward pass. The output always is.
+    ///
+    /// A call is an error if it captures a learned tensor for which that cannot be had.
+    pub fn deterministic(mut self, is_deterministic: bool) -> Self {
+        self.is_deterministic = is_deterministic;
+        self
+    }
+
+    /// Sets how far the products of f32 tensors may round their operands. Other types ignore this, and
+    /// a device with no tensor cores always computes exactly.
+    pub fn precision(mut self, precision: Precision) -> Self {
+        self.precision = precision;
+        self
+    }
+
     /// Forces an engine; a call that it cannot take is then an error. Backends other than CubeCL's
     /// ignore this.
     pub fn engine(mut self, engine: Engine) -> Self {
         self.engine = Some(engine);
+        self
+    }
+
+    /// Plans as if a cube could have at most `bytes` of shared memory, as on a smaller card. The limit
+    /// must be 16 KiB or more.
+    pub fn shared_memory_limit(mut self, bytes: usize) -> Self {
+        self.shared_memory_limit = Some(bytes);
         self
     }
 
@@ -113,7 +150,8 @@ impl Attention {
     /// On bad input, with the message of [`try_forward`](Self::try_forward).
     #[track_caller]
     pub fn reference(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Tensor<4> {
-        let checked = or_panic(check(self, &q, &k, &v));
+        let mut checked = or_panic(check(self, &q, &k, &v));
+        draw_seed(&mut checked.program);
         reference::attend(&checked, q, k, v).0
     }
 
@@ -124,12 +162,13 @@ impl Attention {
 
     fn prepare(&self, q: &Tensor<4>, k: &Tensor<4>, v: &Tensor<4>) -> Result<(Checked, Plan), AttentionError> {
         let checked = check(self, q, k, v)?;
-        let plan = Plan::new(&checked, &q.device(), self.engine)?;
+        let plan = Plan::new(self, &checked, &q.device())?;
         Ok((checked, plan))
     }
 
     fn run(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Result<(Tensor<4>, Tensor<3>), AttentionError> {
-        let (checked, plan) = self.prepare(&q, &k, &v)?;
+        let (mut checked, plan) = self.prepare(&q, &k, &v)?;
+        draw_seed(&mut checked.program);
         Ok(match plan.fused {
             #[cfg(feature = "cubecl")]
             Some(plan) => {

@@ -2,7 +2,8 @@
 
 use crate::{
     Attention, AttentionError,
-    rule::{Axis, Builder, Capture, Program},
+    dropout::Dropout,
+    rule::{Axis, Builder, Capture, Expression, Program},
 };
 use burn::{
     backend::{DispatchDevice, TensorMetadata},
@@ -35,15 +36,31 @@ pub(crate) fn check(
         return Err(AttentionError::NonFiniteScale { scale, dtype: real });
     }
 
-    let program = compose(attention)?;
     let device = q.device();
+    let is_training = [q, k, v].into_iter().any(Tensor::is_autodiff);
+    let dropout = Dropout::new(attention.dropout)?.filter(|_| is_training);
+    let program = compose(attention, dropout.map(|dropout| dropout.retain(&device)))?;
     let inputs = [("q", device.clone()), ("k", k.device()), ("v", v.device())];
     let captures = program.captures.iter().map(|capture| (capture.name, Device::new(capture.tensor.device())));
     check_devices(&device, inputs.into_iter().chain(captures))?;
     check_captures(&program, [batch, heads, queries, keys])?;
 
     let band = attention.mask.as_ref().map_or(Band::ALL, |mask| mask.band(queries, keys));
-    let problem = Problem { batch, heads, key_heads, queries, keys, head_size, value_size, dtype, scale, band };
+    let problem = Problem {
+        batch,
+        heads,
+        key_heads,
+        queries,
+        keys,
+        head_size,
+        value_size,
+        dtype,
+        scale,
+        band,
+        precision: attention.precision,
+        survivor_scale: dropout.map_or(1.0, Dropout::survivor_scale),
+        is_deterministic: attention.is_deterministic,
+    };
     Ok(Checked { problem, program })
 }
 
@@ -123,8 +140,8 @@ pub(crate) fn check_devices(
     Ok(())
 }
 
-/// Joins the mask, the scores, the bias and the sinks into one rule.
-fn compose(attention: &Attention) -> Result<Program, AttentionError> {
+/// Joins the mask, the scores, the bias, the sinks and dropout into one rule.
+fn compose(attention: &Attention, retain: Option<Expression>) -> Result<Program, AttentionError> {
     let mut builder = Builder::default();
     let mut rule = attention.mask.as_ref().map(|mask| mask.compose(&mut builder)).unwrap_or_default();
     for score in attention.scores.iter().chain(&attention.biases) {
@@ -132,7 +149,7 @@ fn compose(attention: &Attention) -> Result<Program, AttentionError> {
     }
     rule.score = rule.score.filter(|&score| *builder.node(score) != Node::Leaf(Leaf::Score));
     rule.sink = attention.sinks.as_ref().map(|sinks| builder.import(sinks, None));
-    builder.finish(rule)
+    builder.finish(rule, retain.as_ref())
 }
 
 /// `sizes` is `[batch, heads, queries, keys]`.

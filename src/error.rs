@@ -62,6 +62,23 @@ pub enum AttentionError {
     #[non_exhaustive]
     InvalidSoftcap { cap: f64 },
 
+    /// The dropout is no probability.
+    #[error("the dropout is {probability:?}; pass a probability from 0 to 1")]
+    #[non_exhaustive]
+    InvalidDropout { probability: f64 },
+
+    /// The gradient of a captured tensor cannot be made bit-equal from run to run.
+    #[error(
+        "the gradient of {tensor}, of shape {shape:?}, cannot be deterministic: {reason}; `detach` the tensor, give it an element for each score, or turn `deterministic` off"
+    )]
+    #[non_exhaustive]
+    NotDeterministic { tensor: &'static str, shape: Vec<usize>, reason: String },
+
+    /// No kernel fits in so little shared memory.
+    #[error("the shared memory limit is {limit} bytes; pass {least} or more")]
+    #[non_exhaustive]
+    SharedMemoryLimit { limit: usize, least: usize },
+
     /// The forced engine cannot take the call.
     #[error("the {engine} engine cannot run this call: {reason}; leave out `engine` to let another take it")]
     #[non_exhaustive]

@@ -26,6 +26,7 @@
 mod attention;
 mod check;
 mod drop_in;
+mod dropout;
 mod error;
 mod mask;
 mod merge;
@@ -37,7 +38,7 @@ pub mod rule;
 mod score;
 
 pub use attention::Attention;
-pub use burn_flash_attention_kernels::plan::Engine;
+pub use burn_flash_attention_kernels::{Precision, plan::Engine};
 pub use drop_in::attention;
 pub use error::AttentionError;
 pub use mask::{Mask, Sparsity};

@@ -1,9 +1,15 @@
 //! Which kernels a call runs.
 
-use crate::{AttentionError, Engine, check::Checked};
-use burn::tensor::Device;
+use crate::{Attention, AttentionError, Engine, check::Checked};
+use burn::{
+    backend::TensorMetadata,
+    tensor::{Device, Tensor},
+};
 use burn_flash_attention_kernels::plan as kernels;
 use std::fmt;
+
+/// What WebGPU promises, and so the least that any device has. The helper kernels count on it.
+const LEAST_SHARED_MEMORY: usize = 16 << 10;
 
 /// Which kernels a call would run. Printing it says why.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -12,11 +18,23 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(checked: &Checked, device: &Device, forced: Option<Engine>) -> Result<Self, AttentionError> {
-        let plan = |hardware| kernels::Plan::new(&checked.problem, &checked.program.rule, &hardware, forced);
-        let unfit =
-            |unfit: kernels::Unfit| AttentionError::EngineUnfit { engine: Engine::Hopper, reason: unfit.to_string() };
-        Ok(Self { fused: hardware(device)?.map(plan).transpose().map_err(unfit)? })
+    pub(crate) fn new(attention: &Attention, checked: &Checked, device: &Device) -> Result<Self, AttentionError> {
+        let limit = attention.shared_memory_limit.unwrap_or(usize::MAX);
+        if limit < LEAST_SHARED_MEMORY {
+            return Err(AttentionError::SharedMemoryLimit { limit, least: LEAST_SHARED_MEMORY });
+        }
+        let Some(mut hardware) = hardware(device)? else { return Ok(Self { fused: None }) };
+        hardware.shared_memory = hardware.shared_memory.min(limit);
+        if attention.is_deterministic {
+            check_summations(checked, &hardware)?;
+        }
+        let (problem, rule) = (&checked.problem, &checked.program.rule);
+        let plan = match attention.engine {
+            Some(engine) => kernels::Plan::forced(problem, rule, &hardware, engine)
+                .map_err(|unfit| AttentionError::EngineUnfit { engine, reason: unfit.to_string() })?,
+            None => kernels::Plan::fastest(problem, rule, &hardware),
+        };
+        Ok(Self { fused: Some(plan) })
     }
 
     /// The engine, or `None` on a backend that is not CubeCL's and so runs
@@ -24,6 +42,31 @@ impl Plan {
     pub fn engine(&self) -> Option<Engine> {
         self.fused.as_ref().map(kernels::Plan::engine)
     }
+
+    /// The most shared memory that a cube of the forward or backward kernels takes, in bytes.
+    pub fn shared_memory(&self) -> usize {
+        self.fused.as_ref().map_or(0, kernels::Plan::shared_memory)
+    }
+}
+
+/// Makes sure that the gradient of each learned capture can be summed in a way that no order changes.
+fn check_summations(checked: &Checked, hardware: &kernels::Hardware) -> Result<(), AttentionError> {
+    let Checked { problem, program } = checked;
+    for (number, capture) in program.captures.iter().enumerate() {
+        let is_tracked =
+            || capture.tensor.dtype().is_float() && Tensor::<1>::from_dispatch(capture.tensor.clone()).is_tracked();
+        if program.rule.is_differentiable_in(number) && is_tracked() {
+            let shape = capture.tensor.shape().to_vec();
+            if let Err(unordered) = kernels::Summation::of(problem, &program.rule, hardware, number, &shape) {
+                return Err(AttentionError::NotDeterministic {
+                    tensor: capture.name,
+                    shape,
+                    reason: unordered.to_string(),
+                });
+            }
+        }
+    }
+    Ok(())
 }
 
 #[cfg(feature = "cubecl")]

@@ -1,6 +1,6 @@
 //! The cases of the benchmark. `peers.py` builds the same ones from their names.
 
-use burn::tensor::{Device, Int, Tensor};
+use burn::tensor::{DType, Device, Int, Tensor};
 use burn_flash_attention::{Attention, Mask, Score};
 
 const DOCUMENTS: [usize; 7] = [300, 1748, 700, 2372, 72, 1000, 2000];
@@ -13,6 +13,9 @@ pub struct Case {
     pub name: String,
     /// Of q, k and v alike.
     pub shape: [usize; 4],
+    pub dtype: DType,
+    /// Forward is timed on an autodiff device, where dropout applies.
+    pub is_training: bool,
     /// The visible pairs of one head, with causal counted as half.
     pairs: usize,
     pub attention: Build,
@@ -25,23 +28,47 @@ impl Case {
     }
 }
 
+/// The same number of tokens and of channels at every size.
+pub fn dense_shape(size: usize, length: usize) -> [usize; 4] {
+    [16384 / length, 2048 / size, length, size]
+}
+
+fn dense_case(size: usize, length: usize, causal: bool) -> Case {
+    Case {
+        name: format!("d{size}-s{length}-{}", if causal { "causal" } else { "full" }),
+        shape: dense_shape(size, length),
+        dtype: DType::BF16,
+        is_training: false,
+        pairs: length * length / if causal { 2 } else { 1 },
+        attention: Box::new(move |_, _, _| if causal { masked(Mask::causal()) } else { Attention::new() }),
+    }
+}
+
+fn masked(mask: Mask) -> Attention {
+    Attention::new().mask(mask)
+}
+
 pub fn dense() -> Vec<Case> {
     let mut cases = Vec::new();
     for size in [64, 128, 256] {
         for length in [1024, 4096, 16384] {
-            for causal in [false, true] {
-                cases.push(Case {
-                    name: format!("d{size}-s{length}-{}", if causal { "causal" } else { "full" }),
-                    shape: [16384 / length, 2048 / size, length, size],
-                    pairs: length * length / if causal { 2 } else { 1 },
-                    attention: Box::new(
-                        move |_, _, _| if causal { Attention::new().mask(Mask::causal()) } else { Attention::new() },
-                    ),
-                });
-            }
+            cases.extend([false, true].map(|causal| dense_case(size, length, causal)));
         }
     }
     cases
+}
+
+pub fn options() -> Vec<Case> {
+    let with = |size, option: &str| {
+        let case = dense_case(size, 4096, true);
+        Case { name: format!("{}-{option}", case.name), ..case }
+    };
+    let dropout = Box::new(|_, _, _: &Device| masked(Mask::causal()).dropout(0.1));
+    vec![
+        Case { dtype: DType::F32, ..with(64, "f32") },
+        Case { dtype: DType::F32, ..with(128, "f32") },
+        Case { is_training: true, attention: dropout, ..with(128, "dropout") },
+    ]
 }
 
 pub fn document_ids(batch: usize, device: &Device) -> Tensor<2, Int> {
@@ -60,12 +87,11 @@ pub fn flex() -> Vec<Case> {
     let case = |name: &str, pairs, attention: fn(usize, usize, &Device) -> Attention| Case {
         name: name.into(),
         shape: FLEX_SHAPE,
+        dtype: DType::BF16,
+        is_training: false,
         pairs,
         attention: Box::new(attention),
     };
-    fn masked(mask: Mask) -> Attention {
-        Attention::new().mask(mask)
-    }
     vec![
         case("full", length * length, |_, _, _| Attention::new()),
         case("causal", half, |_, _, _| masked(Mask::causal())),

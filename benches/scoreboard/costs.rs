@@ -1,11 +1,11 @@
-//! Figures that have no peer: what rules, tables and long sequences cost.
+//! Figures that have no peer: what rules, tables, long sequences, head sizes and determinism cost.
 
 use crate::{
-    cases::{FLEX_SHAPE, document_ids},
+    cases::{FLEX_SHAPE, dense_shape, document_ids},
     timing::{Tensors, sync},
 };
 use burn::tensor::{DType, Device, Tensor};
-use burn_flash_attention::{Attention, Mask, Score, lookup};
+use burn_flash_attention::{Attention, Engine, Mask, Score, lookup};
 use std::time::Instant;
 
 const MIB: f64 = (1 << 20) as f64;
@@ -17,7 +17,7 @@ pub fn long_sequence_memory(device: &Device) {
         device.memory_pool_usage().expect("CUDA has a memory pool")
     };
     let shape = [1, 16, 131_072, 128];
-    let tensors = Tensors::random(shape, device);
+    let tensors = Tensors::random(shape, DType::BF16, device);
     let attention = Attention::new().mask(Mask::causal());
     let results = tensors.results(|q, k, v| attention.forward(q, k, v));
     let usage = usage();
@@ -33,7 +33,7 @@ pub fn long_sequence_memory(device: &Device) {
 }
 
 pub fn rules(device: &Device) {
-    let tensors = Tensors::random(FLEX_SHAPE, device);
+    let tensors = Tensors::random(FLEX_SHAPE, DType::BF16, device);
     let both_passes = |mask: Mask| {
         let attention = Attention::new().mask(mask);
         (tensors.forward_ms(|| attention.clone()), tensors.backward_ms(&attention))
@@ -73,4 +73,29 @@ pub fn rules(device: &Device) {
         forward / band.0,
         backward / band.1
     );
+}
+
+/// Relative to d128-s4096-causal, on each tensor-core engine that the card has.
+pub fn head_sizes_and_determinism(device: &Device) {
+    let tensors = |size| {
+        let [batch, heads, length, _] = dense_shape(128, 4096);
+        Tensors::random([batch, heads, length, size], DType::BF16, device)
+    };
+    let whole = tensors(128);
+    for engine in [Engine::Hopper, Engine::Ampere] {
+        let attention = Attention::new().mask(Mask::causal()).engine(engine);
+        if attention.plan(&whole.0[0], &whole.0[1], &whole.0[2]).is_err() {
+            continue;
+        }
+        let both_passes =
+            |tensors: &Tensors| (tensors.forward_ms(|| attention.clone()), tensors.backward_ms(&attention));
+        let (forward, backward) = both_passes(&whole);
+        let deterministic = whole.backward_ms(&attention.clone().deterministic(true));
+        println!("{engine}, deterministic backward: {:.2}x the time of the default", deterministic / backward);
+        for size in [80, 96] {
+            let narrow = both_passes(&tensors(size));
+            let (forward, backward) = (narrow.0 / forward, narrow.1 / backward);
+            println!("{engine}, head size {size}: {forward:.2}x the time of 128 forward, {backward:.2}x backward");
+        }
+    }
 }

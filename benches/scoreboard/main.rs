@@ -8,6 +8,7 @@ mod report;
 mod timing;
 
 use burn::tensor::{Device, DeviceType};
+use burn_flash_attention::{Attention, Engine};
 use cases::Case;
 use clap::{Parser, ValueEnum};
 use report::Times;
@@ -16,11 +17,13 @@ use timing::Tensors;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Suite {
-    /// Full and causal attention, beside cuDNN and FlashAttention-2.
+    /// Full and causal attention, beside cuDNN and FlashAttention-2; also with the Ampere engine forced.
     Dense,
+    /// f32 beside PyTorch's memory-efficient attention, and dropout beside FlashAttention-2's.
+    Options,
     /// Masks and score rules, beside compiled FlexAttention.
     Flex,
-    /// Memory, tile tables and compile time.
+    /// Memory, tile tables, compile time, head sizes and determinism.
     Costs,
 }
 
@@ -43,13 +46,21 @@ struct Options {
     bench: bool,
 }
 
-fn time_ours(cases: &[Case], device: &Device, times: &mut Times) {
+/// Our sides of a suite, and the engine that each forces.
+type Ours<'a> = &'a [(&'a str, Option<Engine>)];
+
+fn time_ours(cases: &[Case], sides: Ours<'_>, device: &Device, times: &mut Times) {
     for case in cases {
-        let tensors = Tensors::random(case.shape, device);
-        let attention = (case.attention)(case.shape[0], case.shape[1], device);
-        tensors.check(case, &attention);
-        times.record(&case.name, "fwd", "ours", tensors.forward_ms(|| attention.clone()));
-        times.record(&case.name, "bwd", "ours", tensors.backward_ms(&attention));
+        let tensors = Tensors::random(case.shape, case.dtype, device);
+        let expected = tensors.expected(case);
+        let forward = if case.is_training { &tensors.training() } else { &tensors };
+        for &(who, engine) in sides {
+            let attention = (case.attention)(case.shape[0], case.shape[1], device);
+            let attention = engine.into_iter().fold(attention, Attention::engine);
+            tensors.check(case, &attention, expected.clone());
+            times.record(&case.name, "fwd", who, forward.forward_ms(|| attention.clone()));
+            times.record(&case.name, "bwd", who, tensors.backward_ms(&attention));
+        }
     }
 }
 
@@ -83,23 +94,28 @@ fn run(options: &Options) -> Result<(), String> {
     if wanted(Suite::Costs) {
         costs::long_sequence_memory(&device);
         costs::rules(&device);
+        costs::head_sizes_and_determinism(&device);
     }
+    let both = [("ours", None), ("ours-ampere", Some(Engine::Ampere))];
     let suites = [
-        (Suite::Dense, "dense", cases::dense(), &["cudnn", "fa2"][..]),
-        (Suite::Flex, "flex", cases::flex(), &["flex"][..]),
+        (Suite::Dense, "dense", cases::dense(), &both[..], &["cudnn", "fa2"][..]),
+        (Suite::Options, "options", cases::options(), &both[..1], &["efficient", "fa2"][..]),
+        (Suite::Flex, "flex", cases::flex(), &both[..1], &["flex"][..]),
     ];
     let mut outcome = if wanted(Suite::Costs) { Ok(()) } else { Err(format!("no case contains `{}`", options.filter)) };
-    for (suite, name, mut cases, peers) in suites {
+    for (suite, name, mut cases, ours, peers) in suites {
         cases.retain(|case| wanted(suite) && case.name.contains(&options.filter));
         if cases.is_empty() {
             continue;
         }
         let mut times = Times::new(name);
-        time_ours(&cases, &device, &mut times);
+        time_ours(&cases, ours, &device, &mut times);
         device.memory_cleanup();
         timing::sync(&device);
         outcome = if options.no_peers { Ok(()) } else { time_peers(&options.python, name, &cases, &mut times) };
-        times.print_ratios(&cases, if options.no_peers { &[] } else { peers });
+        for (who, _) in ours {
+            times.print_ratios(&cases, who, if options.no_peers { &[] } else { peers });
+        }
         outcome.clone().map_err(|error| format!("{error}; pass --python with one that has PyTorch, or --no-peers"))?;
     }
     outcome

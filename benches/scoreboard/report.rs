@@ -28,26 +28,28 @@ impl Times {
     }
 
     /// Prints a Markdown table: our TFLOP/s, and how many times faster than each peer that is.
-    pub fn print_ratios(&self, cases: &[Case], peers: &[&str]) {
+    pub fn print_ratios(&self, cases: &[Case], ours: &str, peers: &[&str]) {
         let passes = [("fwd", 1.0), ("bwd", 2.5)];
         let columns = || {
             passes.into_iter().flat_map(|(pass, work)| {
                 [None].into_iter().chain(peers.iter().copied().map(Some)).map(move |peer| (pass, work, peer))
             })
         };
-        let ratio = |case: &Case, pass, peer| Some(self.get(case, pass, peer)? / self.get(case, pass, "ours")?);
+        let ratio = |case: &Case, pass, peer| Some(self.get(case, pass, peer)? / self.get(case, pass, ours)?);
         let line = |first: &str, cell: Cell<'_>| {
             let cells: Vec<_> =
                 columns().map(|(pass, work, peer)| cell(pass, work, peer).unwrap_or_default()).collect();
             println!("| {first} | {} |", cells.join(" | "));
         };
         println!();
-        line(self.suite, &|pass, _, peer| Some(peer.map_or(format!("{pass} TFLOP/s"), |peer| format!("vs {peer}"))));
+        line(&format!("{}, {ours}", self.suite), &|pass, _, peer| {
+            Some(peer.map_or(format!("{pass} TFLOP/s"), |peer| format!("vs {peer}")))
+        });
         line("---", &|_, _, _| Some("---:".into()));
         for case in cases {
             line(&case.name, &|pass, work, peer| match peer {
-                Some(peer) => Some(format!("{:.2}x", self.get(case, pass, peer)? / self.get(case, pass, "ours")?)),
-                None => Some(format!("{:.0}", case.forward_flops() * work / self.get(case, pass, "ours")? / 1e9)),
+                Some(peer) => Some(format!("{:.2}x", self.get(case, pass, peer)? / self.get(case, pass, ours)?)),
+                None => Some(format!("{:.0}", case.forward_flops() * work / self.get(case, pass, ours)? / 1e9)),
             });
         }
         let means: HashMap<_, _> = columns()

@@ -38,12 +38,21 @@ fn median_ms<P, R>(device: &Device, prepare: impl Fn() -> P, call: impl Fn(P) ->
     times[BATCHES / 2]
 }
 
+fn first_head(tensor: Tensor<4>) -> Tensor<4> {
+    tensor.slice([0..1, 0..1])
+}
+
 /// q, k, v and the incoming gradient.
 pub struct Tensors(pub [Tensor<4>; 4]);
 
 impl Tensors {
-    pub fn random(shape: [usize; 4], device: &Device) -> Self {
-        Self(std::array::from_fn(|_| Tensor::random(shape, Distribution::Normal(0.0, 1.0), (device, DType::BF16))))
+    pub fn random(shape: [usize; 4], dtype: DType, device: &Device) -> Self {
+        Self(std::array::from_fn(|_| Tensor::random(shape, Distribution::Normal(0.0, 1.0), (device, dtype))))
+    }
+
+    /// The same tensors on an autodiff device.
+    pub fn training(&self) -> Self {
+        Self(self.0.clone().map(Tensor::autodiff))
     }
 
     fn device(&self) -> Device {
@@ -74,11 +83,22 @@ impl Tensors {
         [out, q, k, v]
     }
 
-    /// Compares the first head with the reference, and makes sure that the others are finite.
-    pub fn check(&self, case: &Case, attention: &Attention) {
-        let first_head = |tensor: Tensor<4>| tensor.slice([0..1, 0..1]);
+    /// The reference's results for the first head.
+    pub fn expected(&self, case: &Case) -> [Tensor<4>; 4] {
         let small = (case.attention)(1, 1, &self.device());
-        let expected = Self(self.0.clone().map(first_head)).results(|q, k, v| small.reference(q, k, v));
+        self.seed();
+        Self(self.0.clone().map(first_head)).results(|q, k, v| small.reference(q, k, v))
+    }
+
+    /// Gives the next dropout a known pattern.
+    fn seed(&self) {
+        sync(&self.device());
+        self.device().seed(0);
+    }
+
+    /// Compares the first head with what is `expected`, and makes sure that the others are finite.
+    pub fn check(&self, case: &Case, attention: &Attention, expected: [Tensor<4>; 4]) {
+        self.seed();
         let norm = |tensor: Tensor<4>| tensor.cast(DType::F32).square().sum().into_scalar::<f32>().sqrt();
         for ((name, got), expected) in
             ["out", "dq", "dk", "dv"].into_iter().zip(self.results(|q, k, v| attention.forward(q, k, v))).zip(expected)

@@ -22,4 +22,4 @@ pub use blocks::{CELL, TableCache};
 pub use call::{Call, Gradients, Incoming, Inputs, Outputs};
 pub use engine::{backward, forward};
 pub use launch::DeviceTensor;
-pub use problem::{Band, MAX_LENGTH, Problem};
+pub use problem::{Band, MAX_LENGTH, Precision, Problem};

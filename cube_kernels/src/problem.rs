@@ -25,6 +25,21 @@ impl Band {
     }
 }
 
+/// What the operands of the products of f32 tensors may be rounded to. Sums are always kept in f32.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// TF32, with 10 bits of mantissa and the range of f32, as in Burn's own matrix product.
+    #[default]
+    Tf32,
+    /// No rounding, and so no tensor cores.
+    Exact,
+    /// bf16, with 7 bits of mantissa and the range of f32.
+    Bf16,
+    /// f16, with 10 bits of mantissa and a largest value of 65,504.
+    F16,
+}
+
 /// A validated call.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Problem {
@@ -48,6 +63,12 @@ pub struct Problem {
     pub scale: f64,
     /// The part of the mask that becomes loop bounds.
     pub band: Band,
+    /// It applies if `dtype` is f32.
+    pub precision: Precision,
+    /// The factor on the weights that dropout leaves.
+    pub survivor_scale: f64,
+    /// Gradients must be summed in a way that no order of the cubes changes.
+    pub is_deterministic: bool,
 }
 
 impl Problem {

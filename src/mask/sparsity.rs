@@ -37,7 +37,7 @@ impl Mask {
         check_sizes(shape)?;
         let mut builder = Builder::default();
         let keep = builder.import(&Expression::of(|at| self.condition(at)), None);
-        let program = builder.finish(Rule { keep: Some(keep), ..Rule::default() })?;
+        let program = builder.finish(Rule { keep: Some(keep), ..Rule::default() }, None)?;
         check_devices(
             device,
             program.captures.iter().map(|capture| (capture.name, Device::new(capture.tensor.device()))),

@@ -49,7 +49,9 @@ impl<B: FusedAttention> Backward<B, PARENTS> for OutputStep {
         let lse = lse_gradient.lock().unwrap_or_else(PoisonError::into_inner).take();
         // The kernels read these by address, so they must have the types of what they belong to.
         let out = B::float_cast(grads.consume::<B>(&ops.node), outputs.out.dtype().into());
-        let learned: Vec<usize> = (0..captures.len()).filter(|capture| ops.parents[3 + capture].is_some()).collect();
+        // The seed of dropout may come after the last place.
+        let is_learned = |capture: &usize| ops.parents.get(3 + capture).is_some_and(Option::is_some);
+        let learned: Vec<usize> = (0..captures.len()).filter(is_learned).collect();
         let dtypes: Vec<DType> = learned.iter().map(|&capture| captures[capture].dtype()).collect();
 
         let gradients =

@@ -247,6 +247,11 @@ fn int_binary(op: Binary, (a, b): (Ints, Ints)) -> Values {
         Binary::Xor => a.bitwise_xor(b),
         Binary::Shl => a.bitwise_left_shift(b.bitwise_and_scalar(31)),
         Binary::Shr => a.bitwise_right_shift(b.bitwise_and_scalar(31)),
+        Binary::ShrUnsigned => {
+            let bits = b.bitwise_and_scalar(31);
+            let shifted_in = a.full_like(i32::MIN).bitwise_right_shift(bits.clone()).bitwise_left_shift_scalar(1);
+            a.bitwise_right_shift(bits).bitwise_and(shifted_in.bitwise_not())
+        }
         Binary::Lt => return Values::Bool(a.lower(b)),
         Binary::Le => return Values::Bool(a.lower_equal(b)),
         Binary::Eq => return Values::Bool(a.equal(b)),

@@ -43,7 +43,10 @@ pub(crate) fn attend(checked: &Checked, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>
     if let Some(score) = program.rule.score {
         scores = rule.rewrite(score, scores, hidden.clone()).expand(shape);
     }
-    let (weights, lse) = softmax(scores.mask_fill(hidden, f64::NEG_INFINITY), sinks);
+    let (mut weights, lse) = softmax(scores.mask_fill(hidden, f64::NEG_INFINITY), sinks);
+    if let Some(retain) = program.rule.retain {
+        weights = weights.mask_fill(rule.condition(retain).bool_not().expand(shape), 0.0) * problem.survivor_scale;
+    }
     let out = weights.reshape(grouped(keys)).matmul(v).reshape(problem.output_shape());
     (out.cast(dtype), lse)
 }

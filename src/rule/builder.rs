@@ -84,8 +84,9 @@ impl Builder {
         copies[&root]
     }
 
-    /// Puts the graph under the roots that `rule` names.
-    pub fn finish(self, rule: Rule) -> Result<Program, AttentionError> {
+    /// Puts the graph under the roots that `rule` names. Dropout's `retain` counts towards no limit,
+    /// and its seed becomes the last capture.
+    pub fn finish(mut self, rule: Rule, retain: Option<&Expression>) -> Result<Program, AttentionError> {
         if let Some(fault) = self.fault {
             return Err(fault);
         }
@@ -99,6 +100,11 @@ impl Builder {
         if let Some((what, count, limit)) = sizes.into_iter().find(|(_, count, limit)| count > limit) {
             return Err(AttentionError::RuleTooLarge { what, count, limit });
         }
-        Ok(Program { rule: Arc::new(Rule { graph: self.graph, ..rule }), params: self.params, captures: self.captures })
+        let retain = retain.map(|retain| self.import(retain, None));
+        Ok(Program {
+            rule: Arc::new(Rule { graph: self.graph, retain, ..rule }),
+            params: self.params,
+            captures: self.captures,
+        })
     }
 }

@@ -219,6 +219,11 @@ impl IntExpr {
         leaf(Leaf::Offset)
     }
 
+    /// Shifts zeros in.
+    pub(crate) fn shift_right_unsigned(self, bits: i32) -> Self {
+        binary(Binary::ShrUnsigned, self, bits.into())
+    }
+
     /// As a float.
     pub fn float(self) -> FloatExpr {
         unary(Unary::ToFloat, self)

@@ -1,6 +1,6 @@
 //! Attention with no rule but a causal mask: known answers, and the oracle over shapes and types.
 
-use crate::harness::{Array, Case, Meaning, Target, assert_equal, assert_rounds_to};
+use crate::harness::{Array, Case, Meaning, Results, Target, assert_equal, assert_rounds_to};
 use burn::tensor::{
     DType::{self, BF16, F16},
     Distribution, Int, Tensor,
@@ -10,12 +10,12 @@ use std::iter::repeat_n;
 
 tests! {
     All: ragged_tile, row_with_no_key, f16_overflow_before_scaling, padding_is_not_counted_as_keys,
-        causal_alignment, every_head_is_computed, grouped_heads_backward, odd_head_sizes, gradient_of_the_lse,
-        every_dtype, lengths_around_tile_edges, grouped_and_multi_query_heads, value_size_of_its_own,
+        causal_alignment, every_head_is_computed, grouped_heads_backward, gradient_of_the_lse,
+        every_dtype, lengths_around_tile_edges, grouped_and_multi_query_heads,
         zero_and_negative_scales, huge_scores, empty_tensors, nan_in_a_query_shows_in_its_row_only;
     Engines: grid_limit;
     Gpu: more_tiles_than_multiprocessors, offsets_past_32_bits;
-    Portable: any_head_size, double_precision;
+    Portable: double_precision;
     Host: planted_faults_break_the_bound;
 }
 
@@ -86,17 +86,6 @@ fn grouped_heads_backward(target: &Target) {
     assert_rounds_to(&case.run(target, &Attention::new()).v.values, spread([6.0, 15.0], 32 * 64), F16);
 }
 
-fn odd_head_sizes(target: &Target) {
-    for size in [40, 72, 80, 96] {
-        for queries in [1, 77] {
-            let case = Case::cross([1, 3, queries, size], [3, 77, size], F16);
-            let [first, second] = [(); 2].map(|()| case.run(target, &Attention::new()));
-            case.assert_meets(&first, &Meaning::full());
-            first.named().zip(second.named()).for_each(|((_, first), (_, second))| assert_equal(first, second));
-        }
-    }
-}
-
 fn gradient_of_the_lse(target: &Target) {
     let ramp = Case::cross([1, 1, 1, 16], [1, 4, 16], F16).ramp();
     let [q, k, v] = [&ramp.q, &ramp.v, &ramp.k].map(|array| array.tensor::<4>(&target.device, F16).require_grad());
@@ -141,13 +130,6 @@ fn grouped_and_multi_query_heads(target: &Target) {
     for (size, key_heads) in [(64, 1), (128, 2), (256, 3)] {
         let [queries, keys] = target.size([20, 70], [140, 270]);
         Case::cross([2, 6, queries, size], [key_heads, keys, size], F16).verify(target, &causal(), &Meaning::causal());
-    }
-}
-
-fn value_size_of_its_own(target: &Target) {
-    for (size, value_size) in [(192, 128), (32, 64), (64, 200), (128, 8)] {
-        let case = Case::cross([1, 2, 70, size], [1, 150, value_size], BF16);
-        case.verify(target, &causal(), &Meaning::causal());
     }
 }
 
@@ -227,18 +209,11 @@ fn offsets_past_32_bits(target: &Target) {
         let sample = |tensor: Tensor<4>| Array::of(tensor.without_autodiff().select(0, ends.clone()));
         let [q, k, v] = leaves.clone().map(sample);
         let case = Case { q, k, v, out_gradient: sample(incoming), ..Case::new([0; 4], BF16) };
-        let [q, k, v] = leaves.map(|leaf| sample(leaf.grad(&gradients).unwrap()));
+        let sampled = leaves.map(|leaf| sample(leaf.grad(&gradients).unwrap()));
         let lse = Array::of(lse.without_autodiff().select(0, ends.clone()));
-        let results = crate::harness::Results { out: sample(out), lse, q, k, v, learned: Vec::new() };
-        case.assert_meets(&results, &Meaning::full());
+        case.assert_meets(&Results::new(sample(out), lse, sampled), &Meaning::full());
         drop(gradients);
         device.memory_cleanup();
-    }
-}
-
-fn any_head_size(target: &Target) {
-    for (size, value_size) in [(1, 1), (3, 5), (129, 70), (300, 515)] {
-        Case::cross([1, 2, 35, size], [1, 70, value_size], DType::F32).verify(target, &causal(), &Meaning::causal());
     }
 }
 

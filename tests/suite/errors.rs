@@ -5,12 +5,12 @@ use crate::{
     masks::{bools, ints},
 };
 use burn::tensor::{DType, Device, Tensor};
-use burn_flash_attention::{Attention, AttentionError, Engine, Mask, Score, lookup, merge, param};
+use burn_flash_attention::{Attention, AttentionError, Engine, Mask, Precision, Score, lookup, merge, param};
 
 tests! {
-    All: shapes, dtypes, scales_and_softcaps, tensors_of_built_in_rules, rules_that_cannot_compile;
+    All: shapes, dtypes, scales_and_softcaps, dropouts_and_limits, tensors_of_built_in_rules, rules_that_cannot_compile;
     Portable: devices, forced_engine_on_f32;
-    Hopper: forced_engine_on_a_head_size;
+    TensorCores: forced_engine_that_does_not_fit;
     Host: panics_carry_the_message, parts_that_do_not_merge, rule_after_a_panic_in_another;
 }
 
@@ -65,6 +65,13 @@ fn scales_and_softcaps(target: &Target) {
     for cap in [0.0, -1.0, f64::NAN, f64::INFINITY, 1e-300] {
         assert_settings_refused(target, Attention::new().score(Score::softcap(cap)), &["softcap", "positive"]);
     }
+}
+
+fn dropouts_and_limits(target: &Target) {
+    for (probability, text) in [(-0.1, "-0.1"), (1.5, "1.5"), (f64::NAN, "NaN")] {
+        assert_settings_refused(target, Attention::new().dropout(probability), &["dropout", text, "from 0 to 1"]);
+    }
+    assert_settings_refused(target, Attention::new().shared_memory_limit(99), &["99 bytes", "16384 or more"]);
 }
 
 fn tensors_of_built_in_rules(target: &Target) {
@@ -122,18 +129,14 @@ fn forced_engine_on_f32(target: &Target) {
     let x = Tensor::<4>::empty(SHAPE, (&target.device, DType::F32));
     let hopper = Attention::new().engine(Engine::Hopper);
     assert!(matches!(hopper.plan(&x, &x, &x), Err(AttentionError::EngineUnfit { engine: Engine::Hopper, .. })));
-    assert_eq!(Attention::new().plan(&x, &x, &x).unwrap().engine(), Some(Engine::Portable));
+    let exact = Attention::new().precision(Precision::Exact).engine(Engine::Ampere);
+    assert!(matches!(exact.plan(&x, &x, &x), Err(AttentionError::EngineUnfit { engine: Engine::Ampere, .. })));
 }
 
-fn forced_engine_on_a_head_size(target: &Target) {
-    for size in [20, 264] {
-        let x = tensor(target, [1, 1, 5, size]);
-        let unforced = Attention::new().plan(&x, &x, &x).unwrap();
-        assert_eq!(unforced.engine(), Some(Engine::Portable));
-        assert!(unforced.to_string().contains(&size.to_string()), "{unforced}");
-        let inputs = [x.clone(), x.clone(), x];
-        assert_refused(target, &target.forced(Attention::new()), inputs, &[&size.to_string(), "leave out `engine`"]);
-    }
+fn forced_engine_that_does_not_fit(target: &Target) {
+    let (forced, inputs) = (target.forced(Attention::new()), |size| [(); 3].map(|()| tensor(target, [1, 1, 5, size])));
+    assert_refused(target, &forced, inputs(264), &["up to 256, not 264", "leave out `engine`"]);
+    assert_refused(target, &forced.shared_memory_limit(16 << 10), inputs(256), &["shared memory", "offered 16384"]);
 }
 
 fn panics_carry_the_message(target: &Target) {

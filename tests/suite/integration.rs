@@ -6,7 +6,7 @@ use burn::{
     nn::Linear,
     tensor::{DType, Device, Tensor, s},
 };
-use burn_flash_attention::{Attention, Mask, Score, lookup, merge, param};
+use burn_flash_attention::{Attention, Engine, Mask, Precision, Score, lookup, merge, param};
 
 tests! {
     All: mixed_precision, one_tensor_in_three_places, only_some_inputs_learn, gradient_checkpointing,
@@ -50,8 +50,10 @@ fn mixed_precision(target: &Target) {
         assert_eq!(gradient.dtype(), DType::F32);
         Array::of(gradient)
     };
-    for &dtype in target.dtypes() {
-        let got = gradient(dtype, &|q, k, v| target.forced(Attention::new()).forward(q, k, v));
+    // Hopper takes f32 only at the precision of a 16-bit type.
+    let precision = if target.engine == Some(Engine::Hopper) { Precision::F16 } else { Precision::default() };
+    for dtype in [DType::F16, DType::BF16, DType::F32] {
+        let got = gradient(dtype, &|q, k, v| target.forced(Attention::new().precision(precision)).forward(q, k, v));
         let error = relative_error(&got, &gradient(dtype, &|q, k, v| Attention::new().reference(q, k, v)));
         // On a GPU, the products of the reference and of `Linear` round f32 to the precision of f16.
         let allowed = allowed_error(if target.is_gpu && dtype == DType::F32 { DType::F16 } else { dtype });

@@ -9,7 +9,7 @@ use burn_flash_attention::{Attention, Mask};
 
 tests! {
     All: inputs_in_any_strides, keys_broadcast_over_the_batch;
-    Engines: incoming_gradient_in_any_strides, strided_documents;
+    Engines: incoming_gradient_in_any_strides, strided_documents, strided_documents_on_a_small_card;
 }
 
 /// Views of the same values in other strides.
@@ -66,14 +66,22 @@ fn incoming_gradient_in_any_strides(target: &Target) {
         let [q, k, v] = leaves.clone();
         let (out, lse) = target.forced(Attention::new()).forward_with_lse(q, k, v);
         let gradients = seeded(out.clone(), incoming).backward();
-        let [q, k, v] = leaves.map(|leaf| Array::of(leaf.grad(&gradients).unwrap()));
-        let results = Results { out: Array::of(out), lse: Array::of(lse), q, k, v, learned: Vec::new() };
+        let gradients = leaves.map(|leaf| Array::of(leaf.grad(&gradients).unwrap()));
+        let results = Results::new(Array::of(out), Array::of(lse), gradients);
         case.assert_meets(&results, &Meaning::full());
     }
 }
 
-/// What a model does: `[B, S, H, D]` in memory, and documents of 64-bit ids packed into each row.
 fn strided_documents(target: &Target) {
+    verify_documents(target, Target::forced);
+}
+
+fn strided_documents_on_a_small_card(target: &Target) {
+    verify_documents(target, Target::on_small_card);
+}
+
+/// What a model does: `[B, S, H, D]` in memory, and documents of 64-bit ids packed into each row.
+fn verify_documents(target: &Target, planned: fn(&Target, Attention) -> Attention) {
     let [batch, heads, length, size] = target.size([3, 2, 200, 128], [32, 16, 1024, 128]);
     let device = target.plain_device();
     // The ids differ only in their high bits.
@@ -83,7 +91,7 @@ fn strided_documents(target: &Target) {
     let random = |shape: [usize; 4]| Tensor::<4>::random(shape, Distribution::Normal(0.0, 1.0), (&device, DType::BF16));
     let stored = [(); 3].map(|()| random([batch, length, heads, size]).autodiff().require_grad());
     let incoming = random([batch, heads, length, size]);
-    let attention = target.forced(Attention::new().mask(Mask::causal() & Mask::documents(ids)));
+    let attention = planned(target, Attention::new().mask(Mask::causal() & Mask::documents(ids)));
 
     let ((out, lse, gradients, _flat), kernels) = launched(target, || {
         let [q, k, v] = stored.clone().map(|tensor| tensor.swap_dims(1, 2));
@@ -103,9 +111,9 @@ fn strided_documents(target: &Target) {
         let sample = |tensor: Tensor<4>| Array::of(tensor.slice(s![entry, head]));
         let [q, k, v] = stored.clone().map(|tensor| sample(tensor.swap_dims(1, 2)));
         let case = Case { q, k, v, out_gradient: sample(incoming.clone()), ..Case::new([0; 4], DType::BF16) };
-        let [q, k, v] = gradients.clone().map(|tensor| sample(tensor.swap_dims(1, 2)));
+        let gradients = gradients.clone().map(|tensor| sample(tensor.swap_dims(1, 2)));
         let lse = Array::of(lse.clone().slice(s![entry, head]));
-        let results = Results { out: sample(out.clone()), lse, q, k, v, learned: Vec::new() };
+        let results = Results::new(sample(out.clone()), lse, gradients);
         let meaning = Meaning::keeping(|at| at.distance >= 0 && id(entry, at.q as usize) == id(entry, at.kv as usize));
         case.assert_meets(&results, &meaning);
     }

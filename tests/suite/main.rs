@@ -25,13 +25,17 @@ mod catalogue;
 mod harness;
 
 mod dense;
+mod determinism;
 mod drop_in;
+mod dropout;
 mod errors;
+mod head_sizes;
 mod integration;
 mod language;
 mod layouts;
 mod masks;
 mod null_driver;
+mod precision;
 mod random_rules;
 mod scores;
 mod tables;
@@ -50,6 +54,8 @@ pub(crate) struct Test {
 fn trials() -> Vec<Trial> {
     let tests = [
         dense::tests,
+        head_sizes::tests,
+        precision::tests,
         layouts::tests,
         masks::tests,
         tables::tests,
@@ -57,6 +63,8 @@ fn trials() -> Vec<Trial> {
         language::tests,
         random_rules::tests,
         variants::tests,
+        dropout::tests,
+        determinism::tests,
         drop_in::tests,
         integration::tests,
         errors::tests,

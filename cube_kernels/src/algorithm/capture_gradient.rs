@@ -29,7 +29,7 @@ impl Run {
 
     fn flush(&self, gradient: &Buffer) {
         if self.sum.read() != real(0.0) {
-            gradient.add(self.offset.read(), self.sum.read());
+            gradient.accumulate(self.offset.read(), self.sum.read());
         }
     }
 

@@ -5,6 +5,7 @@
 //! walks over.
 
 mod capture_gradient;
+mod fresh_seed;
 mod layout;
 mod recompute;
 mod rows;
@@ -12,8 +13,9 @@ mod sink_gradient;
 mod softmax;
 
 pub(crate) use capture_gradient::CaptureGradients;
+pub(crate) use fresh_seed::refresh_seed;
 pub(crate) use layout::{Lanes, Layout};
-pub(crate) use recompute::{Normalizers, Weights, delta_for_keys};
+pub(crate) use recompute::{Normalizers, Statistics, Weights, delta_for_keys};
 pub(crate) use rows::{Columns, Rows, Scale};
 pub(crate) use sink_gradient::sum_sink_gradient;
 pub(crate) use softmax::Softmax;
@@ -37,6 +39,7 @@ pub(crate) struct Task {
     pub lowest: i32,
     pub highest: i32,
     pub scale: InputScalar,
+    pub survivor_scale: InputScalar,
     pub rule: RuleArgs,
 }
 
@@ -53,6 +56,12 @@ impl Job<'_> {
     /// The same job for a kernel that adds to no capture's gradient.
     pub fn without_gradients(self) -> Self {
         Self { gradients: &[], ..self }
+    }
+
+    /// The job of a backward kernel. Of two that meet the same scores, the one that owns keys adds to
+    /// the captures' gradients.
+    pub fn of_sweep(self, transposed: bool) -> Self {
+        if transposed { self } else { self.without_gradients() }
     }
 
     pub fn task(&self) -> TaskLaunch {
@@ -73,6 +82,7 @@ impl Job<'_> {
             problem.band.lowest,
             problem.band.highest,
             InputScalar::new(problem.scale, problem.real()),
+            InputScalar::new(problem.survivor_scale, problem.real()),
             rule,
         )
     }
@@ -82,6 +92,22 @@ impl Job<'_> {
 impl Task {
     pub fn site<M: Maths>(&self, batch: i32, head: i32) -> Site {
         Site::new::<M>(&self.rule, batch, head, self.keys - self.queries)
+    }
+
+    /// The rows that the tensors of a kernel's rows have.
+    pub fn rows(&self, #[comptime] transposed: bool) -> i32 {
+        if transposed { self.keys } else { self.queries }
+    }
+
+    /// The query heads that meet the rows of `head`: the first, and one past the last.
+    pub fn query_heads(&self, head: i32, #[comptime] transposed: bool) -> (i32, i32) {
+        let count = if transposed { self.group } else { 1i32.runtime() };
+        (head * count, head * count + count)
+    }
+
+    /// The head of the columns that belong to query head `head`.
+    pub fn column_head(&self, head: i32, #[comptime] transposed: bool) -> i32 {
+        if transposed { head } else { (head as u32 / self.group as u32) as i32 }
     }
 
     /// Where a query's entry lies in a contiguous `[batch, heads, queries]` tensor.

@@ -1,8 +1,9 @@
 //! The softmax of the backward pass: weights again from the saved normalizers, then their gradient.
 
-use super::{CaptureGradients, Columns, Lanes, Layout, Rows, rows::Visible};
+use super::{CaptureGradients, Columns, Lanes, Layout, Rows, Task, rows::Visible};
 use crate::{
-    launch::{Real, real},
+    DeviceTensor,
+    launch::{Binding, Buffer, Real, real},
     rule::Site,
 };
 use cubecl::prelude::*;
@@ -20,13 +21,55 @@ pub(crate) fn delta_for_keys(delta: Real, log_sum: Real) -> Real {
     select(log_sum == real(f64::INFINITY), real(0.0), delta)
 }
 
+/// The statistics of all queries, for a unit that reads its own.
+#[derive(CubeType, CubeLaunch)]
+pub(crate) struct Statistics {
+    normalizer: Buffer,
+    deltas: Buffer,
+}
+
+impl Statistics {
+    pub fn bind(normalizer: &DeviceTensor, deltas: &DeviceTensor) -> <Self as LaunchArg>::RuntimeArg {
+        StatisticsLaunch::new(Binding::read(normalizer), Binding::read(deltas))
+    }
+}
+
+#[cube]
+impl Statistics {
+    /// The normalizers and deltas of a unit's queries. Past the end, the last query's repeat.
+    pub fn load(
+        &self,
+        task: &Task,
+        batch: i32,
+        head: i32,
+        first: i32,
+        #[comptime] layout: Layout,
+    ) -> (Normalizers, Sequence<Real>) {
+        let mut saved = Normalizers { max: Sequence::new(), log_sum: Sequence::new() };
+        let mut deltas = Sequence::<Real>::new();
+        #[unroll]
+        for query in 0..comptime!(if layout.transposed { layout.columns } else { layout.rows }) {
+            let offset =
+                comptime!(if layout.transposed { layout.column_offset(query) } else { layout.row_offset(query) });
+            let row = task.row_index(batch, head, min(first + offset, task.queries - 1));
+            saved.max.push(self.normalizer.load::<Real>(row * 2));
+            let log_sum = self.normalizer.load::<Real>(row * 2 + 1);
+            saved.log_sum.push(log_sum);
+            deltas.push(delta_for_keys(self.deltas.load::<Real>(row), log_sum));
+        }
+        (saved, deltas)
+    }
+}
+
 /// The softmax weights of one step.
 #[derive(CubeType)]
 pub(crate) struct Weights {
-    pub values: Array<Real>,
+    /// Negated where dropout takes them, which costs no register of its own.
+    values: Array<Real>,
     /// The weights times the score rule's derivative, if that is not one.
     sloped: Array<Real>,
     site: Site,
+    survivor_scale: Real,
     #[cube(comptime)]
     layout: Layout,
 }
@@ -71,7 +114,32 @@ impl Weights {
                 rows.hide(columns, &mut values, real(1.0), real(0.0));
             }
         }
-        Weights { values, sloped, site, layout }
+        if site.has_dropout() {
+            #[unroll]
+            for c in 0..layout.columns {
+                #[unroll]
+                for r in 0..layout.rows {
+                    let i = comptime!(layout.index(r, c));
+                    values[i] = select(site.retains(comptime!(layout.offsets(r, c))), values[i], -values[i]);
+                }
+            }
+        }
+        Weights { values, sloped, site, survivor_scale: rows.scale.survivor, layout }
+    }
+
+    /// `value`, or zero if dropout takes weight `i`.
+    fn if_retained(&self, #[comptime] i: usize, value: Real) -> Real {
+        if self.site.has_dropout() { select(self.values[i] < real(0.0), real(0.0), value) } else { value }
+    }
+
+    /// The weights that dropout leaves, not yet scaled up.
+    pub fn retained(&self) -> Array<Real> {
+        let mut retained = Array::<Real>::new(comptime!(self.layout.len()));
+        #[unroll]
+        for i in 0..comptime!(self.layout.len()) {
+            retained[i] = self.if_retained(i, self.values[i]);
+        }
+        retained
     }
 
     /// Turns the gradients of the weights into those of the scaled dot products, in place, and adds
@@ -89,8 +157,14 @@ impl Weights {
             #[unroll]
             for c in 0..layout.columns {
                 let i = comptime!(layout.index(r, c));
-                let centred = gradients[i] - deltas[comptime!(layout.query(r, c))];
-                let to_score = self.values[i] * centred;
+                let mut weight = self.values[i];
+                let mut to_weight = gradients[i];
+                if self.site.has_dropout() {
+                    weight = weight.abs();
+                    to_weight = self.if_retained(i, to_weight * self.survivor_scale);
+                }
+                let centred = to_weight - deltas[comptime!(layout.query(r, c))];
+                let to_score = weight * centred;
                 gradients[i] = if self.site.has_slope() { self.sloped[i] * centred } else { to_score };
                 to_scores.push(to_score);
             }

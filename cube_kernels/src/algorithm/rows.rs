@@ -22,6 +22,8 @@ pub(crate) struct Scale {
     pub to_natural: Real,
     /// From a held score to an exponent in the engine's base.
     pub to_exponent: Real,
+    /// On the weights that dropout leaves.
+    pub survivor: Real,
     /// 1, but not to the compiler.
     one: Real,
 }
@@ -38,6 +40,7 @@ impl Scale {
             sign,
             to_natural,
             to_exponent: to_natural * L::log_e(),
+            survivor: task.survivor_scale.get::<Real>(),
             one: Real::cast_from(min(task.group, 1i32)),
         }
     }

@@ -16,7 +16,7 @@ pub(crate) struct Softmax {
     /// What the last step asks earlier sums to be multiplied by.
     pub correction: Array<Real>,
     #[cube(comptime)]
-    layout: Layout,
+    pub layout: Layout,
 }
 
 /// A finished row.
@@ -77,7 +77,11 @@ impl Softmax {
             for c in 0..layout.columns {
                 let i = comptime!(layout.index(r, c));
                 let weight = L::power(fma(scores[i], rows.scale.to_exponent, shifts[r]));
-                scores[i] = weight;
+                scores[i] = if site.has_dropout() {
+                    select(site.retains(comptime!(layout.offsets(r, c))), weight, real(0.0))
+                } else {
+                    weight
+                };
                 sum += weight;
             }
             self.sum[r] = sum;
@@ -124,7 +128,7 @@ impl Softmax {
         let empty = sum == real(0.0);
         let top = origin(self.max[row]);
         let mut log_sum = sum.ln();
-        let mut factor = real(1.0) / sum;
+        let mut factor = scale.survivor / sum;
         let mut lse = top * scale.to_natural + log_sum;
         if site.has_sink() {
             let with_sink = log_add_exp(log_sum, site.sink() - top * scale.to_natural);

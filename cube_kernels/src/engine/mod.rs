@@ -1,34 +1,28 @@
 //! The two passes: allocates their results and hands over to the planned engine.
 
+mod ampere;
+mod backward;
 mod hopper;
 mod portable;
+mod tensor_core;
 
 use crate::{
     Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs, Problem,
-    algorithm::{Job, sum_sink_gradient},
+    algorithm::{Job, refresh_seed, sum_sink_gradient},
     launch::Launcher,
-    plan::{Hardware, Plan},
+    plan::{Engine, Hardware, Plan, Shapes, Summation},
     rule::{Node, Rule},
 };
+use backward::Backward;
 use cubecl::prelude::Client;
 use std::{borrow::Cow, sync::Arc};
-
-/// The tensors of a backward pass.
-struct Backward<'a> {
-    inputs: &'a Inputs<DeviceTensor>,
-    saved: &'a Outputs<DeviceTensor>,
-    incoming: &'a Incoming<DeviceTensor>,
-    gradients: &'a Gradients<DeviceTensor>,
-    /// Where the engine leaves each query's mean weight gradient.
-    deltas: &'a DeviceTensor,
-}
 
 /// Queues the forward pass. A failed launch shows when a result is read.
 pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> Outputs<DeviceTensor> {
     let call = &*runnable(client, call);
     let problem = &call.problem;
     let outputs = Outputs {
-        out: inputs.q.empty_like(client, &problem.output_shape()),
+        out: inputs.q.empty_like(client, &problem.output_shape(), row_multiple(call)),
         lse: DeviceTensor::empty(client, &problem.row_shape(), problem.real()),
         normalizer: DeviceTensor::empty(client, &problem.normalizer_shape(), problem.real()),
     };
@@ -38,9 +32,11 @@ pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> O
     let mut launcher = Launcher::new(client, problem.real());
     launcher.address(inputs.iter().chain([&outputs.out, &outputs.normalizer]));
     let job = Job { call, captures: &inputs.captures, gradients: &[] };
-    match call.plan {
-        Plan::Hopper(plan) => hopper::forward(&mut launcher, job, plan.forward, inputs, &outputs),
-        Plan::Portable { plan, .. } => portable::forward(&mut launcher, job, plan, inputs, &outputs),
+    refresh_seed(&launcher, job);
+    match &call.plan.shapes {
+        Shapes::Hopper(kernels) => hopper::forward(&mut launcher, job, kernels.forward, inputs, &outputs),
+        Shapes::Ampere(kernels) => ampere::forward(&mut launcher, job, kernels.forward, inputs, &outputs),
+        Shapes::Portable(plan) => portable::forward(&mut launcher, job, *plan, inputs, &outputs),
     }
     hurry(client, problem);
     outputs
@@ -59,7 +55,9 @@ pub fn backward(
     let problem = &call.problem;
     let mut launcher = Launcher::new(client, problem.real());
     launcher.address(inputs.iter().chain([&saved.out, &saved.normalizer, &incoming.out]).chain(&incoming.lse));
-    let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|input| input.empty_like(client, &input.shape));
+    let [q, k, v] =
+        [&inputs.q, &inputs.k, &inputs.v].map(|input| input.empty_like(client, &input.shape, row_multiple(call)));
+    launcher.address([&q, &k, &v]);
     let captures =
         learned.iter().map(|&capture| launcher.zeros(&inputs.captures[capture].shape, problem.real())).collect();
     let gradients = Gradients { q, k, v, captures };
@@ -70,23 +68,35 @@ pub fn backward(
     }
 
     let mut by_capture = vec![None; inputs.captures.len()];
+    let mut exact = Vec::new();
     for (&capture, gradient) in learned.iter().zip(&gradients.captures) {
-        by_capture[capture] = Some(gradient.clone());
+        let sums = by_capture[capture].insert(gradient.clone());
+        if Summation::of(problem, &call.rule, &launcher.hardware, capture, &gradient.shape) == Ok(Summation::Exact) {
+            *sums = launcher.exact_zeros(gradient);
+            exact.push((sums.clone(), gradient));
+        }
     }
     let job = Job { call, captures: &inputs.captures, gradients: &by_capture };
     let deltas = DeviceTensor::empty(client, &problem.row_shape(), problem.real());
     let tensors = Backward { inputs, saved, incoming, gradients: &gradients, deltas: &deltas };
-    match call.plan {
-        Plan::Hopper(plan) => hopper::backward(&mut launcher, job, plan.backward, &tensors),
-        Plan::Portable { plan, .. } => portable::backward(&mut launcher, job, plan, &tensors),
+    match &call.plan.shapes {
+        Shapes::Hopper(kernels) => hopper::backward(&mut launcher, job, &kernels.backward, &tensors),
+        Shapes::Ampere(kernels) => ampere::backward(&mut launcher, job, &kernels.backward, &tensors),
+        Shapes::Portable(plan) => portable::backward(&mut launcher, job, *plan, &tensors),
     }
     if let Some(&Node::Load { capture, .. }) = call.rule.sink.map(|sink| call.rule.graph.node(sink))
         && learned.contains(&capture)
     {
         sum_sink_gradient(&launcher, job, &saved.lse, &deltas);
     }
+    exact.iter().for_each(|(sums, gradient)| launcher.round_sums(sums, gradient));
     hurry(client, problem);
     gradients
+}
+
+/// The tensor-core engines store whole octets of channels.
+fn row_multiple(call: &Call) -> usize {
+    if call.plan.engine() == Engine::Portable { 1 } else { tensor_core::OCTET }
 }
 
 /// Waits until the queued launches have been handed to the driver, but not for the device.
@@ -102,6 +112,6 @@ fn runnable<'a>(client: &Client, call: &'a Call) -> Cow<'a, Call> {
     if call.problem.keys > 0 {
         return Cow::Borrowed(call);
     }
-    let rule = Arc::new(Rule { score: None, keep: None, ..Rule::clone(&call.rule) });
-    Cow::Owned(Call { rule, plan: Plan::portable(&call.problem, &Hardware::of(client), None), ..call.clone() })
+    let rule = Arc::new(Rule { score: None, keep: None, retain: None, ..Rule::clone(&call.rule) });
+    Cow::Owned(Call { rule, plan: Plan::portable(&call.problem, &Hardware::of(client)), ..call.clone() })
 }

@@ -48,17 +48,21 @@ impl Binding {
 pub(crate) struct Buffer;
 
 #[derive(Clone, Copy)]
-pub(crate) struct BufferExpand(Option<(Value, ElemType)>);
+pub(crate) struct BufferExpand(Option<(Value, ElemType, Access)>);
 
 opaque_cube_type!(Buffer, BufferExpand);
 
 impl BufferExpand {
-    fn bound(&self) -> (Value, ElemType) {
+    fn bound(&self) -> (Value, ElemType, Access) {
         self.0.expect("a kernel touches only the buffers that are bound")
     }
 
     pub fn dtype(&self) -> ElemType {
         self.bound().1
+    }
+
+    pub fn access(&self) -> Access {
+        self.bound().2
     }
 
     pub fn pointer(&self, scope: &Scope, index: NativeExpand<usize>) -> ExpandValue {
@@ -92,7 +96,7 @@ impl LaunchArg for Buffer {
                 Access::Atomic => AtomicType::get(builder.ctx(), plain).into(),
                 Access::Read | Access::Write => plain,
             };
-            (builder.buffer(element), dtype)
+            (builder.buffer(element), dtype, access)
         }))
     }
 }
@@ -101,6 +105,10 @@ impl LaunchArg for Buffer {
 impl Buffer {
     pub fn is_bound(&self) -> comptime_type!(bool) {
         intrinsic!(|_| self.0.is_some())
+    }
+
+    pub fn element(&self) -> comptime_type!(ElemType) {
+        intrinsic!(|_| self.dtype())
     }
 
     pub fn load<T: Scalar>(&self, index: usize) -> T {
@@ -118,10 +126,10 @@ impl Buffer {
         })
     }
 
-    /// Adds atomically to a buffer of [`Real`].
-    pub fn add(&self, index: usize, value: Real) {
+    /// Adds atomically to a buffer of `T`.
+    pub fn add<T: Numeric>(&self, index: usize, value: T) {
         intrinsic!(|scope| {
-            let element: NativeExpand<Atomic<Real>> = self.pointer(scope, index).into();
+            let element: NativeExpand<Atomic<T>> = self.pointer(scope, index).into();
             element.__expand_fetch_add_method(scope, value);
         })
     }
@@ -141,7 +149,9 @@ pub(crate) struct View {
 impl View {
     /// A tensor of three axes is seen as having one channel.
     fn bind(binding: Binding, tensor: &DeviceTensor) -> ViewLaunch {
-        let stride = |axis: usize| tensor.strides.get(axis).copied().unwrap_or(0);
+        // An axis of one may have any stride, and even an address that is not read must be aligned.
+        let stride =
+            |axis: usize| if tensor.shape.get(axis).is_some_and(|&len| len > 1) { tensor.strides[axis] } else { 0 };
         let channels = tensor.shape.get(3).copied().unwrap_or(1);
         ViewLaunch::new(binding, stride(0), stride(1), stride(2), stride(3), channels)
     }

@@ -46,20 +46,13 @@ impl<'a> Launcher<'a> {
         }
     }
 
-    /// Launches plain CubeCL, on any runtime.
     pub fn launch<A: LaunchArg, C: Config>(&self, spec: Spec, body: Body<A, C>, args: A::RuntimeArg, config: C) {
         let (launcher, kernel) = self.bind::<A, C>(spec, body, args, config);
         launcher.launch(self.grid(spec.cubes), kernel, self.client);
     }
 
-    /// Launches a CUDA kernel that holds inline PTX.
-    pub fn launch_with_ptx<A: LaunchArg, C: Config>(
-        &self,
-        spec: Spec,
-        body: Body<A, C>,
-        args: A::RuntimeArg,
-        config: C,
-    ) {
+    /// Launches a Hopper kernel that has a multiprocessor to itself.
+    pub fn launch_alone<A: LaunchArg, C: Config>(&self, spec: Spec, body: Body<A, C>, args: A::RuntimeArg, config: C) {
         let (launcher, kernel) = self.bind::<A, C>(spec, body, args, config);
         let kernel = Transpiled { kernel, source: OnceLock::new() };
         launcher.launch(self.grid(spec.cubes), kernel, self.client);
@@ -148,11 +141,8 @@ impl<A: LaunchArg, C: Config> CubeKernel for Kernel<A, C> {
     }
 }
 
-/// A kernel that reaches CubeCL as CUDA source, which buys two things.
-///
-/// CubeCL cannot see what inline PTX writes, so it would not mark those buffers when a launch
-/// fails; for a source kernel it believes what the bindings declare. And ptxas ignores `setmaxnreg`
-/// unless the launch bounds name a number of cubes, which CubeCL's do not.
+/// A kernel that reaches CubeCL as CUDA source: ptxas ignores `setmaxnreg` unless the launch bounds
+/// name a number of cubes, which CubeCL's do not.
 struct Transpiled<A: LaunchArg, C> {
     kernel: Kernel<A, C>,
     source: OnceLock<String>,
@@ -166,16 +156,12 @@ impl<A: LaunchArg, C: Config> Transpiled<A, C> {
             .compile(self.kernel.define(), &options)
             .unwrap_or_else(|error| panic!("{} does not transpile: {error}", self.kernel.name));
         // What is to be unrolled already is. More copies of a loop only cost registers.
-        let mut source = compiled.source.replace("for (", "\n#pragma unroll 1\nfor (");
-        if compiled.shared_memory_size > 0 {
-            // A source kernel gets no dynamic shared memory, but sm_90a allows all of it as static.
-            let (before, after) = source.split_once("extern __shared__").expect("one shared arena");
-            let arena = replace_once(after, "[];", &format!("[{}];", compiled.shared_memory_size));
-            let bounds = format!("__launch_bounds__({}", self.kernel.settings.cube_dim.num_elems());
-            source =
-                replace_once(&format!("{before}__shared__{arena}"), &format!("{bounds})"), &format!("{bounds}, 1)"));
-        }
-        source
+        let source = compiled.source.replace("for (", "\n#pragma unroll 1\nfor (");
+        // A source kernel gets no dynamic shared memory, but sm_90a allows all of it as static.
+        let (before, after) = source.split_once("extern __shared__").expect("one shared arena");
+        let arena = replace_once(after, "[];", &format!("[{}];", compiled.shared_memory_size));
+        let bounds = format!("__launch_bounds__({}", self.kernel.settings.cube_dim.num_elems());
+        replace_once(&format!("{before}__shared__{arena}"), &format!("{bounds})"), &format!("{bounds}, 1)"))
     }
 }
 

@@ -1,12 +1,13 @@
 //! Getting tensors into kernels, and kernels onto a device.
 
 mod buffer;
+mod exact_sum;
 mod float;
 mod kernel;
 mod tensor;
 mod utility;
 
-pub(crate) use buffer::{Binding, Buffer, BufferExpand, View};
+pub(crate) use buffer::{Access, Binding, Buffer, BufferExpand, View, ViewExpand};
 pub(crate) use float::{Real, real};
 pub(crate) use kernel::{Launcher, Spec};
 pub use tensor::DeviceTensor;

@@ -19,11 +19,12 @@ pub struct DeviceTensor {
 impl DeviceTensor {
     /// Uninitialized and contiguous.
     pub(crate) fn empty(client: &Client, shape: &[usize], dtype: ElemType) -> Self {
-        Self::empty_in_order(client, shape, dtype, (0..shape.len()).collect())
+        Self::empty_in_order(client, shape, dtype, (0..shape.len()).collect(), 1)
     }
 
-    /// Uninitialized and without gaps, its axes in the memory order of `self`, the last innermost.
-    pub(crate) fn empty_like(&self, client: &Client, shape: &[usize]) -> Self {
+    /// Uninitialized, its axes in the memory order of `self`, the last innermost. The only gaps pad
+    /// each row to a multiple of `row_multiple` elements.
+    pub(crate) fn empty_like(&self, client: &Client, shape: &[usize], row_multiple: usize) -> Self {
         let last = shape.len() - 1;
         let mut order: Vec<usize> = (0..last).collect();
         // A broadcast view has no order to pass on.
@@ -31,17 +32,27 @@ impl DeviceTensor {
             order.sort_by_key(|&axis| (Reverse(self.strides[axis]), self.shape[axis] == 1));
         }
         order.push(last);
-        Self::empty_in_order(client, shape, self.dtype, order)
+        Self::empty_in_order(client, shape, self.dtype, order, row_multiple)
     }
 
-    fn empty_in_order(client: &Client, shape: &[usize], dtype: ElemType, order: Vec<usize>) -> Self {
+    fn empty_in_order(
+        client: &Client,
+        shape: &[usize],
+        dtype: ElemType,
+        order: Vec<usize>,
+        row_multiple: usize,
+    ) -> Self {
+        let mut padded = shape.to_vec();
+        if let Some(row) = padded.last_mut() {
+            *row = row.next_multiple_of(row_multiple);
+        }
         let mut strides = vec![0; shape.len()];
         let mut step = 1;
         for axis in order.into_iter().rev() {
             strides[axis] = step;
-            step *= shape[axis].max(1);
+            step *= padded[axis].max(1);
         }
-        let bytes = shape.iter().product::<usize>() * dtype.size();
+        let bytes = padded.iter().product::<usize>() * dtype.size();
         Self { handle: client.empty(bytes), shape: shape.to_vec(), strides, dtype }
     }
 

@@ -1,6 +1,6 @@
-//! Filling and copying.
+//! Clearing tensors.
 
-use super::{Binding, Buffer, DeviceTensor, Launcher, Real, Spec, View};
+use super::{Binding, Buffer, DeviceTensor, Launcher, Spec};
 use cubecl::prelude::*;
 
 #[derive(CubeType, CubeLaunch)]
@@ -16,26 +16,6 @@ fn fill_zeros(args: &Fill, #[comptime] _config: ()) {
     }
 }
 
-#[derive(CubeType, CubeLaunch)]
-struct Gather {
-    source: View,
-    target: Buffer,
-    heads: usize,
-    rows: usize,
-    len: usize,
-}
-
-#[cube]
-fn gather(args: &Gather, #[comptime] _config: ()) {
-    if ABSOLUTE_POS < args.len {
-        let row = ABSOLUTE_POS / args.source.channels;
-        let head = row / args.rows;
-        let offset =
-            args.source.offset((head / args.heads) as i32, (head % args.heads) as i32, (row % args.rows) as i32);
-        args.target.store::<Real>(ABSOLUTE_POS, args.source.load(offset, ABSOLUTE_POS % args.source.channels));
-    }
-}
-
 impl Launcher<'_> {
     /// A launch of one unit for each of `len` independent pieces of work.
     pub fn elementwise(&self, name: &'static str, len: usize) -> Spec {
@@ -43,29 +23,16 @@ impl Launcher<'_> {
         Spec { name, units, cubes: len.div_ceil(units) }
     }
 
-    /// Clears a tensor that has no gaps.
+    /// Clears a tensor that has its memory to itself, gaps and all.
     pub fn zero(&self, tensor: &DeviceTensor) {
-        let args = FillLaunch::new(Binding::write(tensor), tensor.len());
-        self.launch::<Fill, ()>(self.elementwise("attention_zero", tensor.len()), fill_zeros::expand, args, ());
+        let len = if tensor.len() == 0 { 0 } else { tensor.extent() };
+        let args = FillLaunch::new(Binding::write(tensor), len);
+        self.launch::<Fill, ()>(self.elementwise("attention_zero", len), fill_zeros::expand, args, ());
     }
 
     pub fn zeros(&self, shape: &[usize], dtype: ElemType) -> DeviceTensor {
         let tensor = DeviceTensor::empty(self.client, shape, dtype);
         self.zero(&tensor);
         tensor
-    }
-
-    /// A contiguous copy of a float tensor of four axes.
-    pub fn contiguous(&self, source: &DeviceTensor) -> DeviceTensor {
-        let target = DeviceTensor::empty(self.client, &source.shape, source.dtype);
-        let args = GatherLaunch::new(
-            View::read(source),
-            Binding::write(&target),
-            source.shape[1],
-            source.shape[2],
-            source.len(),
-        );
-        self.launch::<Gather, ()>(self.elementwise("attention_copy", source.len()), gather::expand, args, ());
-        target
     }
 }

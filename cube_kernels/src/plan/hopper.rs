@@ -1,26 +1,43 @@
 //! The tile sizes of the Hopper kernels, drawn from measurements on an H200.
 
-use super::{Hardware, Unfit};
+use super::{Hardware, Heads, Kernels, Operand, Sweep, Unfit, tensor_core::first_that_fits};
 use crate::{Problem, rule::Rule};
-use cubecl::ir::{ElemType, FloatKind};
 
 /// Room for a kernel's barriers, behind its tiles.
 const BARRIER_BYTES: usize = 256;
 
+/// The channels that a tile has in shared memory. Products skip those past the heads' own.
+fn width(heads: Heads) -> usize {
+    heads.widest().next_power_of_two().max(64)
+}
+
 /// The shape of the forward kernel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ForwardTiles {
-    /// The head size, padded to 64, 128 or 256.
-    pub width: usize,
+    pub(crate) heads: Heads,
+    pub(crate) width: usize,
     /// Computing warpgroups, of 64 queries each.
-    pub groups: usize,
+    pub(crate) groups: usize,
     /// Keys in one step.
-    pub keys: usize,
+    pub(crate) keys: usize,
     /// Steps that can be in shared memory at once.
-    pub stages: usize,
+    pub(crate) stages: usize,
 }
 
 impl ForwardTiles {
+    fn measured(heads: Heads, rule: &Rule) -> Self {
+        let width = width(heads);
+        let (groups, keys) = match width {
+            // A third warpgroup leaves no registers for what a rule holds.
+            64 if !rule.holds_registers() => (3, 128),
+            64 | 128 => (2, 128),
+            // A tile table needs tiles that are made of whole cells.
+            _ if rule.keep.is_some() => (2, 64),
+            _ => (2, 80),
+        };
+        Self { heads, width, groups, keys, stages: 2 }
+    }
+
     /// Whether the warpgroups take turns at the tensor cores. At the widest heads the softmax is too
     /// short beside the products for that to pay.
     pub(crate) fn takes_turns(&self) -> bool {
@@ -49,107 +66,91 @@ impl ForwardTiles {
     }
 }
 
-/// The shape of the backward kernel, which has two computing warpgroups.
+/// The shape of a backward kernel, which has two computing warpgroups.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct BackwardTiles {
-    /// The head size, padded to 64, 128 or 256.
-    pub width: usize,
-    /// Queries in one step.
-    pub queries: usize,
-    /// Keys that a cube owns: 64 for each warpgroup, or 64 that both share.
-    pub keys: usize,
+    pub(crate) heads: Heads,
+    pub(crate) sweep: Sweep,
+    pub(crate) width: usize,
+    /// What a cube owns: 64 for each warpgroup, or 64 that both share.
+    pub(crate) rows: usize,
+    /// In one step.
+    pub(crate) columns: usize,
     /// Steps that can be in shared memory at once.
-    pub stages: usize,
+    pub(crate) stages: usize,
 }
 
 impl BackwardTiles {
-    /// Whether the warpgroups split the channels of the same keys, for want of registers.
-    pub(crate) fn shares_keys(&self) -> bool {
-        self.keys == 64
+    fn measured(heads: Heads, rule: &Rule, sweep: Sweep) -> Self {
+        let width = width(heads);
+        let is_light = !rule.has_slope() && !rule.gathers(rule.score) && rule.retain.is_none();
+        let (rows, columns) = match (width, sweep) {
+            (256, _) => (64, 64),
+            (64, _) | (_, Sweep::Queries) if is_light => (128, 128),
+            _ => (128, 64),
+        };
+        Self { heads, sweep, width, rows, columns, stages: 2 }
     }
 
-    pub(crate) fn key_bytes(&self) -> usize {
-        self.keys * self.width * 2
+    /// Whether the warpgroups split the channels of the same rows, for want of registers.
+    pub(crate) fn shares_rows(&self) -> bool {
+        self.rows == 64
     }
 
-    pub(crate) fn query_bytes(&self) -> usize {
-        self.queries * self.width * 2
+    /// Whether a warpgroup needs the other's gradients of the scores.
+    pub(crate) fn exchanges(&self) -> bool {
+        self.shares_rows() || self.sweep == Sweep::Whole
+    }
+
+    pub(crate) fn row_bytes(&self) -> usize {
+        self.rows * self.width * 2
+    }
+
+    pub(crate) fn column_bytes(&self) -> usize {
+        self.columns * self.width * 2
     }
 
     /// One step's weights, or their gradients.
     pub(crate) fn score_bytes(&self) -> usize {
-        self.queries * self.keys * 2
+        self.columns * self.rows * 2
     }
 
-    /// One step's gradients of the scores, and its weights if the warpgroups exchange those too.
+    /// One step's gradients of the scores, and its weights, as far as the warpgroups exchange them.
     pub(crate) fn exchange_bytes(&self) -> usize {
-        self.score_bytes() * if self.shares_keys() { 2 } else { 1 }
+        self.score_bytes() * (usize::from(self.exchanges()) + usize::from(self.shares_rows()))
     }
 
     /// One step's share of the gradient of q, in f32.
     pub(crate) fn q_sum_bytes(&self) -> usize {
-        self.queries * self.width * 4
+        self.columns * self.width * 4
     }
 
-    /// One step's maxima, log-sums and deltas.
     pub(crate) fn statistics_bytes(&self) -> usize {
-        self.queries * 3 * 4
+        self.sweep.statistics_bytes(self.columns)
     }
 
     pub(crate) fn shared_bytes(&self) -> usize {
-        let stage = 2 * self.query_bytes() + self.statistics_bytes();
-        2 * self.key_bytes() + self.stages * stage + 2 * self.exchange_bytes() + BARRIER_BYTES
+        let stage = 2 * self.column_bytes() + self.statistics_bytes();
+        2 * self.row_bytes() + self.stages * stage + 2 * self.exchange_bytes() + BARRIER_BYTES
     }
 }
 
-/// The shapes of the Hopper kernels.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct HopperPlan {
-    /// Of the forward kernel.
-    pub forward: ForwardTiles,
-    /// Of the backward kernel.
-    pub backward: BackwardTiles,
-}
-
-impl HopperPlan {
-    pub(super) fn new(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Self, Unfit> {
-        if !hardware.is_hopper {
-            return Err(Unfit::Device);
-        }
-        if !matches!(problem.dtype, ElemType::Float(FloatKind::BF16 | FloatKind::F16)) {
-            return Err(Unfit::Dtype(problem.dtype.to_string()));
-        }
-        if let Some(size) =
-            [problem.head_size, problem.value_size].into_iter().find(|size| size % 8 != 0 || *size > 256)
-        {
-            return Err(Unfit::HeadSize(size));
-        }
-        let plan = Self::measured(problem, rule);
-        let needed = plan.forward.shared_bytes().max(plan.backward.shared_bytes());
-        match needed <= hardware.shared_memory {
-            true => Ok(plan),
-            false => Err(Unfit::SharedMemory { needed, offered: hardware.shared_memory }),
-        }
+pub(super) fn plan(
+    problem: &Problem,
+    rule: &Rule,
+    hardware: &Hardware,
+) -> Result<Kernels<ForwardTiles, BackwardTiles>, Unfit> {
+    if hardware.capability != Some(90) {
+        return Err(Unfit::Device("9.0"));
     }
-
-    fn measured(problem: &Problem, rule: &Rule) -> Self {
-        let width = problem.widest_head().next_power_of_two().max(64);
-        let forward = |groups, keys| ForwardTiles { width, groups, keys, stages: 2 };
-        let backward = |queries, keys| BackwardTiles { width, queries, keys, stages: 2 };
-        Self {
-            forward: match width {
-                // A third warpgroup leaves no registers for what a rule gathers.
-                64 if !rule.gathers(rule.keep) && !rule.gathers(rule.score) => forward(3, 128),
-                64 | 128 => forward(2, 128),
-                // A tile table needs tiles that are made of whole cells.
-                _ if rule.keep.is_some() => forward(2, 64),
-                _ => forward(2, 80),
-            },
-            backward: match width {
-                64 if !rule.has_slope() && !rule.gathers(rule.score) => backward(128, 128),
-                64 | 128 => backward(64, 128),
-                _ => backward(64, 64),
-            },
-        }
+    let heads = Heads::of(problem)?;
+    if heads.operand == Operand::Tf32 {
+        return Err(Unfit::Tf32);
     }
+    let offered = hardware.shared_memory;
+    Kernels::new(
+        problem,
+        first_that_fits([ForwardTiles::measured(heads, rule)], ForwardTiles::shared_bytes, offered),
+        |sweep| first_that_fits([BackwardTiles::measured(heads, rule, sweep)], BackwardTiles::shared_bytes, offered),
+    )
 }

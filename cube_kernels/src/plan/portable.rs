@@ -15,14 +15,17 @@ pub struct PortablePlan {
     /// Channels that are held at a time. Wider heads are read in several parts and written by
     /// several cubes.
     pub width: usize,
+    /// The bytes of one staged value.
+    value_bytes: usize,
 }
 
 impl PortablePlan {
     pub(super) fn new(problem: &Problem, hardware: &Hardware) -> Self {
         let (rows, columns) = if hardware.is_cpu { (2, 4) } else { (1, 8) };
         let width = problem.widest_head().next_power_of_two().clamp(64, 128);
-        let mut plan = Self { units: hardware.units_per_cube(CELL / rows), rows, columns, width };
-        while plan.width > 1 && plan.width * plan.pitch() * problem.real().size() > hardware.shared_memory {
+        let value_bytes = problem.real().size();
+        let mut plan = Self { units: hardware.units_per_cube(CELL / rows), rows, columns, width, value_bytes };
+        while plan.width > 1 && plan.shared_bytes() > hardware.shared_memory {
             plan.width /= 2;
         }
         plan
@@ -31,6 +34,10 @@ impl PortablePlan {
     /// From one channel of the staged columns to the next; the padding spreads them over banks.
     pub(crate) fn pitch(&self) -> usize {
         self.columns + 4
+    }
+
+    pub(super) fn shared_bytes(&self) -> usize {
+        self.width * self.pitch() * self.value_bytes
     }
 
     pub(crate) fn rows_per_cube(&self) -> usize {

@@ -99,6 +99,7 @@ pub enum Binary {
     Xor,
     Shl,
     Shr,
+    ShrUnsigned,
     Lt,
     Le,
     Eq,

@@ -25,6 +25,8 @@ pub struct Rule {
     pub key_limit: Option<Id>,
     /// A logit of each head that joins the softmax and has no value. It is a [`Node::Load`].
     pub sink: Option<Id>,
+    /// Whether dropout leaves a weight. The only capture that it reads is its seed.
+    pub retain: Option<Id>,
 }
 
 impl Rule {
@@ -36,8 +38,19 @@ impl Rule {
 
     /// Whether the score or the sink reads a capture. One that only the mask reads has no gradient.
     pub fn is_differentiable_in(&self, capture: usize) -> bool {
-        let nodes = self.graph.reachable([self.score, self.sink].into_iter().flatten());
-        nodes.into_iter().any(|id| matches!(*self.graph.node(id), Node::Load { capture: read, .. } if read == capture))
+        !self.reads([self.score, self.sink], capture).is_empty()
+    }
+
+    /// The loads of a capture in the expressions `roots`.
+    pub(crate) fn reads<const N: usize>(&self, roots: [Option<Id>; N], capture: usize) -> Vec<Id> {
+        let mut nodes = self.graph.reachable(roots.into_iter().flatten());
+        nodes.retain(|&id| matches!(*self.graph.node(id), Node::Load { capture: read, .. } if read == capture));
+        nodes
+    }
+
+    /// Whether it keeps a value for each row and column of a tile.
+    pub(crate) fn holds_registers(&self) -> bool {
+        self.gathers(self.keep) || self.gathers(self.score) || self.retain.is_some()
     }
 
     /// Whether the expression `root` reads a tensor at places that differ within a tile.

@@ -41,6 +41,7 @@ pub(super) fn int_binary(#[comptime] op: Binary, a: i32, b: i32) -> i32 {
         Binary::Or => a | b,
         Binary::Shl => i32::cast_from(bits(a) << (bits(b) & 31)),
         Binary::Shr => shift_right(a, b & 31),
+        Binary::ShrUnsigned => i32::cast_from(bits(a) >> (bits(b) & 31)),
         _ => a ^ b,
     }
 }

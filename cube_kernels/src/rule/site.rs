@@ -61,7 +61,8 @@ impl SiteExpand {
 
     /// Emits the parts of the rule that vary with nothing in a tile but `axis`.
     fn hoist(&self, scope: &Scope, axis: Depends, places: impl Iterator<Item = Offsets>) {
-        let nodes = self.graph().reachable([self.bound.rule.score, self.bound.rule.keep].into_iter().flatten());
+        let rule = &self.bound.rule;
+        let nodes = self.graph().reachable([rule.score, rule.keep, rule.retain].into_iter().flatten());
         for place in places {
             for &id in &nodes {
                 if [Depends::NOTHING, axis].contains(&self.graph().depends(id).within_tile()) {
@@ -258,6 +259,14 @@ impl Site {
         intrinsic!(|_| self.bound.rule.sink.is_some())
     }
 
+    pub fn has_dropout(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| self.bound.rule.retain.is_some())
+    }
+
+    pub fn retains(&self, #[comptime] at: Offsets) -> bool {
+        intrinsic!(|scope| self.value(scope, self.bound.rule.retain.expect("dropout"), at).into())
+    }
+
     /// The score rule, applied to a scaled dot product.
     pub fn score(&self, scaled: Real, #[comptime] at: Offsets) -> Real {
         intrinsic!(|scope| {
@@ -293,7 +302,7 @@ impl Site {
     pub fn add_sink_gradient(&self, gradient: Real) {
         intrinsic!(|scope| {
             let sink = self.bound.rule.sink.expect("a sink");
-            self.gradient(sink).__expand_add_method(scope, self.gradient_offset(scope, sink, (0, 0)), gradient);
+            self.gradient(sink).__expand_accumulate_method(scope, self.gradient_offset(scope, sink, (0, 0)), gradient);
         })
     }
 }

@@ -1,4 +1,4 @@
-//! How close a result must be. `docs/architecture.md` states the rule.
+//! How close a result must be. `docs/testing.md` states the rule.
 
 use super::Array;
 use burn::tensor::DType;

@@ -1,6 +1,7 @@
 //! Tensors on the host, in f64.
 
 use burn::tensor::{DType, Device, Tensor, TensorData};
+use burn_flash_attention::Precision;
 use half::{bf16, f16};
 use rand::{RngExt, SeedableRng, rngs::StdRng};
 use rand_distr::StandardNormal;
@@ -18,6 +19,16 @@ pub fn round(value: f64, dtype: DType) -> f64 {
         DType::BF16 => bf16::from_f32(value as f32).to_f64(),
         DType::F64 => value,
         _ => f64::from(value as f32),
+    }
+}
+
+/// As an operand of a product.
+pub fn round_operand(value: f64, precision: Precision) -> f64 {
+    match precision {
+        Precision::Tf32 => f32::from_bits(((value as f32).to_bits() + (1 << 12)) & (u32::MAX << 13)).into(),
+        Precision::Bf16 => round(value, DType::BF16),
+        Precision::F16 => round(value, DType::F16),
+        _ => value,
     }
 }
 

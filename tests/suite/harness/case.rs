@@ -1,8 +1,8 @@
 //! The inputs of a test, and running them forward and backward.
 
-use super::{Array, Meaning, Target, device::dirty_memory, oracle::solve};
+use super::{Array, Meaning, Target, assert_equal, device::dirty_memory, oracle::solve};
 use burn::tensor::{DType, Device, Gradients, Tensor};
-use burn_flash_attention::Attention;
+use burn_flash_attention::{Attention, Precision};
 use std::cell::RefCell;
 
 #[derive(Clone)]
@@ -16,6 +16,7 @@ pub struct Case {
     pub learned: Vec<Array>,
     pub dtype: DType,
     pub scale: Option<f64>,
+    pub precision: Precision,
 }
 
 /// The outputs, and the gradients under the names of their tensors.
@@ -27,9 +28,21 @@ pub struct Results {
     pub k: Array,
     pub v: Array,
     pub learned: Vec<Array>,
+    /// What the operands of f32 products were rounded to on the way.
+    pub rounding: Precision,
 }
 
 impl Results {
+    /// From the output, the log-sum-exp and the gradients of q, k and v, all of 16-bit tensors.
+    pub fn new(out: Array, lse: Array, [q, k, v]: [Array; 3]) -> Self {
+        Self { out, lse, q, k, v, learned: Vec::new(), rounding: Precision::Exact }
+    }
+
+    #[track_caller]
+    pub fn assert_equal(&self, expected: &Self) {
+        self.named().zip(expected.named()).for_each(|((_, got), (_, expected))| assert_equal(got, expected));
+    }
+
     pub fn named(&self) -> impl Iterator<Item = (String, &Array)> {
         let fixed = [("out", &self.out), ("lse", &self.lse), ("dq", &self.q), ("dk", &self.k), ("dv", &self.v)];
         let learned = self.learned.iter().enumerate().map(|(number, array)| (format!("dlearned{number}"), array));
@@ -75,6 +88,7 @@ impl Case {
             learned: Vec::new(),
             dtype,
             scale: None,
+            precision: Precision::default(),
         }
     }
 
@@ -107,7 +121,7 @@ impl Case {
 
     pub fn run_learned(&self, target: &Target, build: impl FnOnce(&Learned<'_>) -> Attention) -> Results {
         self.run_with(target, |learned, [q, k, v]| {
-            let attention = target.forced(build(learned));
+            let attention = target.forced(build(learned)).precision(self.precision);
             self.scale.into_iter().fold(attention, Attention::scale).forward_with_lse(q, k, v)
         })
     }
@@ -143,12 +157,24 @@ impl Case {
             reader.and_then(|read| read(&gradients)).unwrap_or_else(|| array.map(|_| 0.0))
         };
         let learned = learned.gradients.into_inner().into_iter().zip(&self.learned).map(read).collect();
-        Results { out: Array::of(out), lse: Array::of(lse), q, k, v, learned }
+        Results {
+            out: Array::of(out),
+            lse: Array::of(lse),
+            q,
+            k,
+            v,
+            learned,
+            rounding: target.rounding(self.dtype, self.precision),
+        }
     }
 
     /// The ways in which `results` break the accuracy rule.
     pub fn faults(&self, results: &Results, meaning: &Meaning<'_>) -> Vec<String> {
-        solve(self, meaning).iter().zip(results.named()).filter_map(|(truth, (_, got))| truth.fault(got)).collect()
+        solve(self, meaning, results.rounding)
+            .iter()
+            .zip(results.named())
+            .filter_map(|(truth, (_, got))| truth.fault(got))
+            .collect()
     }
 
     #[track_caller]

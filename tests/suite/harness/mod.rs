@@ -12,4 +12,4 @@ pub use array::Array;
 pub use case::{Case, Learned, Results};
 pub use device::{distinct_kernels, launched, overwrite, panic_message};
 pub use oracle::{At, Meaning, Reader};
-pub use target::{Scope, Target};
+pub use target::{SMALL_CARD_BYTES, Scope, Target};

@@ -4,8 +4,13 @@
 //! Everything is computed twice, in f64 and as unfused attention in the case's type would, whose
 //! error is the yardstick for the kernels'.
 
-use super::{Array, Case, Results, accuracy::Truth, array::round};
+use super::{
+    Array, Case, Results,
+    accuracy::Truth,
+    array::{round, round_operand},
+};
 use burn::tensor::DType;
+use burn_flash_attention::Precision;
 use std::cell::RefCell;
 
 /// The place of a score.
@@ -50,11 +55,13 @@ pub struct Meaning<'a> {
     score: Option<Rewrite<'a>>,
     /// The learned array that holds them.
     sinks: Option<usize>,
+    /// The factor on each weight, `[batch, heads, queries, keys]`.
+    dropout: Option<&'a Array>,
 }
 
 impl<'a> Meaning<'a> {
     pub fn keeping(keep: impl Fn(At) -> bool + 'a) -> Self {
-        Self { keep: Box::new(keep), score: None, sinks: None }
+        Self { keep: Box::new(keep), score: None, sinks: None, dropout: None }
     }
 
     pub fn full() -> Self {
@@ -71,6 +78,10 @@ impl<'a> Meaning<'a> {
 
     pub fn with_sinks(self, array: usize) -> Self {
         Self { sinks: Some(array), ..self }
+    }
+
+    pub fn with_dropout(self, factors: &'a Array) -> Self {
+        Self { dropout: Some(factors), ..self }
     }
 
     /// The rule's result, its derivative to the score, and those to the elements that it read.
@@ -123,6 +134,8 @@ struct Pass<'a> {
     case: &'a Case,
     meaning: &'a Meaning<'a>,
     arithmetic: Arithmetic,
+    /// Of the weights and their gradients, on their way into a product. `case` is already rounded.
+    rounding: Precision,
     results: Results,
 }
 
@@ -160,15 +173,19 @@ impl Pass<'_> {
         let total = logits().fold(0.0, |sum, logit| maths.add(sum, maths.exp(logit - top)));
         results.lse.part_mut(&row)[0] = top + maths.step(total.ln());
         let weights: Vec<f64> = logits().map(|logit| maths.store(maths.exp(logit - top) / total)).collect();
-        let to_weights: Vec<f64> = pairs.iter().map(|pair| maths.dot(incoming, case.v.part(&of_key(pair.0)))).collect();
+        let dropped =
+            |key: usize, value: f64| meaning.dropout.map_or(value, |all| maths.store(value * all.part(&row)[key]));
+        let to_weight = |key: usize| dropped(key, maths.dot(incoming, case.v.part(&of_key(key))));
+        let to_weights: Vec<f64> = pairs.iter().map(|pair| to_weight(pair.0)).collect();
         let mean = weights.iter().zip(&to_weights).fold(0.0, |sum, (weight, to)| maths.add(sum, weight * to));
         let mean = mean - case.lse_gradient.as_ref().map_or(0.0, |gradient| gradient.part(&row)[0]);
 
         let mut terms: Vec<_> =
             sink.map(|sink| (sink, maths.store(-weights[pairs.len()] * mean))).into_iter().collect();
         for (((key, _, slope, reads), weight), to_weight) in pairs.into_iter().zip(weights).zip(to_weights) {
-            let (key, to_score) = (of_key(key), maths.store(weight * maths.step(to_weight - mean)));
-            let to_product = maths.step(maths.store(to_score * slope) * scale);
+            let to_score = maths.store(weight * maths.step(to_weight - mean));
+            let (key, weight) = (of_key(key), round_operand(dropped(key, weight), self.rounding));
+            let to_product = maths.step(round_operand(maths.store(to_score * slope), self.rounding) * scale);
             maths.add_scaled(results.out.part_mut(&row), weight, case.v.part(&key));
             maths.add_scaled(results.v.part_mut(&key), weight, incoming);
             maths.add_scaled(results.q.part_mut(&row), to_product, case.k.part(&key));
@@ -196,7 +213,7 @@ fn score_error(case: &Case) -> f64 {
 }
 
 /// The true results, in the order of [`Results::named`].
-pub fn solve(case: &Case, meaning: &Meaning<'_>) -> Vec<Truth> {
+pub fn solve(case: &Case, meaning: &Meaning<'_>, rounding: Precision) -> Vec<Truth> {
     let zeros = |like: &Array| Array::full(&like.shape, 0.0);
     let [batch, heads, queries, _] = case.q.dims();
     let blank = Results {
@@ -206,13 +223,19 @@ pub fn solve(case: &Case, meaning: &Meaning<'_>) -> Vec<Truth> {
         k: zeros(&case.k),
         v: zeros(&case.v),
         learned: case.learned.iter().map(zeros).collect(),
+        rounding,
     };
-    let [mut exact, mut unfused] = [DType::F64, case.dtype].map(|dtype| Pass {
-        case,
-        meaning,
-        arithmetic: Arithmetic(dtype),
-        results: blank.clone(),
-    });
+    let operands = [&case.q, &case.k, &case.v, &case.out_gradient];
+    let [q, k, v, out_gradient] = operands.map(|array| array.map(|value| round_operand(value, rounding)));
+    let rounded = Case { q, k, v, out_gradient, ..case.clone() };
+    let [mut exact, mut unfused] =
+        [(case, DType::F64, Precision::Exact), (&rounded, case.dtype, rounding)].map(|(case, dtype, rounding)| Pass {
+            case,
+            meaning,
+            arithmetic: Arithmetic(dtype),
+            rounding,
+            results: blank.clone(),
+        });
 
     // A learned array may have a single element, whose errors can cancel by luck. Their root sum of
     // squares is the error to be expected of that sum.

@@ -1,7 +1,10 @@
 //! Where a test runs.
 
 use burn::tensor::{DType, Device, DeviceType, Tensor};
-use burn_flash_attention::{Attention, Engine};
+use burn_flash_attention::{Attention, Engine, Precision};
+
+/// The shared memory of a cube on an RTX 3090, 4090 or 5090.
+pub const SMALL_CARD_BYTES: usize = 99 << 10;
 
 /// The targets that a test is for.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -12,7 +15,8 @@ pub enum Scope {
     Engines,
     /// Every engine, on a GPU only.
     Gpu,
-    Hopper,
+    /// Hopper and Ampere.
+    TensorCores,
     Portable,
     /// Once, on Burn's `Flex` backend.
     Host,
@@ -46,7 +50,12 @@ impl Target {
         let device = engines_device(&gpus);
         let is_gpu = gpus.contains(&device);
         let fused = |name, engine| Self { name, device: device.clone().autodiff(), engine: Some(engine), is_gpu };
-        vec![Self::reference(), fused("portable", Engine::Portable), fused("hopper", Engine::Hopper)]
+        vec![
+            Self::reference(),
+            fused("portable", Engine::Portable),
+            fused("ampere", Engine::Ampere),
+            fused("hopper", Engine::Hopper),
+        ]
     }
 
     pub fn reference() -> Self {
@@ -57,10 +66,19 @@ impl Target {
         match scope {
             Scope::All => true,
             Scope::Engines | Scope::Gpu => self.engine.is_some(),
-            Scope::Hopper => self.engine == Some(Engine::Hopper),
+            Scope::TensorCores => self.has_tensor_cores(),
             Scope::Portable => self.engine == Some(Engine::Portable),
             Scope::Host => self.engine.is_none(),
         }
+    }
+
+    pub fn has_tensor_cores(&self) -> bool {
+        matches!(self.engine, Some(Engine::Hopper | Engine::Ampere))
+    }
+
+    /// What the products of `dtype` tensors round their operands to, if a call allows `wanted`.
+    pub fn rounding(&self, dtype: DType, wanted: Precision) -> Precision {
+        if self.has_tensor_cores() && dtype == DType::F32 { wanted } else { Precision::Exact }
     }
 
     pub fn can_run(&self, scope: Scope) -> bool {
@@ -76,6 +94,13 @@ impl Target {
         }
     }
 
+    /// As [`Self::forced`], on a card with 99 KiB of shared memory. No such card is Hopper's, so that
+    /// engine is left to hand over to the next if its tiles do not fit.
+    pub fn on_small_card(&self, attention: Attention) -> Attention {
+        let attention = attention.shared_memory_limit(SMALL_CARD_BYTES);
+        if self.engine == Some(Engine::Hopper) { attention } else { self.forced(attention) }
+    }
+
     /// The device without autodiff.
     pub fn plain_device(&self) -> Device {
         self.device.clone().without_autodiff()
@@ -86,7 +111,7 @@ impl Target {
         if self.is_gpu { large } else { small }
     }
 
-    /// The most precise type that models use on this target, which makes for the tightest bounds.
+    /// The usual type with the most precise products on this target, which makes for the tightest bounds.
     pub fn dtype(&self) -> DType {
         self.dtypes()[0]
     }
@@ -94,6 +119,7 @@ impl Target {
     pub fn dtypes(&self) -> &'static [DType] {
         match self.engine {
             Some(Engine::Hopper) => &[DType::F16, DType::BF16],
+            Some(Engine::Ampere) => &[DType::F16, DType::BF16, DType::F32],
             _ => &[DType::F32, DType::F16, DType::BF16],
         }
     }

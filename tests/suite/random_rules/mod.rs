@@ -6,7 +6,6 @@ use crate::{
     harness::{Array, Case, Learned, Meaning, Target},
     masks::ints,
 };
-use burn::tensor::DType;
 use burn_flash_attention::{Attention, Mask, Score, lookup};
 use formula::{Condition, Draw, Float, LEARNED, Plain, Traced};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
@@ -44,7 +43,7 @@ fn draw_case(target: &Target, rng: &mut StdRng) -> Case {
     let (batch, key_heads, group) = (rng.random_range(1..=2), rng.random_range(1..=2), rng.random_range(1..=2));
     let [queries, keys] = [(); 2].map(|()| rng.random_range(1..=target.size(150, 300)));
     let size = *target.size(&[8, 24][..], &[24, 64, 128, 256]).choose(rng).unwrap();
-    let dtype = if rng.random_bool(0.75) { target.dtype() } else { DType::BF16 };
+    let dtype = if rng.random_bool(0.75) { target.dtype() } else { *target.dtypes().last().unwrap() };
     let mut case = Case::cross([batch, key_heads * group, queries, size], [key_heads, keys, size], dtype);
     // The tables of a rule, and then the sinks.
     for _ in 0..LEARNED {
@@ -61,12 +60,13 @@ fn fault(target: &Target, seed: u64) -> Option<String> {
     let run = rng.random_range(1..90);
     let ids: Vec<i32> = (0..rng.random_range(1..300)).map(|token| token / run % 4 - 1).collect();
     let window = rng.random_bool(0.4).then(|| [(); 2].map(|()| rng.random_range(0..150)));
-    let has_sinks = rng.random_bool(0.3);
+    let (has_sinks, is_deterministic) = (rng.random_bool(0.3), rng.random_bool(0.25));
 
     let results = case.run_learned(target, |learned: &Learned<'_>| {
         let tables: Vec<_> = (0..LEARNED).map(|table| lookup(learned.get::<2>(table))).collect();
         let ids = lookup(ints(&ids, [ids.len()], learned.device));
         let attention = Attention::new()
+            .deterministic(is_deterministic)
             .mask(Mask::keep(|at| keep.trace(&Traced { at, ids: &ids, tables: &tables })))
             .score(Score::from_fn(|scaled, at| score.trace(scaled, &Traced { at, ids: &ids, tables: &tables })));
         let attention =

@@ -4,18 +4,22 @@
 //! softmax of the next step's scores.
 
 use super::{
-    lanes::{self, Warp},
-    pipeline::{MAILBOX_BYTES, Mailbox, Ring, STAGE_BYTES, register_split, shared_arena},
-    ptx::{self, Half, Product, ROW_BYTES, Registers, Sum},
-    schedule::{Item, Queue, Work},
-    store::{Destination, store_row},
-    tile::{Source, key_window, readable},
+    pipeline::{MAILBOX_BYTES, Mailbox, Ring, STAGE_BYTES, register_split},
+    queue::Queue,
+    tile::{Source, key_window},
 };
 use crate::{
     DeviceTensor, Inputs, Outputs,
     algorithm::{Columns, Job, Rows, Softmax, Task},
     blocks::{Span, TileLists, Tiling, Walk},
-    launch::{Binding, Buffer, Launcher, Real, View, real},
+    engine::tensor_core::{
+        lanes::{self, Warp},
+        octet::readable,
+        order::{Item, Work},
+        ptx::{self, Product, ROW_BYTES, Registers, Sum},
+        store::Results,
+    },
+    launch::{Launcher, real},
     plan::ForwardTiles,
 };
 use cubecl::prelude::*;
@@ -23,7 +27,6 @@ use cubecl::prelude::*;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 struct Config {
     tiles: ForwardTiles,
-    half: Half,
 }
 
 impl Config {
@@ -33,9 +36,9 @@ impl Config {
 
     fn scores(self) -> Product {
         Product {
-            half: self.half,
+            half: self.tiles.heads.operand,
             result: Registers::new("score", self.tiles.keys / 2),
-            depth: self.tiles.width,
+            depth: self.tiles.heads.scoring,
             accumulate: false,
         }
     }
@@ -46,8 +49,8 @@ impl Config {
 
     fn output(self) -> Product {
         Product {
-            half: self.half,
-            result: Registers::new("output", self.tiles.width / 2),
+            half: self.tiles.heads.operand,
+            result: Registers::new("output", self.tiles.heads.weighting / 2),
             depth: self.tiles.keys,
             accumulate: true,
         }
@@ -62,9 +65,7 @@ struct Args {
     task: Task,
     lists: TileLists,
     queue: Queue,
-    out: View,
-    lse: Buffer,
-    normalizer: Buffer,
+    results: Results,
 }
 
 /// The tiles and barriers in shared memory.
@@ -82,7 +83,7 @@ struct Memory {
 impl Memory {
     fn new(#[comptime] tiles: ForwardTiles) -> Memory {
         let ring_bytes = comptime!((tiles.stages * tiles.key_bytes()) as u32);
-        let q = shared_arena(comptime!(tiles.shared_bytes()));
+        let q = ptx::shared_arena(comptime!(tiles.shared_bytes()));
         let k = q + comptime!(tiles.query_bytes() as u32);
         let mailbox = k + 2 * ring_bytes;
         let keys = mailbox + comptime!(MAILBOX_BYTES as u32);
@@ -133,12 +134,11 @@ fn load(args: &Args, memory: &Memory, #[comptime] config: Config) {
     let mut number = CUBE_POS_X;
     let mut posted = 0u32;
     let mut turn = 0u32;
-    while number < args.queue.items {
-        let item = args.queue.item(number, true);
+    while number < args.queue.order.items {
+        let item = args.queue.order.item(number, comptime!(config.tiling()));
         let span = Span::new(&args.task, &args.task.site::<Warp>(item.batch, item.head), item.tile, tiling);
         let walk = Walk::new(span, &args.lists, item.batch, item.head, item.tile, tiling);
-        let of_keys =
-            Item { batch: item.batch, head: (item.head as u32 / args.task.group as u32) as i32, tile: item.tile };
+        let of_keys = Item { batch: item.batch, head: args.task.column_head(item.head, false), tile: item.tile };
         // The first keys go ahead of the queries, whose buffer is the last to become free.
         let mut key = 0i32;
         if walk.steps > 0 {
@@ -212,14 +212,14 @@ fn columns(args: &Args, walk: Walk, index: i32, span: Span, #[comptime] keys: us
 #[cube]
 fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32, #[comptime] config: Config) -> u32 {
     let (tiles, tiling, layout) =
-        (comptime!(config.tiles), comptime!(config.tiling()), comptime!(lanes::layout(config.tiles.keys, false)));
+        (comptime!(config.tiles), comptime!(config.tiling()), comptime!(lanes::layout(1, config.tiles.keys, false)));
     let (scores, weights, output) =
         (comptime!(config.scores().result), comptime!(config.weights()), comptime!(config.output().result));
     let task = &args.task;
     let site = task.site::<Warp>(item.batch, item.head);
     let span = Span::new(task, &site, item.tile, tiling);
     let walk = Walk::new(span, &args.lists, item.batch, item.head, item.tile, tiling);
-    let query = span.first_row + group as i32 * 64 + lanes::first_row();
+    let query = span.first_row + group as i32 * 64 + lanes::first_row(lanes::warp());
     let rows = Rows::new::<Warp>(task, &site, span, query, layout);
     let mut softmax = Softmax::new(layout);
     ptx::clear(output);
@@ -233,7 +233,7 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
         memory.mailbox.ring.release_if(walk.steps == 1, 0u32);
         let mut first_scores = lanes::read(scores);
         softmax.step::<Warp>(&rows, first_columns, &mut first_scores);
-        lanes::write_packed(weights, &first_scores, config.half);
+        lanes::write_rounded(weights, &first_scores, tiles.heads.operand);
 
         for index in 1..walk.steps {
             let turn = first_turn + index as u32;
@@ -258,13 +258,13 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
             }
             ptx::wait_for_products(0usize);
             memory.values.release(turn - 1);
-            lanes::write_packed(weights, &step_scores, config.half);
+            lanes::write_rounded(weights, &step_scores, tiles.heads.operand);
             if comptime!(tiles.rescales_lazily()) {
                 if plane_any(softmax.correction[0usize] != real(1.0) || softmax.correction[1usize] != real(1.0)) {
-                    ptx::scale_rows::<Real>(output, softmax.correction[0usize], softmax.correction[1usize]);
+                    ptx::scale_rows(output, &softmax.correction, 2usize);
                 }
             } else {
-                ptx::scale_rows::<Real>(output, softmax.correction[0usize], softmax.correction[1usize]);
+                ptx::scale_rows(output, &softmax.correction, 2usize);
             }
         }
 
@@ -276,22 +276,7 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
         memory.mailbox.ring.release(0u32);
     }
 
-    #[unroll]
-    for r in 0..2usize {
-        let total = softmax.finish::<Warp>(&site, rows.scale, r);
-        let row = query + comptime!(layout.row_offset(r));
-        let to = Destination {
-            batch: item.batch,
-            head: item.head,
-            row,
-            exists: row >= 0 && row < task.queries,
-            channel: 0u32,
-        };
-        store_row(&args.out, to, output, r, total.factor, config.half);
-        if to.exists && lanes::first_column() == 0 {
-            total.store(&args.lse, &args.normalizer, task.row_index(item.batch, item.head, row));
-        }
-    }
+    args.results.store(task, &site, item, query, &softmax, rows.scale, output);
     walk.steps as u32
 }
 
@@ -307,8 +292,8 @@ fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] config: Config)
     let mut received = 0u32;
     let mut turn = 0u32;
     let mut number = memory.mailbox.receive(received);
-    while number < args.queue.items {
-        turn += attend(args, memory, group, args.queue.item(number, true), turn, config);
+    while number < args.queue.order.items {
+        turn += attend(args, memory, group, args.queue.order.item(number, comptime!(config.tiling())), turn, config);
         received += 1;
         number = memory.mailbox.receive(received);
     }
@@ -348,34 +333,18 @@ pub(crate) fn forward(
     inputs: &Inputs<DeviceTensor>,
     outputs: &Outputs<DeviceTensor>,
 ) {
-    let problem = &job.call.problem;
-    let config = Config { tiles, half: Half::of(problem.dtype) };
-    let work = Work {
-        batch: problem.batch,
-        heads: problem.heads,
-        tiles: config.tiling().counts(problem).0,
-        bytes_per_head: (problem.keys * (problem.head_size + problem.value_size) * 2 * problem.key_heads)
-            .div_ceil(problem.heads),
-    };
-    let counter = Work::counter(launcher);
-    if work.needs_counter(launcher) {
-        launcher.zero(&counter);
-    }
+    let config = Config { tiles };
+    let work = Work::new(&job.call.problem, config.tiling(), (tiles.heads.scoring + tiles.heads.weighting) * 2);
+    let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|input| readable(launcher, input, tiles.heads.operand));
     let args = ArgsLaunch::new(
-        Source::bind(&readable(launcher, &inputs.q), tiles.queries()),
-        Source::bind(&readable(launcher, &inputs.k), tiles.keys),
-        Source::bind(&readable(launcher, &inputs.v), tiles.keys),
+        Source::bind(&q, tiles.queries()),
+        Source::bind(&k, tiles.keys),
+        Source::bind(&v, tiles.keys),
         job.task(),
         TileLists::of(launcher, job, config.tiling()),
-        work.queue(&counter),
-        View::write(&outputs.out),
-        Binding::write(&outputs.lse),
-        Binding::write(&outputs.normalizer),
+        Queue::bind(launcher, &work, None),
+        Results::bind(outputs),
     );
-    launcher.launch_with_ptx::<Args, Config>(
-        work.spec(launcher, "attention_hopper_forward", tiles.groups),
-        kernel::expand,
-        args,
-        config,
-    );
+    let spec = Queue::spec(launcher, &work, "attention_hopper_forward", tiles.groups);
+    launcher.launch_alone::<Args, Config>(spec, kernel::expand, args, config);
 }

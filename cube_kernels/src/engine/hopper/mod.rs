@@ -5,11 +5,8 @@
 
 mod backward;
 mod forward;
-mod lanes;
 mod pipeline;
-mod ptx;
-mod schedule;
-mod store;
+mod queue;
 mod tile;
 
 pub(super) use backward::backward;

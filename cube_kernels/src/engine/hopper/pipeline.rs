@@ -1,16 +1,7 @@
 //! Handing shared memory back and forth between the loading warp and the computing warps.
 
-use super::{lanes::lane, ptx};
+use crate::engine::tensor_core::{lanes::lane, ptx};
 use cubecl::prelude::*;
-use cubecl_cpp::cuda::ptx::generic_to_shared;
-
-/// All of a kernel's shared memory, as one block: the compiler would overlap separate buffers,
-/// since it does not see their uses.
-#[cube]
-pub(super) fn shared_arena(#[comptime] bytes: usize) -> u32 {
-    let arena = Shared::<[u32]>::new_aligned_slice(comptime!(bytes / 4), 1024usize);
-    generic_to_shared::<u32>(arena.as_ptr())
-}
 
 /// The barriers of a ring of buffers. Both sides number their uses of it 0, 1, 2, and so on.
 #[derive(CubeType, Clone, Copy)]

@@ -1,22 +1,11 @@
 //! Loading tiles of q, k, v and the incoming gradient through TMA.
 
-use super::ptx::{self, PANEL, ROW_BYTES};
-use crate::{DeviceTensor, launch::Launcher};
+use crate::{
+    DeviceTensor,
+    engine::tensor_core::ptx::{self, PANEL, ROW_BYTES},
+};
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
-
-/// TMA and vector loads move 16 bytes at a time.
-const ALIGNMENT: usize = 16;
-
-/// `tensor` itself if TMA can read it, and else a copy.
-pub(super) fn readable(launcher: &Launcher<'_>, tensor: &DeviceTensor) -> DeviceTensor {
-    let aligned = |axis: usize| tensor.shape[axis] == 1 || (tensor.strides[axis] * 2).is_multiple_of(ALIGNMENT);
-    let start = tensor.handle.offset_start.unwrap_or(0) as usize;
-    match tensor.strides[3] == 1 && start.is_multiple_of(ALIGNMENT) && (0..3).all(aligned) {
-        true => tensor.clone(),
-        false => launcher.contiguous(tensor),
-    }
-}
 
 /// A tensor of 16-bit values whose box is one panel.
 #[derive(CubeType, CubeLaunch)]
@@ -25,7 +14,7 @@ pub(super) struct Source {
 }
 
 impl Source {
-    /// For tiles of `rows` rows of a [`readable`] tensor.
+    /// For tiles of `rows` rows of a `readable` tensor.
     pub fn bind(tensor: &DeviceTensor, rows: usize) -> SourceLaunch {
         let mut strides = tensor.strides.clone();
         // Any stride will do for an axis of one, but TMA still wants it aligned.

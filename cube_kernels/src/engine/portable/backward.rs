@@ -3,9 +3,9 @@
 use super::tile::{Grid, Held, Place, RUN, Shape, Stage, Strip};
 use crate::{
     CELL,
-    algorithm::{CaptureGradients, Columns, Job, Normalizers, Rows, Task, Weights, delta_for_keys},
+    algorithm::{CaptureGradients, Columns, Job, Rows, Statistics, Task, Weights},
     blocks::{Span, TileLists, Walk},
-    engine::Backward,
+    engine::backward::{Backward, Side, oriented},
     launch::{Binding, Buffer, Launcher, Real, View, real},
     plan::PortablePlan,
     rule::Exact,
@@ -46,15 +46,6 @@ fn delta_kernel(args: &DeltaArgs, #[comptime] _config: ()) {
     }
 }
 
-/// The two tensors of the queries, q and the incoming gradient, or those of the keys, k and v.
-#[derive(CubeType, CubeLaunch)]
-struct Side {
-    /// Its products with the other side's are the scores.
-    scoring: View,
-    /// Its products with the other side's are the gradients of the weights.
-    weighting: View,
-}
-
 #[derive(CubeType, CubeLaunch)]
 struct Args {
     task: Task,
@@ -64,30 +55,7 @@ struct Args {
     columns: Side,
     /// Of `rows`; the incoming gradient has none.
     gradients: Side,
-    normalizer: Buffer,
-    deltas: Buffer,
-}
-
-/// The normalizers and deltas of `count` queries. Past the end, where all is masked, the last repeats.
-#[cube]
-fn statistics(
-    args: &Args,
-    batch: i32,
-    head: i32,
-    first: i32,
-    #[comptime] count: usize,
-) -> (Normalizers, Sequence<Real>) {
-    let mut saved = Normalizers { max: Sequence::new(), log_sum: Sequence::new() };
-    let mut deltas = Sequence::<Real>::new();
-    #[unroll]
-    for query in 0..count {
-        let row = args.task.row_index(batch, head, min(first + comptime!(query as i32), args.task.queries - 1));
-        saved.max.push(args.normalizer.load::<Real>(row * 2));
-        let log_sum = args.normalizer.load::<Real>(row * 2 + 1);
-        saved.log_sum.push(log_sum);
-        deltas.push(delta_for_keys(args.deltas.load::<Real>(row), log_sum));
-    }
-    (saved, deltas)
+    statistics: Statistics,
 }
 
 /// Adds what query head `head` gives to the gradients of the unit's rows.
@@ -107,7 +75,7 @@ fn add_head(
     let walk = Walk::new(span, &args.lists, batch, head, place.tile, tiling);
     let rows = Rows::new::<Exact>(task, &site, span, place.row, layout);
     let own = Strip { batch, head: place.head, first: place.row, end: span.end_row };
-    let column_head = if comptime!(shape.transposed) { head } else { head / task.group };
+    let column_head = task.column_head(head, shape.transposed);
     let mut scoring = Held::first_part(&args.rows.scoring, own, plan);
     let mut weighting = Held::first_part(&args.rows.weighting, own, plan);
     let mut stage = Stage::new(shape);
@@ -130,13 +98,7 @@ fn add_head(
             let mut gradients =
                 stage.products(&mut weighting, &args.rows.weighting, own, &args.columns.weighting, other);
             let first_query = if comptime!(shape.transposed) { first } else { place.row };
-            let (saved, deltas) = statistics(
-                args,
-                batch,
-                head,
-                first_query,
-                comptime!(if shape.transposed { plan.columns } else { plan.rows }),
-            );
+            let (saved, deltas) = args.statistics.load(task, batch, head, first_query, layout);
             let weights = Weights::recompute::<Exact>(
                 &rows,
                 Columns { own: first, first, partial: step.partial },
@@ -146,7 +108,14 @@ fn add_head(
             weights.differentiate::<Exact>(&mut gradients, &deltas, &captures);
             stage.accumulate(to_scoring, &ones, &gradients, &args.columns.scoring, other, place.channel);
             if comptime!(shape.transposed) {
-                stage.accumulate(to_weighting, &ones, &weights.values, &args.columns.weighting, other, place.channel);
+                stage.accumulate(
+                    to_weighting,
+                    &ones,
+                    &weights.retained(),
+                    &args.columns.weighting,
+                    other,
+                    place.channel,
+                );
             }
         }
     }
@@ -161,20 +130,17 @@ fn kernel(args: &Args, #[comptime] shape: Shape) {
     if place.batch < task.batch {
         let mut to_scoring = Held::zeros(plan);
         let mut to_weighting = Held::zeros(plan);
-        if comptime!(shape.transposed) {
-            for member in 0..task.group {
-                add_head(args, place, place.head * task.group + member, &mut to_scoring, &mut to_weighting, shape);
-            }
-        } else {
-            add_head(args, place, place.head, &mut to_scoring, &mut to_weighting, shape);
+        let (first_head, end_head) = task.query_heads(place.head, shape.transposed);
+        for head in first_head..end_head {
+            add_head(args, place, head, &mut to_scoring, &mut to_weighting, shape);
         }
-        let end = if comptime!(shape.transposed) { task.keys } else { task.queries };
+        let end = task.rows(shape.transposed);
         #[unroll]
         for r in 0..plan.rows {
             if place.row + comptime!(r as i32) < end {
                 to_scoring.store(&args.gradients.scoring, place, r, task.scale.get::<Real>());
                 if comptime!(shape.transposed) {
-                    to_weighting.store(&args.gradients.weighting, place, r, real(1.0));
+                    to_weighting.store(&args.gradients.weighting, place, r, task.survivor_scale.get::<Real>());
                 }
             }
         }
@@ -188,7 +154,7 @@ pub(in crate::engine) fn backward(
     tensors: &Backward<'_>,
 ) {
     let problem = &job.call.problem;
-    let Backward { inputs, saved, incoming, gradients, deltas } = *tensors;
+    let Backward { inputs, saved, incoming, deltas, .. } = *tensors;
     let args = DeltaArgsLaunch::new(
         View::read(&saved.out),
         View::read(&incoming.out),
@@ -207,40 +173,21 @@ pub(in crate::engine) fn backward(
 
     for transposed in [false, true] {
         let shape = Shape { plan, transposed };
-        let queries = SideLaunch::new(View::read(&inputs.q), View::read(&incoming.out));
-        let keys = SideLaunch::new(View::read(&inputs.k), View::read(&inputs.v));
-        let ((spec, grid), job, rows, columns, results) = match transposed {
-            false => (
-                shape.grid(
-                    "attention_portable_backward_q",
-                    [problem.batch, problem.heads, problem.queries, problem.head_size],
-                ),
-                job.without_gradients(),
-                queries,
-                keys,
-                SideLaunch::new(View::write(&gradients.q), View::absent()),
-            ),
-            true => (
-                shape.grid(
-                    "attention_portable_backward_kv",
-                    [problem.batch, problem.key_heads, problem.keys, problem.widest_head()],
-                ),
-                job,
-                keys,
-                queries,
-                SideLaunch::new(View::write(&gradients.k), View::write(&gradients.v)),
-            ),
+        let (name, owned) = match transposed {
+            false => ("attention_portable_backward_q", [problem.heads, problem.queries, problem.head_size]),
+            true => ("attention_portable_backward_kv", [problem.key_heads, problem.keys, problem.widest_head()]),
         };
-        let lists = TileLists::of(launcher, job, shape.tiling());
+        let (spec, grid) = shape.grid(name, [problem.batch, owned[0], owned[1], owned[2]]);
+        let job = job.of_sweep(transposed);
+        let [rows, columns] = oriented([&inputs.q, &incoming.out], [&inputs.k, &inputs.v], transposed).map(Side::read);
         let args = ArgsLaunch::new(
             job.task(),
-            lists,
+            TileLists::of(launcher, job, shape.tiling()),
             grid,
             rows,
             columns,
-            results,
-            Binding::read(&saved.normalizer),
-            Binding::read(deltas),
+            tensors.results(transposed),
+            tensors.statistics(),
         );
         launcher.launch::<Args, Shape>(spec, kernel::expand, args, shape);
     }

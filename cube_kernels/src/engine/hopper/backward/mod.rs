@@ -1,8 +1,8 @@
-//! The Hopper backward pass, in three launches.
+//! The Hopper backward pass.
 //!
-//! `prepare` gathers each query's statistics and clears an f32 buffer. In `walk`, a cube owns a tile
-//! of keys, keeps their gradients in registers, and adds its share of the gradient of q to that
-//! buffer. `finish` scales the buffer and rounds it.
+//! In `walk`, a cube owns a tile of keys, keeps their gradients in registers, and adds its share of
+//! the gradient of q to an f32 buffer. `finish` scales that buffer and rounds it. A deterministic pass
+//! has no such buffer: it launches `walk` a second time, with queries and keys changing places.
 //!
 //! The buffer holds one block for each tile of queries, in the order of the registers that fill it:
 //! `[16 channels, 8 queries, lane, 4]`. Lane `4 * c + p` has channels `c` and `c + 8` of the pair `p`
@@ -10,131 +10,106 @@
 
 mod finish;
 mod loader;
-mod prepare;
 mod step;
 mod walk;
 
-use super::{
-    ptx::{Half, Product, Registers},
-    schedule::Work,
-    tile::readable,
+use super::queue::Queue;
+use crate::{
+    algorithm::Job,
+    blocks::Tiling,
+    engine::{
+        backward::Backward,
+        tensor_core::{
+            prepare::{self, Prepared},
+            ptx::{Product, Registers},
+        },
+    },
+    launch::Launcher,
+    plan::{BackwardTiles, Sweep},
 };
-use crate::{DeviceTensor, algorithm::Job, blocks::Tiling, engine::Backward, launch::Launcher, plan::BackwardTiles};
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-struct Config {
-    tiles: BackwardTiles,
-    half: Half,
-}
-
-/// What each of the two warpgroups computes in a step. Scores are transposed, with keys for rows, so
-/// that they feed the gradients of k and v straight from registers; so is the gradient of q.
-impl Config {
+/// What each of the two warpgroups computes in a step. Its scores have the cube's own rows for rows,
+/// so that they feed those rows' gradients straight from registers. The summed gradient of q is
+/// transposed.
+impl BackwardTiles {
     fn tiling(self) -> Tiling {
-        Tiling { rows: self.tiles.keys, columns: self.tiles.queries, transposed: true }
+        Tiling { rows: self.rows, columns: self.columns, transposed: self.sweep.is_transposed() }
     }
 
-    /// The queries of a warpgroup's scores.
-    fn own_queries(self) -> usize {
-        if self.tiles.shares_keys() { self.tiles.queries / 2 } else { self.tiles.queries }
-    }
-
-    /// The channels of a warpgroup's gradients of k and v.
-    fn own_channels(self) -> usize {
-        if self.tiles.shares_keys() { self.tiles.width / 2 } else { self.tiles.width }
+    /// The columns of a warpgroup's scores.
+    fn own_columns(self) -> usize {
+        if self.shares_rows() { self.columns / 2 } else { self.columns }
     }
 
     fn product(self, name: &'static str, columns: usize, depth: usize, accumulate: bool) -> Product {
-        Product { half: self.half, result: Registers::new(name, columns / 2), depth, accumulate }
+        Product { half: self.heads.operand, result: Registers::new(name, columns / 2), depth, accumulate }
     }
 
     fn scores(self) -> Product {
-        self.product("score", self.own_queries(), self.tiles.width, false)
+        self.product("score", self.own_columns(), self.heads.scoring, false)
     }
 
     fn weight_gradients(self) -> Product {
-        self.product("weight_gradient", self.own_queries(), self.tiles.width, false)
+        self.product("weight_gradient", self.own_columns(), self.heads.weighting, false)
     }
 
     fn packed_weights(self) -> Registers {
-        Registers::new("weight", self.own_queries() / 4)
+        Registers::new("weight", self.own_columns() / 4)
     }
 
     fn packed_score_gradients(self) -> Registers {
-        Registers::new("score_gradient", self.own_queries() / 4)
+        Registers::new("score_gradient", self.own_columns() / 4)
     }
 
-    fn k_gradient(self) -> Product {
-        self.product("k_gradient", self.own_channels(), self.tiles.queries, true)
+    fn row_gradient(self, name: &'static str, channels: usize) -> Product {
+        self.product(name, if self.shares_rows() { self.width / 2 } else { channels }, self.columns, true)
     }
 
-    fn v_gradient(self) -> Product {
-        self.product("v_gradient", self.own_channels(), self.tiles.queries, true)
+    /// The gradient of k, or of q if rows are queries.
+    fn to_scoring(self) -> Product {
+        self.row_gradient("to_scoring", self.heads.scoring)
+    }
+
+    /// The gradient of v.
+    fn to_weighting(self) -> Product {
+        self.row_gradient("to_weighting", self.heads.weighting)
     }
 
     /// A warpgroup's half of the gradient of q: half the panels, or half the queries of the only one.
     fn q_gradient(self) -> Registers {
-        Registers::new("q_gradient", self.tiles.queries * self.tiles.width / 256)
+        Registers::new("q_gradient", self.columns * self.width / 256)
     }
 
     fn q_gradient_panels(self) -> usize {
-        (self.tiles.width / 128).max(1)
+        (self.width / 128).max(1)
     }
 
     fn q_gradient_panel(self, panel: usize) -> Product {
         let all = self.q_gradient();
         Product {
-            half: self.half,
+            half: self.heads.operand,
             result: all.chunk(panel, all.len / self.q_gradient_panels()),
-            depth: self.tiles.keys,
+            depth: self.rows,
             accumulate: false,
         }
-    }
-
-    fn statistic(self) -> Registers {
-        Registers::new("statistic", 2)
-    }
-}
-
-/// What the three launches pass to each other.
-struct Scratch {
-    /// `[batch, heads, query tiles, 3, queries of a tile]`: maxima, log-sums and deltas.
-    statistics: DeviceTensor,
-    /// `[batch, heads, query tiles, block]`.
-    q_sums: DeviceTensor,
-    counter: DeviceTensor,
-}
-
-impl Scratch {
-    fn query_tiles(&self) -> usize {
-        self.q_sums.shape[2]
-    }
-
-    fn blocks(&self) -> usize {
-        self.q_sums.shape[..3].iter().product()
     }
 }
 
 pub(in crate::engine) fn backward(
     launcher: &mut Launcher<'_>,
     job: Job<'_>,
-    tiles: BackwardTiles,
+    sweeps: &[BackwardTiles],
     tensors: &Backward<'_>,
 ) {
-    let problem = &job.call.problem;
-    let config = Config { tiles, half: Half::of(problem.dtype) };
-    let per_tile = |len: usize| {
-        let shape = [problem.batch, problem.heads, problem.queries.div_ceil(tiles.queries), len];
-        DeviceTensor::empty(launcher.client, &shape, problem.real())
-    };
-    let scratch = Scratch {
-        statistics: per_tile(3 * tiles.queries),
-        q_sums: per_tile(tiles.queries * tiles.width),
-        counter: Work::counter(launcher),
-    };
-    launcher.address([&scratch.statistics]);
-    let out_gradient = readable(launcher, &tensors.incoming.out);
-    prepare::launch(launcher, job, config, tensors, &out_gradient, &scratch);
-    walk::launch(launcher, job, config, tensors, &out_gradient, &scratch);
-    finish::launch(launcher, job, config, &scratch, &tensors.gradients.q);
+    let first = sweeps[0];
+    let sum_channels = (first.sweep == Sweep::Whole).then_some(first.width);
+    let config = prepare::Config { heads: first.heads, queries: first.columns, sum_channels };
+    let mut counter = Some(Queue::counter(launcher));
+    let prepared = Prepared::launch(launcher, job, config, tensors, counter.as_ref());
+    for &tiles in sweeps {
+        walk::launch(launcher, job.of_sweep(tiles.sweep.is_transposed()), tiles, tensors, &prepared, counter.take());
+    }
+    if let Some(q_sums) = &prepared.q_sums {
+        finish::launch(launcher, job, first, q_sums, &tensors.gradients.q);
+    }
 }

@@ -1,13 +1,14 @@
-//! One step of the backward kernel: five products of a tile of keys with a tile of queries.
+//! One step of the backward kernel: the products of a tile of rows with a tile of columns.
 
-use super::{Config, walk::Memory};
+use super::walk::{Args, Memory};
 use crate::{
-    algorithm::{CaptureGradients, Columns, Normalizers, Rows, Weights},
-    engine::hopper::{
+    algorithm::{Columns, Normalizers, Weights},
+    engine::tensor_core::{
+        head::Head,
         lanes::{self, Warp},
         ptx::{self, Product, ROW_BYTES, Registers, Sum},
     },
-    launch::Real,
+    plan::{BackwardTiles, Sweep},
 };
 use cubecl::prelude::*;
 
@@ -17,46 +18,27 @@ const MEETING: u32 = 1;
 /// The bytes of one register quad for each lane of a warp: eight queries of the gradient of q.
 const OCTET_BYTES: usize = 32 * 16;
 
-/// Starts the products of the warpgroup's keys with its queries, over all channels.
+/// Starts the products of the warpgroup's rows with its columns, over all channels.
 #[cube]
-fn start_pairs(#[comptime] product: Product, keys: u32, queries: u32, group: u32, #[comptime] config: Config) {
-    let tiles = comptime!(config.tiles);
-    let key_rows = comptime!(if tiles.shares_keys() { 0 } else { 64 * ROW_BYTES as u32 });
-    let query_rows = comptime!(((tiles.queries - config.own_queries()) * ROW_BYTES) as u32);
+fn start_pairs(#[comptime] product: Product, rows: u32, columns: u32, group: u32, #[comptime] tiles: BackwardTiles) {
+    let row_step = comptime!(if tiles.shares_rows() { 0 } else { 64 * ROW_BYTES as u32 });
+    let column_step = comptime!(((tiles.columns - tiles.own_columns()) * ROW_BYTES) as u32);
     ptx::begin_products();
     ptx::multiply_tiles(
         product,
-        keys + group * key_rows,
-        comptime!(Sum::OverChannels { rows: tiles.keys }),
-        queries + group * query_rows,
-        comptime!(Sum::OverChannels { rows: tiles.queries }),
+        rows + group * row_step,
+        comptime!(Sum::OverChannels { rows: tiles.rows }),
+        columns + group * column_step,
+        comptime!(Sum::OverChannels { rows: tiles.columns }),
     );
     ptx::commit_products();
 }
 
-/// One of the three statistics, for each of the unit's queries.
+/// Writes the warpgroup's packed scores into a tile that has their columns for rows and their rows for channels.
 #[cube]
-fn statistic(statistics: u32, group: u32, #[comptime] which: usize, #[comptime] config: Config) -> Sequence<Real> {
-    let pair = comptime!(config.statistic());
-    let first = group * comptime!((config.tiles.queries - config.own_queries()) as u32) + lanes::first_column() as u32;
-    let mut values = Sequence::<Real>::new();
-    #[unroll]
-    for octet in 0..comptime!(config.own_queries() / 8) {
-        ptx::load_shared_pair(
-            pair,
-            statistics + first * 4 + comptime!(((which * config.tiles.queries + octet * 8) * 4) as u32),
-        );
-        values.push(ptx::get::<Real>(pair, 0usize));
-        values.push(ptx::get::<Real>(pair, 1usize));
-    }
-    values
-}
-
-/// Writes the warpgroup's packed scores into a tile whose rows are queries and whose channels are keys.
-#[cube]
-fn share(#[comptime] packed: Registers, tile: u32, group: u32, #[comptime] config: Config) {
+fn share(#[comptime] packed: Registers, tile: u32, group: u32, #[comptime] tiles: BackwardTiles) {
     // The second warpgroup has the second panel, or the second half of the only one.
-    let own = tile + group * comptime!((config.own_queries() * ROW_BYTES) as u32);
+    let own = tile + group * comptime!((tiles.own_columns() * ROW_BYTES) as u32);
     let (block, line) = (lanes::lane() / 8, lanes::lane() % 8);
     let swizzled = (lanes::warp() * 2 + block % 2) ^ line;
     let address = own + (block / 2 * 8 + line) * comptime!(ROW_BYTES as u32) + swizzled * 16;
@@ -69,50 +51,43 @@ fn share(#[comptime] packed: Registers, tile: u32, group: u32, #[comptime] confi
     }
 }
 
-/// Starts to add to the gradient of k or v: `queries` weighted by scores that are in the registers
-/// `packed`, or in the tile `shared` if the warpgroups share their keys.
+/// Starts to add to a gradient of the rows: `columns` weighted by scores that are in the registers
+/// `packed`, or in the tile `shared` if the warpgroups share their rows.
 #[cube]
-fn start_key_gradient(
+fn start_row_gradient(
     #[comptime] product: Product,
     #[comptime] packed: Registers,
     shared: u32,
-    queries: u32,
+    columns: u32,
     group: u32,
-    #[comptime] config: Config,
+    #[comptime] tiles: BackwardTiles,
 ) {
-    let sum = comptime!(Sum::OverRows { rows: config.tiles.queries });
+    let sum = comptime!(Sum::OverRows { rows: tiles.columns });
     ptx::begin_products();
-    if comptime!(config.tiles.shares_keys()) {
-        ptx::multiply_tiles(
-            product,
-            shared,
-            sum,
-            queries + group * comptime!(config.tiles.query_bytes() as u32 / 2),
-            sum,
-        );
+    if comptime!(tiles.shares_rows()) {
+        ptx::multiply_tiles(product, shared, sum, columns + group * comptime!(tiles.column_bytes() as u32 / 2), sum);
     } else {
-        ptx::multiply_registers(product, packed, queries, sum);
+        ptx::multiply_registers(product, packed, columns, sum);
     }
     ptx::commit_products();
 }
 
 #[cube]
-fn start_q_gradient(k: u32, score_gradients: u32, group: u32, #[comptime] config: Config) {
-    let tiles = comptime!(config.tiles);
+fn start_q_gradient(k: u32, score_gradients: u32, group: u32, #[comptime] tiles: BackwardTiles) {
     let by_queries = comptime!(tiles.width == ptx::PANEL);
-    let channels = k + group * comptime!(if by_queries { 0 } else { tiles.key_bytes() as u32 / 2 });
+    let channels = k + group * comptime!(if by_queries { 0 } else { tiles.row_bytes() as u32 / 2 });
     let queries =
-        score_gradients + group * comptime!(if by_queries { (tiles.queries / 2 * ROW_BYTES) as u32 } else { 0 });
+        score_gradients + group * comptime!(if by_queries { (tiles.columns / 2 * ROW_BYTES) as u32 } else { 0 });
     ptx::begin_products();
     #[unroll]
-    for panel in 0..comptime!(config.q_gradient_panels()) {
-        let left = channels + comptime!((panel * tiles.keys * ROW_BYTES) as u32);
+    for panel in 0..comptime!(tiles.q_gradient_panels()) {
+        let left = channels + comptime!((panel * tiles.rows * ROW_BYTES) as u32);
         ptx::multiply_tiles(
-            comptime!(config.q_gradient_panel(panel)),
+            comptime!(tiles.q_gradient_panel(panel)),
             left,
-            comptime!(Sum::OverRows { rows: tiles.keys }),
+            comptime!(Sum::OverRows { rows: tiles.rows }),
             queries,
-            comptime!(Sum::OverChannels { rows: tiles.queries }),
+            comptime!(Sum::OverChannels { rows: tiles.columns }),
         );
     }
     ptx::commit_products();
@@ -121,15 +96,14 @@ fn start_q_gradient(k: u32, score_gradients: u32, group: u32, #[comptime] config
 /// Adds the warpgroup's share of the gradient of q to the `block` of sums. Going straight from the
 /// registers is a little faster than a bulk add, since shared memory is what limits this kernel.
 #[cube]
-fn add_q_gradient(block: u64, group: u32, #[comptime] config: Config) {
-    let tiles = comptime!(config.tiles);
-    let warp_bytes = comptime!((tiles.queries / 8 * OCTET_BYTES) as u32);
+fn add_q_gradient(block: u64, group: u32, #[comptime] tiles: BackwardTiles) {
+    let warp_bytes = comptime!((tiles.columns / 8 * OCTET_BYTES) as u32);
     let group_bytes =
         comptime!(if tiles.width == ptx::PANEL { warp_bytes / 2 } else { tiles.q_sum_bytes() as u32 / 2 });
     let own = block + (group * group_bytes + lanes::warp() * warp_bytes + lanes::lane() * 16) as u64;
     #[unroll]
-    for panel in 0..comptime!(config.q_gradient_panels()) {
-        let sums = comptime!(config.q_gradient_panel(panel).result);
+    for panel in 0..comptime!(tiles.q_gradient_panels()) {
+        let sums = comptime!(tiles.q_gradient_panel(panel).result);
         #[unroll]
         for octet in 0..comptime!(sums.len / 4) {
             ptx::add_quad(
@@ -140,63 +114,78 @@ fn add_q_gradient(block: u64, group: u32, #[comptime] config: Config) {
     }
 }
 
+/// `block` numbers the step's tile of queries, if columns are queries.
 #[cube]
 #[allow(clippy::too_many_arguments)]
 pub(super) fn step(
+    args: &Args,
     memory: &Memory,
     group: u32,
     turn: u32,
-    rows: &Rows,
+    head: &Head,
     columns: Columns,
-    captures: &CaptureGradients,
-    q_sums: u64,
-    #[comptime] config: Config,
+    block: u32,
+    #[comptime] tiles: BackwardTiles,
 ) {
-    let tiles = comptime!(config.tiles);
+    let (transposed, sums_q) = (comptime!(tiles.sweep.is_transposed()), comptime!(tiles.sweep == Sweep::Whole));
     let (packed_weights, packed_gradients) =
-        (comptime!(config.packed_weights()), comptime!(config.packed_score_gradients()));
-    let q = memory.q + memory.ring.offset(turn, comptime!(tiles.query_bytes()));
-    let out_gradient = memory.out_gradient + memory.ring.offset(turn, comptime!(tiles.query_bytes()));
+        (comptime!(tiles.packed_weights()), comptime!(tiles.packed_score_gradients()));
+    let scoring = memory.scoring + memory.ring.offset(turn, comptime!(tiles.column_bytes()));
+    let weighting = memory.weighting + memory.ring.offset(turn, comptime!(tiles.column_bytes()));
     let statistics = memory.statistics + memory.ring.offset(turn, comptime!(tiles.statistics_bytes()));
+    let first = group * comptime!((tiles.columns - tiles.own_columns()) as u32);
     // A warpgroup comes back to this buffer only after the next meeting, by which the other has read it.
     let shared_gradients = memory.exchange + turn % 2 * comptime!(tiles.exchange_bytes() as u32);
     let shared_weights = shared_gradients + comptime!(tiles.score_bytes() as u32);
 
     memory.ring.wait_full(turn);
-    start_pairs(comptime!(config.scores()), memory.k, q, group, config);
-    start_pairs(comptime!(config.weight_gradients()), memory.v, out_gradient, group, config);
+    start_pairs(comptime!(tiles.scores()), memory.own_scoring, scoring, group, tiles);
+    start_pairs(comptime!(tiles.weight_gradients()), memory.own_weighting, weighting, group, tiles);
     ptx::wait_for_products(1usize);
     let saved = Normalizers {
-        max: statistic(statistics, group, 0usize, config),
-        log_sum: statistic(statistics, group, 1usize, config),
+        max: head.statistic(statistics, 0usize, tiles.columns, first),
+        log_sum: head.statistic(statistics, 1usize, tiles.columns, first),
     };
-    let weights = Weights::recompute::<Warp>(rows, columns, &lanes::read(comptime!(config.scores().result)), &saved);
-    lanes::write_packed(packed_weights, &weights.values, config.half);
+    let weights =
+        Weights::recompute::<Warp>(&head.rows, columns, &lanes::read(comptime!(tiles.scores().result)), &saved);
+    if transposed {
+        lanes::write_rounded(packed_weights, &weights.retained(), tiles.heads.operand);
+    }
 
     ptx::wait_for_products(0usize);
-    let mut gradients = lanes::read(comptime!(config.weight_gradients().result));
-    weights.differentiate::<Warp>(&mut gradients, &statistic(statistics, group, 2usize, config), captures);
-    lanes::write_packed(packed_gradients, &gradients, config.half);
-    share(packed_gradients, shared_gradients, group, config);
+    let mut gradients = lanes::read(comptime!(tiles.weight_gradients().result));
+    let deltas = head.statistic(statistics, 2usize, tiles.columns, first);
+    weights.differentiate::<Warp>(&mut gradients, &deltas, &head.captures);
+    lanes::write_rounded(packed_gradients, &gradients, tiles.heads.operand);
 
-    if comptime!(tiles.shares_keys()) {
-        share(packed_weights, shared_weights, group, config);
-        ptx::fence_async();
-        ptx::pair_sync(MEETING);
-        start_q_gradient(memory.k, shared_gradients, group, config);
-        start_key_gradient(comptime!(config.v_gradient()), packed_weights, shared_weights, out_gradient, group, config);
-        start_key_gradient(comptime!(config.k_gradient()), packed_gradients, shared_gradients, q, group, config);
-        ptx::wait_for_products(2usize);
-    } else {
-        // The gradient of v keeps the tensor cores busy until the other warpgroup arrives.
-        start_key_gradient(comptime!(config.v_gradient()), packed_weights, shared_weights, out_gradient, group, config);
-        ptx::fence_async();
-        ptx::pair_sync(MEETING);
-        start_q_gradient(memory.k, shared_gradients, group, config);
-        start_key_gradient(comptime!(config.k_gradient()), packed_gradients, shared_gradients, q, group, config);
-        ptx::wait_for_products(1usize);
+    let (to_scoring, to_weighting) = (comptime!(tiles.to_scoring()), comptime!(tiles.to_weighting()));
+    let (weights_are_shared, weights_are_held) =
+        (comptime!(transposed && tiles.shares_rows()), comptime!(transposed && !tiles.shares_rows()));
+    if comptime!(tiles.exchanges()) {
+        share(packed_gradients, shared_gradients, group, tiles);
     }
-    add_q_gradient(q_sums, group, config);
+    if weights_are_shared {
+        share(packed_weights, shared_weights, group, tiles);
+    }
+    // The gradient of v keeps the tensor cores busy until the other warpgroup arrives.
+    if weights_are_held {
+        start_row_gradient(to_weighting, packed_weights, shared_weights, weighting, group, tiles);
+    }
+    if comptime!(tiles.exchanges()) {
+        ptx::fence_async();
+        ptx::pair_sync(MEETING);
+    }
+    if sums_q {
+        start_q_gradient(memory.own_scoring, shared_gradients, group, tiles);
+    }
+    if weights_are_shared {
+        start_row_gradient(to_weighting, packed_weights, shared_weights, weighting, group, tiles);
+    }
+    start_row_gradient(to_scoring, packed_gradients, shared_gradients, scoring, group, tiles);
+    if sums_q {
+        ptx::wait_for_products(comptime!(1 + usize::from(weights_are_shared)));
+        add_q_gradient(args.blocks.q_sums(block, comptime!(tiles.q_sum_bytes())), group, tiles);
+    }
     ptx::wait_for_products(0usize);
     memory.ring.release(turn);
 }

@@ -1,60 +1,61 @@
-//! The second launch: its arguments, its shared memory, and a computing warpgroup's walk.
+//! The main launch: its arguments, its shared memory, and a computing warpgroup's walk.
 
-use super::{Config, Scratch, loader::load, step::step};
+use super::{loader::load, step::step};
 use crate::{
     DeviceTensor,
-    algorithm::{CaptureGradients, Columns, Job, Rows, Task},
+    algorithm::{Columns, Job, Statistics, Task},
     blocks::{Span, TileLists, Walk},
     engine::{
-        Backward,
+        backward::{Backward, Side},
         hopper::{
+            pipeline::{MAILBOX_BYTES, Mailbox, Ring, register_split},
+            queue::Queue,
+            tile::{Source, key_window},
+        },
+        tensor_core::{
+            blocks::Blocks,
+            head::{Head, statistic_pair},
             lanes::{self, Warp},
-            pipeline::{MAILBOX_BYTES, Mailbox, Ring, register_split, shared_arena},
+            order::{Item, Work},
+            prepare::Prepared,
             ptx,
-            schedule::{Item, Queue, Work},
-            store::{Destination, store_row},
-            tile::{Source, key_window, readable},
+            store::{Destination, store_gradients},
         },
     },
-    launch::{Binding, Buffer, Launcher, Real, View, real},
-    plan::BackwardTiles,
+    launch::Launcher,
+    plan::{BackwardTiles, Sweep},
 };
 use cubecl::prelude::*;
 
 const GROUPS: usize = 2;
 
+/// A [`Side`], for TMA.
+#[derive(CubeType, CubeLaunch)]
+pub(super) struct Sources {
+    pub scoring: Source,
+    pub weighting: Source,
+}
+
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Args {
-    pub q: Source,
-    pub k: Source,
-    pub v: Source,
-    pub out_gradient: Source,
+    pub rows: Sources,
+    pub columns: Sources,
     pub task: Task,
     pub lists: TileLists,
     pub queue: Queue,
-    pub statistics: Buffer,
-    q_sums: Buffer,
-    query_tiles: u32,
-    k_gradient: View,
-    v_gradient: View,
-}
-
-#[cube]
-impl Args {
-    /// The number of a tile of queries in the scratch buffers.
-    pub fn block(&self, batch: i32, head: i32, tile: i32) -> u64 {
-        ((batch * self.task.heads + head) as u32 * self.query_tiles + tile as u32) as u64
-    }
+    pub blocks: Blocks,
+    statistics: Statistics,
+    gradients: Side,
 }
 
 /// The tiles and barriers in shared memory.
 #[derive(CubeType)]
 pub(super) struct Memory {
-    pub k: u32,
-    pub v: u32,
-    /// These three have one buffer for each stage of `ring`.
-    pub q: u32,
-    pub out_gradient: u32,
+    pub own_scoring: u32,
+    pub own_weighting: u32,
+    /// These three belong to the columns, and have one buffer for each stage of `ring`.
+    pub scoring: u32,
+    pub weighting: u32,
     pub statistics: u32,
     /// Two buffers, used in turn, for what the warpgroups hand to each other.
     pub exchange: u32,
@@ -65,16 +66,41 @@ pub(super) struct Memory {
 #[cube]
 impl Memory {
     fn new(#[comptime] tiles: BackwardTiles) -> Memory {
-        let ring_bytes = comptime!((tiles.stages * tiles.query_bytes()) as u32);
-        let k = shared_arena(comptime!(tiles.shared_bytes()));
-        let v = k + comptime!(tiles.key_bytes() as u32);
-        let q = v + comptime!(tiles.key_bytes() as u32);
-        let exchange = q + 2 * ring_bytes;
+        let ring_bytes = comptime!((tiles.stages * tiles.column_bytes()) as u32);
+        let own_scoring = ptx::shared_arena(comptime!(tiles.shared_bytes()));
+        let own_weighting = own_scoring + comptime!(tiles.row_bytes() as u32);
+        let scoring = own_weighting + comptime!(tiles.row_bytes() as u32);
+        let exchange = scoring + 2 * ring_bytes;
         let statistics = exchange + comptime!(2 * tiles.exchange_bytes() as u32);
         let mailbox = statistics + comptime!((tiles.stages * tiles.statistics_bytes()) as u32);
-        let ring = Ring::new(mailbox + comptime!(MAILBOX_BYTES as u32), tiles.stages);
-        Memory { k, v, q, out_gradient: q + ring_bytes, statistics, exchange, mailbox: Mailbox::new(mailbox), ring }
+        Memory {
+            own_scoring,
+            own_weighting,
+            scoring,
+            weighting: scoring + ring_bytes,
+            statistics,
+            exchange,
+            mailbox: Mailbox::new(mailbox),
+            ring: Ring::new(mailbox + comptime!(MAILBOX_BYTES as u32), tiles.stages),
+        }
     }
+}
+
+/// The row from which a cube's own tiles are loaded.
+#[cube]
+pub(super) fn first_row(span: Span, #[comptime] tiles: BackwardTiles) -> i32 {
+    if comptime!(tiles.sweep.is_transposed()) {
+        key_window(span.first_row, span.end_row, tiles.rows)
+    } else {
+        span.first_row
+    }
+}
+
+/// The column from which a step's tiles are loaded.
+#[cube]
+pub(super) fn first_column(tile: i32, span: Span, #[comptime] tiles: BackwardTiles) -> i32 {
+    let first = tile * comptime!(tiles.columns as i32);
+    if comptime!(tiles.sweep.is_transposed()) { first } else { key_window(first, span.end_column, tiles.columns) }
 }
 
 /// Computes and stores one item, whose first step is `first_turn` of the ring. Returns the next turn.
@@ -85,38 +111,46 @@ fn differentiate(
     group: u32,
     item: Item,
     first_turn: u32,
-    #[comptime] config: Config,
+    #[comptime] tiles: BackwardTiles,
 ) -> u32 {
-    let (tiles, tiling, layout) =
-        (comptime!(config.tiles), comptime!(config.tiling()), comptime!(lanes::layout(config.own_queries(), true)));
-    let (k_gradient, v_gradient) = (comptime!(config.k_gradient().result), comptime!(config.v_gradient().result));
+    let tiling = comptime!(tiles.tiling());
+    let layout = comptime!(lanes::layout(1, tiles.own_columns(), tiling.transposed));
+    let sums = comptime!((tiles.to_scoring().result, tiles.to_weighting().result));
     let task = &args.task;
     // One of these tells the warpgroups apart, and the other is zero.
-    let (key_half, other_half) =
-        (group * comptime!(!tiles.shares_keys() as u32), group * comptime!(tiles.shares_keys() as u32));
-    let first_head = item.head * task.group;
+    let (row_half, other_half) =
+        (group * comptime!(!tiles.shares_rows() as u32), group * comptime!(tiles.shares_rows() as u32));
+    let (first_head, end_head) = task.query_heads(item.head, tiling.transposed);
     let span = Span::new(task, &task.site::<Warp>(item.batch, first_head), item.tile, tiling);
-    let key = key_window(span.first_row, span.end_row, tiles.keys) + key_half as i32 * 64 + lanes::first_row();
-    let first_column = other_half as i32 * comptime!(config.own_queries() as i32) + lanes::first_column();
-    ptx::clear(k_gradient);
-    ptx::clear(v_gradient);
+    let own_row = first_row(span, tiles) + lanes::first_row(row_half * 4 + lanes::warp());
+    let own_column = other_half as i32 * comptime!(tiles.own_columns() as i32) + lanes::first_column();
+    ptx::clear(comptime!(sums.0));
+    ptx::clear(comptime!(sums.1));
 
     let mut turn = first_turn;
-    for head in first_head..first_head + task.group {
-        let site = task.site::<Warp>(item.batch, head);
-        let walk = Walk::new(span, &args.lists, item.batch, head, item.tile, tiling);
-        let rows = Rows::new::<Warp>(task, &site, span, key, layout);
-        let captures = CaptureGradients::new(&site, true);
+    for number in first_head..end_head {
+        let walk = Walk::new(span, &args.lists, item.batch, number, item.tile, tiling);
+        let head = Head::new(task, &args.statistics, item.batch, number, span, own_row, layout);
         for index in 0..walk.steps {
             let at = walk.step(&args.lists, index);
-            let first = at.tile * comptime!(tiles.queries as i32);
-            let columns = Columns { own: first + first_column, first, partial: at.partial };
-            let q_sums = ptx::address_of(&args.q_sums)
-                + args.block(item.batch, head, at.tile) * comptime!(tiles.q_sum_bytes() as u64);
-            step(memory, group, turn, &rows, columns, &captures, q_sums, config);
+            let columns = Columns {
+                own: first_column(at.tile, span, tiles) + own_column,
+                first: at.tile * comptime!(tiles.columns as i32),
+                partial: at.partial,
+            };
+            step(
+                args,
+                memory,
+                group,
+                turn,
+                &head,
+                columns,
+                args.blocks.number(task, item.batch, number, at.tile),
+                tiles,
+            );
             turn += 1;
         }
-        captures.flush(&site);
+        head.close();
     }
     memory.mailbox.ring.release(0u32);
 
@@ -124,40 +158,41 @@ fn differentiate(
     for r in 0..2usize {
         // A window that was moved back repeats as many keys as the tile has past the sequence's end.
         // Those rows were masked, so they hold the zeros that belong there.
-        let loaded = key + comptime!(layout.row_offset(r));
-        let row = select(loaded < span.first_row, loaded + comptime!(tiles.keys as i32), loaded);
-        let channel = other_half * comptime!(config.own_channels() as u32);
-        let to = Destination { batch: item.batch, head: item.head, row, exists: row < task.keys, channel };
-        store_row(&args.k_gradient, to, k_gradient, r, task.scale.get::<Real>(), config.half);
-        store_row(&args.v_gradient, to, v_gradient, r, real(1.0), config.half);
+        let loaded = own_row + comptime!(layout.row_offset(r));
+        let row = select(loaded < span.first_row, loaded + comptime!(tiles.rows as i32), loaded);
+        let channel = other_half * comptime!(tiles.width as u32 / 2);
+        let exists = row < task.rows(tiling.transposed);
+        let to = Destination { batch: item.batch, head: item.head, row, exists, channel };
+        store_gradients(task, &args.gradients, to, channel, sums, layout, r);
     }
     turn
 }
 
 /// A computing warpgroup.
 #[cube]
-fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] config: Config) {
+fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] tiles: BackwardTiles) {
     let mut received = 0u32;
     let mut turn = 0u32;
     let mut number = memory.mailbox.receive(received);
-    while number < args.queue.items {
-        turn = differentiate(args, memory, group, args.queue.item(number, false), turn, config);
+    while number < args.queue.order.items {
+        turn =
+            differentiate(args, memory, group, args.queue.order.item(number, comptime!(tiles.tiling())), turn, tiles);
         received += 1;
         number = memory.mailbox.receive(received);
     }
 }
 
 #[cube]
-fn kernel(args: &Args, #[comptime] config: Config) {
-    ptx::declare(comptime!(config.scores().result));
-    ptx::declare(comptime!(config.weight_gradients().result));
-    ptx::declare(comptime!(config.packed_weights()));
-    ptx::declare(comptime!(config.packed_score_gradients()));
-    ptx::declare(comptime!(config.q_gradient()));
-    ptx::declare(comptime!(config.k_gradient().result));
-    ptx::declare(comptime!(config.v_gradient().result));
-    ptx::declare(comptime!(config.statistic()));
-    let memory = Memory::new(config.tiles);
+fn kernel(args: &Args, #[comptime] tiles: BackwardTiles) {
+    ptx::declare(comptime!(tiles.scores().result));
+    ptx::declare(comptime!(tiles.weight_gradients().result));
+    ptx::declare(comptime!(tiles.packed_weights()));
+    ptx::declare(comptime!(tiles.packed_score_gradients()));
+    ptx::declare(comptime!(tiles.q_gradient()));
+    ptx::declare(comptime!(tiles.to_scoring().result));
+    ptx::declare(comptime!(tiles.to_weighting().result));
+    ptx::declare(comptime!(statistic_pair()));
+    let memory = Memory::new(tiles);
     if UNIT_POS_X == 0 {
         memory.mailbox.ring.init(GROUPS);
         memory.ring.init(GROUPS);
@@ -169,48 +204,40 @@ fn kernel(args: &Args, #[comptime] config: Config) {
     if group == comptime!(GROUPS as u32) {
         ptx::shrink_registers(comptime!(register_split(GROUPS).0));
         if ptx::uniform(lanes::warp()) == 0 {
-            load(args, &memory, config);
+            load(args, &memory, tiles);
         }
     } else {
         ptx::grow_registers(comptime!(register_split(GROUPS).1));
-        compute(args, &memory, group, config);
+        compute(args, &memory, group, tiles);
     }
 }
 
+/// `counter` has been cleared.
 pub(super) fn launch(
     launcher: &mut Launcher<'_>,
     job: Job<'_>,
-    config: Config,
+    tiles: BackwardTiles,
     tensors: &Backward<'_>,
-    out_gradient: &DeviceTensor,
-    scratch: &Scratch,
+    prepared: &Prepared,
+    counter: Option<DeviceTensor>,
 ) {
-    let (problem, tiles) = (&job.call.problem, config.tiles);
-    let work = Work {
-        batch: problem.batch,
-        heads: problem.key_heads,
-        tiles: config.tiling().counts(problem).0,
-        // q and the incoming gradient in 16 bits, and the sums in 32.
-        bytes_per_head: problem.heads / problem.key_heads * problem.queries * tiles.width * 8,
+    let tiling = tiles.tiling();
+    // Two tensors in 16 bits, and perhaps the sums in 32.
+    let work = Work::new(&job.call.problem, tiling, tiles.width * if tiles.sweep == Sweep::Whole { 8 } else { 4 });
+    let sources = |[scoring, weighting]: [&DeviceTensor; 2], rows| {
+        SourcesLaunch::new(Source::bind(scoring, rows), Source::bind(weighting, rows))
     };
+    let [rows, columns] = prepared.sides(tiling.transposed);
     let args = ArgsLaunch::new(
-        Source::bind(&readable(launcher, &tensors.inputs.q), tiles.queries),
-        Source::bind(&readable(launcher, &tensors.inputs.k), tiles.keys),
-        Source::bind(&readable(launcher, &tensors.inputs.v), tiles.keys),
-        Source::bind(out_gradient, tiles.queries),
+        sources(rows, tiles.rows),
+        sources(columns, tiles.columns),
         job.task(),
-        TileLists::of(launcher, job, config.tiling()),
-        work.queue(&scratch.counter),
-        Binding::read(&scratch.statistics),
-        Binding::write(&scratch.q_sums),
-        scratch.query_tiles() as u32,
-        View::write(&tensors.gradients.k),
-        View::write(&tensors.gradients.v),
+        TileLists::of(launcher, job, tiling),
+        Queue::bind(launcher, &work, counter),
+        prepared.blocks(),
+        tensors.statistics(),
+        tensors.results(tiling.transposed),
     );
-    launcher.launch_with_ptx::<Args, Config>(
-        work.spec(launcher, "attention_hopper_backward", GROUPS),
-        kernel::expand,
-        args,
-        config,
-    );
+    let spec = Queue::spec(launcher, &work, "attention_hopper_backward", GROUPS);
+    launcher.launch_alone::<Args, BackwardTiles>(spec, kernel::expand, args, tiles);
 }

@@ -1,7 +1,7 @@
-//! Approximate functions, 16-bit packing, and exchanges within a warp.
+//! Approximate functions, rounding, and exchanges within a warp.
 
-use super::{Effect, Half, evaluate};
-use crate::launch::Real;
+use super::{Effect, evaluate};
+use crate::{launch::Real, plan::Operand};
 use cubecl::{intrinsic, prelude::*};
 
 #[cube]
@@ -17,7 +17,7 @@ pub fn approximate(#[comptime] name: &'static str, x: Real) -> Real {
 
 /// Rounds two floats into one word.
 #[cube]
-pub fn pack(low: Real, high: Real, #[comptime] half: Half) -> u32 {
+pub fn pack(low: Real, high: Real, #[comptime] half: Operand) -> u32 {
     intrinsic!(|scope| evaluate(
         scope,
         Effect::Pure,
@@ -26,9 +26,20 @@ pub fn pack(low: Real, high: Real, #[comptime] half: Half) -> u32 {
     ))
 }
 
+/// The nearest TF32 value. The tensor cores would cut the other bits off, and shrink every product.
+#[cube]
+pub fn round_to_tf32(x: Real) -> Real {
+    intrinsic!(|scope| evaluate(
+        scope,
+        Effect::Pure,
+        "{ .reg .b32 bits; cvt.rna.tf32.f32 bits, $1; mov.b32 $0, bits; }",
+        &[x.expand]
+    ))
+}
+
 /// The low (0) or high (1) float of a word.
 #[cube]
-pub fn unpack(word: u32, #[comptime] which: usize, #[comptime] half: Half) -> Real {
+pub fn unpack(word: u32, #[comptime] which: usize, #[comptime] half: Operand) -> Real {
     intrinsic!(|scope| {
         let text = format!("{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; cvt.f32.{} $0, h{which}; }}", half.name());
         evaluate(scope, Effect::Pure, text, &[word.expand])

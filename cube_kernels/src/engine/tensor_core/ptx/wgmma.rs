@@ -4,7 +4,8 @@
 //! 128 bytes to a row, under TMA's 128-byte swizzle, and is aligned to 1,024 bytes. A product has 64
 //! rows; its columns are twice the registers of its accumulator.
 
-use super::{Effect, Half, Registers, run};
+use super::{Effect, Registers, run};
+use crate::plan::Operand;
 use cubecl::{intrinsic, prelude::*};
 
 /// The channels of one panel.
@@ -44,7 +45,7 @@ impl Sum {
 /// A product into `result`, with `depth` terms in each sum.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Product {
-    pub half: Half,
+    pub half: Operand,
     pub result: Registers,
     pub depth: usize,
     /// Adds to what `result` holds.

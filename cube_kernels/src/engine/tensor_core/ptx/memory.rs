@@ -1,13 +1,39 @@
 //! Loads, stores and bulk copies by address. Vector accesses need addresses aligned to their size.
 
-use super::{Effect, Registers, evaluate, run, run_if, run_once};
-use crate::launch::Buffer;
-use cubecl::{intrinsic, prelude::*};
+use super::{Effect, Registers, evaluate, run, run_if, run_once, shared_memory_clobbers};
+use crate::launch::{Access, Buffer, BufferExpand, Real};
+use cubecl::{intrinsic, ir::dialect::InlineAsmOp, prelude::*};
+use cubecl_cpp::cuda::ptx::generic_to_shared;
+
+/// All of a kernel's shared memory, as one block: the compiler would overlap separate buffers,
+/// since it does not see their uses.
+#[cube]
+pub fn shared_arena(#[comptime] bytes: usize) -> u32 {
+    let arena = Shared::<[u32]>::new_aligned_slice(comptime!(bytes / 4), 1024usize);
+    generic_to_shared::<u32>(arena.as_ptr())
+}
+
+/// Tells CubeCL, by an empty instruction, that PTX uses a buffer as its binding says.
+fn announce(scope: &Scope, buffer: &BufferExpand) {
+    let kind = if buffer.access() == Access::Read { InputKind::MemIn } else { InputKind::MemInout };
+    let (first, spec) = (buffer.pointer(scope, 0usize.into()).value(scope), InputSpec::new(kind, RegSpec::Inferred));
+    let text = "/* $0 */".into();
+    scope.register(&InlineAsmOp::new(
+        scope.ctx_mut(),
+        vec![],
+        vec![],
+        text,
+        shared_memory_clobbers(),
+        vec![first],
+        vec![spec],
+    ));
+}
 
 /// The address of a buffer's first element.
 #[cube]
 pub fn address_of(buffer: &Buffer) -> u64 {
     intrinsic!(|scope| {
+        announce(scope, buffer);
         let first: NativeExpand<u64> = buffer.pointer(scope, 0usize.into()).into();
         let address: NativeExpand<u64> = scope.create_local_mut(u64::__expand_as_type(scope), None).into();
         BuildAsmExpand::new("cvta.to.global.u64 $0, $1;".into())
@@ -42,6 +68,14 @@ pub fn store_shared(address: u32, value: u32) {
     intrinsic!(|scope| run_once(scope, "st.shared.b32 [$0], $1;", &[address.expand, value.expand]))
 }
 
+#[cube]
+pub fn store_shared_registers(address: u32, #[comptime] from: Registers) {
+    intrinsic!(|scope| {
+        let vector = if from.len == 1 { String::new() } else { format!(".v{}", from.len) };
+        run(scope, Effect::Memory, format!("st.shared{vector}.b32 [$0], {};", from.list()), &[address.expand])
+    })
+}
+
 /// Stores the warp's four 8 x 8 blocks of 16-bit values, each transposed. Lane `8 * b + i` gives the
 /// address of the 16 bytes that column `i` of block `b` becomes.
 #[cube]
@@ -70,6 +104,27 @@ pub fn store_quad_if(condition: bool, address: u64, a: u32, b: u32, c: u32, d: u
     })
 }
 
+#[cube]
+pub fn store_pair_if(condition: bool, address: u64, a: Real, b: Real) {
+    intrinsic!(|scope| run_if(
+        scope,
+        condition,
+        "st.global.v2.b32 [$1], {$2, $3};",
+        &[address.expand, a.expand, b.expand]
+    ))
+}
+
+/// Adds a register to a float, atomically.
+#[cube]
+pub fn add(address: u64, #[comptime] from: Registers, #[comptime] index: usize) {
+    intrinsic!(|scope| run(
+        scope,
+        Effect::Memory,
+        format!("red.global.add.f32 [$0], {};", from.one(index)),
+        &[address.expand]
+    ))
+}
+
 /// Adds four registers to four floats, each atomically.
 #[cube]
 pub fn add_quad(address: u64, #[comptime] from: Registers) {
@@ -85,6 +140,17 @@ pub fn add_quad(address: u64, #[comptime] from: Registers) {
 #[cube]
 pub fn count_up(address: u64) -> u32 {
     intrinsic!(|scope| evaluate(scope, Effect::Memory, "atom.global.add.u32 $0, [$1], 1;", &[address.expand]))
+}
+
+/// Starts to copy 16 bytes, or to write zeros without reading if they do not `exist`.
+#[cube]
+pub fn copy_if(condition: bool, to: u32, from: u64, exist: bool) {
+    intrinsic!(|scope| {
+        let [condition, exist] = [condition, exist].map(|flag| select::expand::<u32>(scope, flag, 1.into(), 0.into()));
+        let text = "{ .reg .pred p, absent; setp.ne.u32 p, $0, 0; setp.eq.u32 absent, $3, 0; \
+                    @p cp.async.cg.shared.global.L2::128B [$1], [$2], 16, absent; }";
+        run(scope, Effect::Memory, text, &[condition.expand, to.expand, from.expand, exist.expand])
+    })
 }
 
 /// The warp starts to copy one box of a tensor map, counting its bytes on `barrier`. What lies outside the

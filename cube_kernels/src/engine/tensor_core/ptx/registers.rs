@@ -1,9 +1,10 @@
 //! Named registers.
 //!
-//! Inline PTX in CubeCL has one output and no in-out operands, but wgmma updates dozens of registers
-//! in place. So those are declared by name and reached through moves, which ptxas removes.
+//! Inline PTX in CubeCL has one output and no in-out operands, but a product updates dozens of
+//! registers in place. So those are declared by name and reached through moves, which ptxas removes.
 
 use super::{Effect, evaluate, run};
+use crate::launch::Real;
 use cubecl::{intrinsic, prelude::*};
 
 /// A run of named 32-bit registers.
@@ -25,7 +26,7 @@ impl Registers {
         Self { first: self.first + index * len, len, ..self }
     }
 
-    fn one(self, index: usize) -> String {
+    pub(super) fn one(self, index: usize) -> String {
         format!("{}{}", self.name, self.chunk(index, 1).first)
     }
 
@@ -59,14 +60,21 @@ pub fn clear(#[comptime] registers: Registers) {
     })
 }
 
-/// Multiplies the two rows of an accumulator, each by its own factor.
+/// Multiplies each of the `rows` rows of an accumulator by its own factor.
 #[cube]
-pub fn scale_rows<T: Scalar>(#[comptime] registers: Registers, upper: T, lower: T) {
+pub fn scale_rows(#[comptime] registers: Registers, factors: &Array<Real>, #[comptime] rows: usize) {
+    #[unroll]
+    for row in 0..rows {
+        scale_row(registers, factors[row], row, rows);
+    }
+}
+
+#[cube]
+fn scale_row(#[comptime] registers: Registers, factor: Real, #[comptime] row: usize, #[comptime] rows: usize) {
     intrinsic!(|scope| {
-        let products: String = (0..registers.len)
-            .map(|index| format!("mul.f32 {0}, {0}, ${1}; ", registers.one(index), index / 2 % 2))
-            .collect();
-        run(scope, Effect::Ordered, products, &[upper.expand, lower.expand])
+        let own = (0..registers.len).filter(|index| index / 2 % rows == row);
+        let products: String = own.map(|index| format!("mul.f32 {0}, {0}, $0; ", registers.one(index))).collect();
+        run(scope, Effect::Ordered, products, &[factor.expand])
     })
 }
 

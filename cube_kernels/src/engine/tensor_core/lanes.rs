@@ -1,47 +1,48 @@
-//! Where wgmma leaves its results.
+//! Where the tensor cores leave their results.
 //!
-//! Each warp of a warpgroup holds 16 rows. Four neighbouring lanes share a row and the row eight
-//! below it, and each holds two of every eight columns.
+//! A warp holds strips of 16 rows. Four neighbouring lanes share a row and every eighth row below
+//! it, and each holds two of every eight columns.
 
-use super::ptx::{self, Half, Registers};
+use super::ptx::{self, Registers};
 use crate::{
     algorithm::{Lanes, Layout},
     launch::{Real, real},
+    plan::Operand,
     rule::{Exact, Maths, Unary},
 };
 use cubecl::prelude::*;
 use std::f64::consts;
 
-/// A unit's share of 64 rows by `columns`.
-pub(super) fn layout(columns: usize, transposed: bool) -> Layout {
-    Layout { rows: 2, columns: columns / 4, row_step: 8, pair_step: 8, transposed }
+/// A unit's share of its warp's `strips` by `columns`.
+pub fn layout(strips: usize, columns: usize, transposed: bool) -> Layout {
+    Layout { rows: 2 * strips, columns: columns / 4, row_step: 8, pair_step: 8, transposed }
 }
 
 #[cube]
-pub(super) fn lane() -> u32 {
+pub fn lane() -> u32 {
     UNIT_POS_X % 32
 }
 
 /// This warp's number in its warpgroup.
 #[cube]
-pub(super) fn warp() -> u32 {
+pub fn warp() -> u32 {
     UNIT_POS_X / 32 % 4
 }
 
-/// This unit's first row among its warpgroup's 64.
+/// This unit's first row, if its warp's rows start at strip `strip`.
 #[cube]
-pub(super) fn first_row() -> i32 {
-    (warp() * 16 + lane() / 4) as i32
+pub fn first_row(strip: u32) -> i32 {
+    (strip * 16 + lane() / 4) as i32
 }
 
 #[cube]
-pub(super) fn first_column() -> i32 {
+pub fn first_column() -> i32 {
     (lane() % 4 * 2) as i32
 }
 
 /// The results of a finished product.
 #[cube]
-pub(super) fn read(#[comptime] registers: Registers) -> Array<Real> {
+pub fn read(#[comptime] registers: Registers) -> Array<Real> {
     let mut values = Array::<Real>::new(registers.len);
     #[unroll]
     for i in 0..registers.len {
@@ -50,17 +51,26 @@ pub(super) fn read(#[comptime] registers: Registers) -> Array<Real> {
     values
 }
 
+/// The registers that the rounded `result` of one product takes as the left operand of the next.
+pub fn rounded(name: &'static str, result: Registers, operand: Operand) -> Registers {
+    Registers::new(name, result.len * operand.size() / 4)
+}
+
 /// Rounds `values` into the left operand of a product.
 #[cube]
-pub(super) fn write_packed(#[comptime] registers: Registers, values: &Array<Real>, #[comptime] half: Half) {
+pub fn write_rounded(#[comptime] registers: Registers, values: &Array<Real>, #[comptime] operand: Operand) {
     #[unroll]
     for i in 0..registers.len {
-        ptx::set::<u32>(registers, i, ptx::pack(values[comptime!(2 * i)], values[comptime!(2 * i + 1)], half));
+        if comptime!(operand == Operand::Tf32) {
+            ptx::set::<Real>(registers, i, ptx::round_to_tf32(values[i]));
+        } else {
+            ptx::set::<u32>(registers, i, ptx::pack(values[comptime!(2 * i)], values[comptime!(2 * i + 1)], operand));
+        }
     }
 }
 
 /// The lanes of a warp.
-pub(super) struct Warp;
+pub struct Warp;
 
 #[cube]
 impl Maths for Warp {

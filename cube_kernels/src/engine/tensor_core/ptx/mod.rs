@@ -4,47 +4,43 @@
 
 mod arithmetic;
 mod memory;
+mod mma;
 mod registers;
 mod sync;
 mod wgmma;
 
-pub(super) use arithmetic::*;
-pub(super) use memory::*;
-pub(super) use registers::*;
-pub(super) use sync::*;
-pub(super) use wgmma::*;
+pub use arithmetic::*;
+pub use memory::*;
+pub use mma::*;
+pub use registers::*;
+pub use sync::*;
+pub use wgmma::*;
 
+use crate::plan::Operand;
 use cubecl::{
     ir::{
-        ExpandValue, FloatKind,
+        AddressSpace, ExpandValue,
         dialect::{InlineAsmOp, MemoryClobbers},
         pliron::r#type::TypeHandle,
     },
     prelude::*,
 };
 
-/// The 16-bit type of q, k and v.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) enum Half {
-    Bf16,
-    F16,
-}
-
-impl Half {
-    pub fn of(dtype: ElemType) -> Self {
-        match dtype {
-            ElemType::Float(FloatKind::BF16) => Self::Bf16,
-            ElemType::Float(FloatKind::F16) => Self::F16,
-            other => unreachable!("no Hopper plan is made for {other}"),
-        }
-    }
-
+impl Operand {
     fn name(self) -> &'static str {
         match self {
             Self::Bf16 => "bf16",
             Self::F16 => "f16",
+            Self::Tf32 => "tf32",
         }
     }
+}
+
+/// Says nothing of global memory: `address_of` names the buffers that a kernel touches. A failed
+/// launch marks those that it may have written, and an input must not be among them.
+fn shared_memory_clobbers() -> MemoryClobbers {
+    let shared = || vec![AddressSpace::Shared].into();
+    MemoryClobbers::Explicit { reads_spaces: shared(), writes_spaces: shared() }
 }
 
 /// What the compilers above ptxas may do with an instruction.
@@ -73,7 +69,7 @@ fn instruction(
         result.into_iter().collect(),
         result.iter().map(|_| RegSpec::Inferred).collect(),
         text,
-        if effect == Effect::Memory { MemoryClobbers::ReadWrite } else { MemoryClobbers::Nomem },
+        if effect == Effect::Memory { shared_memory_clobbers() } else { MemoryClobbers::Nomem },
         values,
         inputs.iter().map(|_| InputSpec::new(InputKind::In, RegSpec::Inferred)).collect(),
     );

@@ -55,3 +55,15 @@ pub fn pair_arrive(id: u32) {
 pub fn fence_async() {
     intrinsic!(|scope| run(scope, Effect::Memory, "fence.proxy.async.shared::cta;", &[]))
 }
+
+/// Waits until every unit of the cube has come here, and all their copies have arrived.
+#[cube]
+pub fn wait_for_copies() {
+    intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.wait_all; bar.sync 0;", &[]))
+}
+
+/// Waits until every unit of the cube has come here. Copies go on.
+#[cube]
+pub fn meet() {
+    intrinsic!(|scope| run(scope, Effect::Memory, "bar.sync 0;", &[]))
+}

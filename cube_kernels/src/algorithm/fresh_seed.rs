@@ -1,0 +1,58 @@
+//! A new dropout pattern for each replay of a graph.
+//!
+//! A graph holds the numbers from which a call's seed was drawn, and would draw the same one every
+//! time. So it also gets a launch that counts its replays on the device and mixes that into the seed.
+
+use super::Job;
+use crate::{
+    DeviceTensor,
+    launch::{Binding, Buffer, Launcher, Spec},
+};
+use cubecl::{ir::UIntKind, prelude::*};
+use cubecl_common::device::ServiceId;
+use cubecl_environment::stream::StreamId;
+use std::{
+    collections::HashMap,
+    sync::{LazyLock, Mutex, PoisonError},
+};
+
+/// They are never freed, since a graph does not say when it is dropped. A recording cannot wait for
+/// another stream, so each stream has its own.
+static COUNTERS: LazyLock<Mutex<HashMap<(ServiceId, StreamId), DeviceTensor>>> = LazyLock::new(Mutex::default);
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    counter: Buffer,
+    seed: Buffer,
+}
+
+#[cube]
+fn kernel(args: &Args, #[comptime] _config: ()) {
+    let count = args.counter.load::<u32>(0usize) + 1;
+    args.counter.store::<u32>(0usize, count);
+    args.seed.store::<u32>(0usize, args.seed.load::<u32>(0usize) ^ count);
+}
+
+/// Changes the seed of `job` in place, where backward finds it too, if a graph is being made.
+pub(crate) fn refresh_seed(launcher: &Launcher<'_>, job: Job<'_>) {
+    let rule = &job.call.rule;
+    if rule.retain.is_none() || !launcher.client.is_capturing() {
+        return;
+    }
+    let mut counters = COUNTERS.lock().unwrap_or_else(PoisonError::into_inner);
+    // A capture begins with warm-up runs, so a counter is cleared in one of those and not in the graph.
+    let counter = counters
+        .entry((launcher.client.service_id(), StreamId::current()))
+        .or_insert_with(|| launcher.zeros(&[1], ElemType::UInt(UIntKind::U32)));
+    for (_, seed) in
+        job.captures.iter().enumerate().filter(|&(number, _)| !rule.reads([rule.retain], number).is_empty())
+    {
+        let args = ArgsLaunch::new(Binding::write(counter), Binding::write(seed));
+        launcher.launch::<Args, ()>(
+            Spec { name: "attention_refresh_seed", units: 1, cubes: 1 },
+            kernel::expand,
+            args,
+            (),
+        );
+    }
+}

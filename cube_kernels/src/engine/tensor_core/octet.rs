@@ -1,0 +1,131 @@
+//! Tensors as the tensor-core kernels take them: rows of whole, aligned octets of channels.
+
+use super::{
+    OCTET,
+    ptx::{self, Registers},
+};
+use crate::{
+    DeviceTensor,
+    launch::{Launcher, Real, View, ViewExpand, real},
+    plan::Operand,
+};
+use cubecl::{ir::FloatKind, prelude::*};
+
+/// TMA and vector accesses move 16 bytes at a time.
+const ALIGNMENT: usize = 16;
+
+/// How a tensor's values are packed into words: not at all for f32.
+fn packing(dtype: ElemType) -> Option<Operand> {
+    match dtype {
+        ElemType::Float(FloatKind::BF16) => Some(Operand::Bf16),
+        ElemType::Float(FloatKind::F16) => Some(Operand::F16),
+        _ => None,
+    }
+}
+
+#[cube]
+impl View {
+    pub fn packing(&self) -> comptime_type!(Option<Operand>) {
+        let dtype = self.buffer.element();
+        comptime!(packing(dtype))
+    }
+
+    /// The bytes of one value.
+    pub fn size(&self) -> comptime_type!(usize) {
+        let dtype = self.buffer.element();
+        comptime!(dtype.size())
+    }
+
+    pub fn address(&self, batch: i32, head: i32, row: i32, channel: u32) -> u64 {
+        let size = self.size();
+        ptx::address_of(&self.buffer) + (self.offset(batch, head, row) as u64 + channel as u64) * comptime!(size as u64)
+    }
+
+    /// Whether the octet that starts at `channel` is a part of the rows.
+    pub fn has(&self, channel: u32) -> bool {
+        channel < self.channels as u32
+    }
+
+    /// Starts to load the octet at `address`, or zeros if it is not `inside`.
+    pub fn load_octet(&self, inside: bool, address: u64, #[comptime] into: Registers) {
+        ptx::clear(into);
+        #[unroll]
+        for quad in 0..comptime!(into.len / 4) {
+            ptx::load_quad_if(inside, comptime!(into.chunk(quad, 4)), address + comptime!(quad as u64 * 16));
+        }
+    }
+
+    /// Value `i` of a loaded octet.
+    pub fn value(&self, #[comptime] octet: Registers, #[comptime] i: usize) -> Real {
+        let packing = self.packing();
+        if comptime!(packing.is_some()) {
+            ptx::unpack(ptx::get::<u32>(octet, comptime!(i / 2)), comptime!(i % 2), comptime!(packing.unwrap()))
+        } else {
+            ptx::get::<Real>(octet, i)
+        }
+    }
+
+    pub fn store_octet(&self, inside: bool, address: u64, values: &Sequence<Real>) {
+        let (packing, size) = (self.packing(), self.size());
+        let mut words = Sequence::<u32>::new();
+        #[unroll]
+        for i in 0..comptime!(OCTET * size / 4) {
+            words.push(if comptime!(packing.is_some()) {
+                ptx::pack(values[comptime!(2 * i)], values[comptime!(2 * i + 1)], comptime!(packing.unwrap()))
+            } else {
+                u32::reinterpret(f32::cast_from(values[i]))
+            });
+        }
+        #[unroll]
+        for quad in 0..comptime!(size / 2) {
+            let i = comptime!(4 * quad);
+            let (a, b, c, d) = (words[i], words[comptime!(i + 1)], words[comptime!(i + 2)], words[comptime!(i + 3)]);
+            ptx::store_quad_if(inside, address + comptime!(quad as u64 * 16), a, b, c, d);
+        }
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    source: View,
+    target: View,
+    heads: usize,
+    rows: usize,
+    octets: usize,
+}
+
+#[cube]
+fn copy(args: &Args, #[comptime] _config: ()) {
+    if ABSOLUTE_POS < args.octets {
+        let per_row = args.target.channels / OCTET;
+        let (line, first) = (ABSOLUTE_POS / per_row, ABSOLUTE_POS % per_row * OCTET);
+        let matrix = line / args.rows;
+        let (batch, head, row) =
+            ((matrix / args.heads) as i32, (matrix % args.heads) as i32, (line % args.rows) as i32);
+        let offset = args.source.offset(batch, head, row);
+        let mut values = Sequence::<Real>::new();
+        #[unroll]
+        for i in 0..OCTET {
+            let value = args.source.load(offset, min(first + i, args.source.channels - 1));
+            values.push(select(first + i < args.source.channels, value, real(0.0)));
+        }
+        args.target.store_octet(true, args.target.address(batch, head, row, first as u32), &values);
+    }
+}
+
+/// `tensor` itself if it is made of aligned octets of `operand`, and else a copy padded with zeros.
+pub fn readable(launcher: &mut Launcher<'_>, tensor: &DeviceTensor, operand: Operand) -> DeviceTensor {
+    let [batch, heads, rows, channels] = tensor.shape[..] else { unreachable!("an operand has four axes") };
+    let aligned = |axis: usize| tensor.shape[axis] == 1 || (tensor.strides[axis] * operand.size()) % ALIGNMENT == 0;
+    let is_aligned = tensor.handle.offset_start.unwrap_or(0) as usize % ALIGNMENT == 0 && (0..3).all(aligned);
+    if tensor.dtype == operand.dtype() && tensor.strides[3] == 1 && channels % OCTET == 0 && is_aligned {
+        return tensor.clone();
+    }
+    let shape = [batch, heads, rows, channels.next_multiple_of(OCTET)];
+    let target = DeviceTensor::empty(launcher.client, &shape, operand.dtype());
+    launcher.address([&target]);
+    let octets = target.len() / OCTET;
+    let args = ArgsLaunch::new(View::read(tensor), View::write(&target), heads, rows, octets);
+    launcher.launch::<Args, ()>(launcher.elementwise("attention_copy", octets), copy::expand, args, ());
+    target
+}

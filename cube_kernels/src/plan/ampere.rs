@@ -1,0 +1,116 @@
+//! The tile sizes of the Ampere kernels: the first of a list that the device has the shared memory
+//! for. The heads of the lists are drawn from measurements on an H100.
+
+use super::{Hardware, Heads, Kernels, Sweep, Unfit, tensor_core::first_that_fits};
+use crate::{Problem, rule::Rule};
+
+/// What the driver takes of a multiprocessor's shared memory for each cube.
+const RESERVED_BYTES: usize = 1024;
+
+/// How a cube's warps divide a step. Each has one or two *strips* of 16 rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Tiles {
+    pub(crate) heads: Heads,
+    pub(crate) warps: usize,
+    pub(crate) strips: usize,
+    /// The warps that have the same rows, for want of registers. They split the columns of the
+    /// scores and the channels of the gradients.
+    pub(crate) sharers: usize,
+    pub(crate) columns: usize,
+}
+
+impl Tiles {
+    pub(crate) fn rows(self) -> usize {
+        self.warps / self.sharers * self.strips * 16
+    }
+
+    /// From one row of a tile to the next. The padding puts eight rows in eight different banks.
+    pub(crate) fn pitch(self, channels: usize) -> usize {
+        channels * self.heads.operand.size() + 16
+    }
+
+    /// A row of q and of the output, or of k and v.
+    pub(crate) fn pair_pitch(self) -> usize {
+        self.pitch(self.heads.scoring) + self.pitch(self.heads.weighting)
+    }
+
+    pub(crate) fn forward_bytes(self) -> usize {
+        self.rows() * self.pitch(self.heads.scoring) + self.columns * self.pair_pitch()
+    }
+}
+
+/// The shape of a backward kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct SweepTiles {
+    pub(crate) tiles: Tiles,
+    pub(crate) sweep: Sweep,
+    /// Steps that can be in shared memory at once: one or two.
+    pub(crate) stages: usize,
+}
+
+impl SweepTiles {
+    /// Whether a warp needs the gradients of other warps' scores.
+    pub(crate) fn exchanges(self) -> bool {
+        self.tiles.sharers > 1 || self.sweep == Sweep::Whole
+    }
+
+    /// One step's weights, or their gradients.
+    pub(crate) fn score_bytes(self) -> usize {
+        self.tiles.rows() * self.tiles.pitch(self.tiles.columns)
+    }
+
+    pub(crate) fn stage_bytes(self) -> usize {
+        self.tiles.columns * self.tiles.pair_pitch() + self.sweep.statistics_bytes(self.tiles.columns)
+    }
+
+    pub(crate) fn shared_bytes(self) -> usize {
+        let exchanged = usize::from(self.exchanges()) + usize::from(self.tiles.sharers > 1);
+        self.tiles.rows() * self.tiles.pair_pitch() + self.stages * self.stage_bytes() + exchanged * self.score_bytes()
+    }
+}
+
+/// Ever smaller tiles, as warps and columns.
+const SHRINKING: [(usize, usize); 6] = [(8, 64), (8, 32), (4, 64), (4, 32), (4, 16), (2, 16)];
+
+/// A cube of four warps needs a second one beside it to keep a multiprocessor busy.
+fn fits_twice(bytes: usize, hardware: &Hardware) -> bool {
+    2 * bytes + RESERVED_BYTES <= hardware.shared_memory
+}
+
+fn forward(heads: Heads, rule: &Rule, hardware: &Hardware) -> Result<Tiles, Unfit> {
+    let tiles = |warps, strips, columns| Tiles { heads, warps, strips, sharers: 1, columns };
+    let is_light = rule.score.is_none() && !rule.holds_registers();
+    // Two strips halve what is read from shared memory for each product.
+    let paired = match heads.weighting {
+        ..=64 if is_light => tiles(4, 2, 128),
+        ..=64 => tiles(4, 2, 64),
+        65..=128 if !rule.holds_registers() => tiles(4, 2, 64),
+        _ => tiles(4, 1, 64),
+    };
+    let paired = fits_twice(paired.forward_bytes(), hardware).then_some(paired);
+    let alone = SHRINKING.map(|(warps, columns)| tiles(warps, 1, columns));
+    first_that_fits(paired.into_iter().chain(alone), |tiles| tiles.forward_bytes(), hardware.shared_memory)
+}
+
+fn backward(heads: Heads, rule: &Rule, hardware: &Hardware, sweep: Sweep) -> Result<SweepTiles, Unfit> {
+    let summed_channels = heads.scoring + if sweep.is_transposed() { heads.weighting } else { 0 };
+    let sharers = summed_channels.div_ceil(256);
+    let shape = |warps, strips, columns, stages| SweepTiles {
+        tiles: Tiles { heads, warps, strips, sharers, columns },
+        sweep,
+        stages,
+    };
+    let is_light = !rule.has_slope() && !rule.holds_registers();
+    let wide = (summed_channels <= 128 && is_light).then(|| shape(8, 1, 128, 2));
+    let others =
+        SHRINKING.into_iter().flat_map(|(warps, columns)| [2, 1].map(|stages| shape(warps, 1, columns, stages)));
+    first_that_fits(wide.into_iter().chain(others), |shape| shape.shared_bytes(), hardware.shared_memory)
+}
+
+pub(super) fn plan(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Kernels<Tiles, SweepTiles>, Unfit> {
+    if hardware.capability.is_none() {
+        return Err(Unfit::Device("8.0 or later"));
+    }
+    let heads = Heads::of(problem)?;
+    Kernels::new(problem, forward(heads, rule, hardware), |sweep| backward(heads, rule, hardware, sweep))
+}

@@ -1,0 +1,77 @@
+//! Running both passes, and what can be read afterwards if a launch fails.
+
+use super::{child, output_of, trial};
+use burn::tensor::{Bool, DType, Device, Int, Tensor};
+use burn_flash_attention::{Attention, Engine, Mask, Score, lookup, param};
+use libtest_mimic::Trial;
+
+pub const ALL_RESULTS: &str = "out lse dq dk dv";
+
+fn variant(name: &str, device: &Device) -> Attention {
+    let causal = Attention::new().mask(Mask::causal());
+    match name {
+        "full" => Attention::new(),
+        "causal" | "f32" => causal,
+        "documents" => causal.mask(Mask::documents(Tensor::<2, Int>::empty([1, 1024], device))),
+        "alibi" => causal.score(Score::alibi(Tensor::empty([4], device))),
+        "softcap" => causal.score(Score::softcap(50.0)),
+        "learned_table" => {
+            let table = lookup(Tensor::<2>::empty([4, 257], device).require_grad());
+            causal.score(Score::from_fn(|score, at| score + table.at((at.head, at.distance.clamp(-128, 128) + 128))))
+        }
+        "dropout" => causal.dropout(0.1),
+        "deterministic" => causal.deterministic(true),
+        "every_operation" => {
+            let flags = lookup(Tensor::<1, Bool>::empty([9], device));
+            let mask = Mask::keep(|at| {
+                let (a, b) = (-at.q.abs() / param(3) % 5, (!at.kv << 1 >> at.head & 7 | 1 ^ at.batch).clamp(0, 9) * 2);
+                (a.lt(b) ^ flags.at(b)).eq(a.le(0) & !b.eq(1) | flags.at(a).select(param(true), b.float().int().gt(2)))
+            });
+            causal.mask(mask).score(Score::from_fn(|score, at| {
+                let chain = score.exp().ln().sqrt().tanh().sin().cos().recip().abs();
+                (chain - score.floor() / at.q.float().powf(0.5)).clamp(-1.0, 1.0)
+            }))
+        }
+        _ => panic!("there is no variant {name}"),
+    }
+}
+
+/// Prints which results can be read. The inputs always can.
+pub fn run(engine: &str, name: &str, size: usize) {
+    let device = Device::default().autodiff();
+    let engine = if engine == "hopper" { Engine::Hopper } else { Engine::Ampere };
+    let dtype = if name == "f32" { DType::F32 } else { DType::BF16 };
+    let leaves = [(); 3].map(|()| Tensor::<4>::empty([1, 4, 1024, size], (&device, dtype)).require_grad());
+    let [q, k, v] = leaves.clone();
+    let (out, lse) = variant(name, &device).engine(engine).forward_with_lse(q, k, v);
+    let gradients = crate::backward_from::seeded(out.clone(), leaves[0].clone().inner()).backward();
+    let [dq, dk, dv] = leaves.each_ref().map(|leaf| leaf.grad(&gradients).unwrap().try_into_data().is_ok());
+    let are_read = [out.try_into_data().is_ok(), lse.try_into_data().is_ok(), dq, dk, dv];
+    let names = ALL_RESULTS.split(' ').zip(are_read).filter(|(_, is_read)| *is_read).map(|(name, _)| name);
+    println!("{}", names.collect::<Vec<_>>().join(" "));
+    assert!(leaves.into_iter().all(|leaf| leaf.try_into_data().is_ok()), "an input is lost");
+    // The device's thread must not still be compiling when the process exits.
+    let _ = device.sync();
+}
+
+fn failed_launch_is_no_result(engine: &str) {
+    let own = |pass: &str| format!("attention_{engine}_{pass}");
+    let still_readable = [
+        ("attention_classify_cells".into(), ""),
+        ("attention_list_tiles".into(), ""),
+        (own("forward"), ""),
+        ("attention_prepare".into(), "out lse"),
+        (own("backward"), "out lse"),
+        (own("finish"), "out lse dk dv"),
+    ];
+    for (kernel, expected) in still_readable {
+        let [readable, _] = output_of(child(90, &format!("{engine} documents 64")).env("NULL_CUDA_REFUSE", &kernel));
+        assert_eq!(readable, expected, "without {kernel}");
+    }
+}
+
+pub fn trials() -> [Trial; 2] {
+    ["hopper", "ampere"].map(|engine| {
+        trial(&format!("failed_launch_is_no_result::{engine}"), move || failed_launch_is_no_result(engine))
+    })
+}
