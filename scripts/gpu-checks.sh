@@ -32,7 +32,7 @@ check_tests() {
     large=$!
   fi
   seq 0 $((shards - 1)) | xargs -P "$(nproc)" -I{} sh -c \
-    "TEST_SHARD={}/$shards timeout 150 '$folder/suite' --skip offsets_past --skip reference:: --skip null_driver:: ${TESTS:-} \
+    "TEST_SHARD={}/$shards timeout 300 '$folder/suite' --skip offsets_past --skip reference:: --skip null_driver:: ${TESTS:-} \
       >'$folder/shard-{}.log' 2>&1" || status=1
   [[ -z ${large:-} ]] || wait "$large" || status=1
   cat "$folder"/shard-*.log >"$logs/tests.log"

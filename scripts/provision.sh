@@ -94,9 +94,23 @@ provision_cuda() {
   provide CUDARC_CUDA_VERSION "${CUDARC_CUDA_VERSION:-$version}"
 }
 
+# See bf16-rounding.c.
+provision_bf16() {
+  [[ $(uname -sm) == "Linux x86_64" ]] || return 0
+  ! grep -qa __truncsfbf2 "$(cc -print-file-name=libgcc_s.so.1)" || return 0
+  local library=$cache/libbf16-rounding.so source=$root/scripts/bf16-rounding.c
+  if [[ ! $library -nt $source ]]; then
+    mkdir -p "$cache"
+    # Running programs may have the old one mapped.
+    cc -O2 -shared -fPIC "$source" -o "$library.$$" && mv "$library.$$" "$library"
+  fi
+  [[ ${LD_PRELOAD:-} == *"$library"* ]] || provide LD_PRELOAD "$library${LD_PRELOAD:+:$LD_PRELOAD}"
+}
+
 provision_build() {
   provision_rust
   provision_llvm
+  provision_bf16
   provision_cuda
 }
 

@@ -118,7 +118,9 @@ fn lengths_around_tile_edges(target: &Target) {
     let large = [(128, 128), (192, 81), (193, 160), (191, 257), (385, 79), (256, 513), (577, 577)];
     for &size in target.size(&[16][..], &[64, 128, 256]) {
         for &(queries, keys) in small.iter().chain(target.size(&[][..], &large)) {
-            let case = Case::cross([1, 1, queries, size], [1, keys, size], target.dtype());
+            // The accuracy rule compares largest errors, and the largest of one or two is a matter of luck.
+            let heads = 32usize.div_ceil(queries);
+            let case = Case::cross([1, heads, queries, size], [heads, keys, size], target.dtype());
             case.verify(target, &Attention::new(), &Meaning::full());
             case.verify(target, &causal(), &Meaning::causal());
             case.verify(target, &Attention::new().mask(Mask::causal_top_left()), &Meaning::keeping(|at| at.kv <= at.q));

@@ -123,7 +123,7 @@ fn only_in_training(target: &Target) {
 /// Its seed is a capture too, but not one of the user's sixteen.
 fn beside_sixteen_captures(target: &Target) {
     let factors = factors(target, [1, 2, 40, 40], 0.2);
-    let case = (0..16).fold(Case::new([1, 2, 40, 16], target.dtype()), |case, _| case.learning_random(&[2]));
+    let case = (0..16).fold(Case::new([1, 2, 40, 16], DType::F16), |case, _| case.learning_random(&[2]));
     let build = |learned: &Learned<'_>| {
         let gains: Vec<_> = (0..16).map(|number| lookup(learned.get::<1>(number))).collect();
         let rule =

@@ -3,10 +3,10 @@
 //! CubeCL's own slices carry their element type in a generic, which cannot describe a rule's
 //! varying list of captures. Here the type is part of the compilation key instead.
 
-use super::{DeviceTensor, Real, opaque_cube_type};
+use super::{DeviceTensor, Real, float::round_to_bf16, opaque_cube_type};
 use cubecl::{
     intrinsic,
-    ir::{ExpandValue, dialect::memory::IndexOp, pliron::value::Value, types::AtomicType},
+    ir::{ExpandValue, FloatKind, dialect::memory::IndexOp, pliron::value::Value, types::AtomicType},
     prelude::*,
     server::Handle,
 };
@@ -121,7 +121,12 @@ impl Buffer {
     pub fn store<T: Scalar>(&self, index: usize, value: T) {
         intrinsic!(|scope| {
             let stored = self.dtype().to_type(scope.ctx_mut());
-            let value = cast_value(scope, value.read_value(scope), stored);
+            let value = match self.dtype() {
+                ElemType::Float(FloatKind::BF16) => {
+                    round_to_bf16::expand(scope, f32::__expand_cast_from(scope, value)).read_value(scope)
+                }
+                _ => cast_value(scope, value.read_value(scope), stored),
+            };
             assign::expand_element(scope, value.into(), self.pointer(scope, index));
         })
     }

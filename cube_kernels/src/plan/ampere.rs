@@ -1,5 +1,5 @@
 //! The tile sizes of the Ampere kernels: the first of a list that the device has the shared memory
-//! for. The heads of the lists are drawn from measurements on an H100.
+//! for. The heads of the lists are drawn from measurements on an H200.
 
 use super::{Hardware, Heads, Kernels, Sweep, Unfit, tensor_core::first_that_fits};
 use crate::{Problem, rule::Rule};
@@ -81,12 +81,13 @@ fn forward(heads: Heads, rule: &Rule, hardware: &Hardware) -> Result<Tiles, Unfi
     let tiles = |warps, strips, columns| Tiles { heads, warps, strips, sharers: 1, columns };
     let is_light = rule.score.is_none() && !rule.holds_registers();
     // Two strips halve what is read from shared memory for each product.
-    let paired = match heads.weighting {
-        ..=64 if is_light => tiles(4, 2, 128),
-        ..=64 => tiles(4, 2, 64),
-        65..=128 if !rule.holds_registers() => tiles(4, 2, 64),
-        _ => tiles(4, 1, 64),
+    let (strips, column_bytes) = match heads.weighting {
+        ..=64 if is_light => (2, 256),
+        ..=64 => (2, 128),
+        65..=128 if !rule.holds_registers() => (2, 128),
+        _ => (1, 128),
     };
+    let paired = tiles(4, strips, column_bytes / heads.operand.size());
     let paired = fits_twice(paired.forward_bytes(), hardware).then_some(paired);
     let alone = SHRINKING.map(|(warps, columns)| tiles(warps, 1, columns));
     first_that_fits(paired.into_iter().chain(alone), |tiles| tiles.forward_bytes(), hardware.shared_memory)
@@ -101,10 +102,11 @@ fn backward(heads: Heads, rule: &Rule, hardware: &Hardware, sweep: Sweep) -> Res
         stages,
     };
     let is_light = !rule.has_slope() && !rule.holds_registers();
-    let wide = (summed_channels <= 128 && is_light).then(|| shape(8, 1, 128, 2));
+    let paired = (heads.widest() * heads.operand.size() <= 128 && is_light).then(|| shape(4, 2, 32, 2));
+    let paired = paired.filter(|paired| fits_twice(paired.shared_bytes(), hardware));
     let others =
         SHRINKING.into_iter().flat_map(|(warps, columns)| [2, 1].map(|stages| shape(warps, 1, columns, stages)));
-    first_that_fits(wide.into_iter().chain(others), |shape| shape.shared_bytes(), hardware.shared_memory)
+    first_that_fits(paired.into_iter().chain(others), |shape| shape.shared_bytes(), hardware.shared_memory)
 }
 
 pub(super) fn plan(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Kernels<Tiles, SweepTiles>, Unfit> {

@@ -86,16 +86,23 @@ impl<'a> Meaning<'a> {
 
     /// The rule's result, its derivative to the score, and those to the elements that it read.
     fn rewrite(&self, scaled: f64, at: At, arrays: &[Array]) -> (f64, f64, Vec<(Element, f64)>) {
-        const STEP: f64 = 1e-6;
         let Some(rule) = &self.score else { return (scaled, 1.0, Vec::new()) };
         let reader = |nudge| Reader { arrays, nudge, seen: RefCell::default() };
-        let slope = |of: &dyn Fn(f64) -> f64| (of(STEP) - of(-STEP)) / (2.0 * STEP);
         let plain = reader(None);
         let value = rule(scaled, at, &plain);
-        let to_element = |element| (element, slope(&|step| rule(scaled, at, &reader(Some((element, step))))));
+        let to_element = |element| (element, slope_at_zero(|step| rule(scaled, at, &reader(Some((element, step))))));
         let to_elements = plain.seen.take().into_iter().map(to_element).collect();
-        (value, slope(&|step| rule(scaled + step, at, &plain)), to_elements)
+        (value, slope_at_zero(|step| rule(scaled + step, at, &plain)), to_elements)
     }
+}
+
+/// A central difference. Across a kink, as `max` has, that would mix two slopes, so then the step shrinks.
+fn slope_at_zero(of: impl Fn(f64) -> f64) -> f64 {
+    let centre = of(0.0);
+    let sides = |step: f64| [(centre - of(-step)) / step, (of(step) - centre) / step];
+    let is_smooth = |[left, right]: &[f64; 2]| (left - right).abs() <= 1e-3 * (1.0 + left.abs());
+    let [left, right] = [1e-6, 1e-7, 1e-8, 1e-9].into_iter().map(sides).find(is_smooth).unwrap_or_else(|| sides(1e-6));
+    (left + right) / 2.0
 }
 
 /// Tensors are stored in one type, and products are summed in f32 unless that is f64.
@@ -140,7 +147,8 @@ struct Pass<'a> {
 }
 
 impl Pass<'_> {
-    /// Adds one query to the results. Gives what it adds to the learned arrays' gradients.
+    /// Adds one query to the results. Gives what it adds to the learned arrays' gradients, with the
+    /// rounding of each add.
     fn row(&mut self, row: [usize; 3]) -> Vec<(Element, f64)> {
         let (case, meaning, maths, results) = (self.case, self.meaning, self.arithmetic, &mut self.results);
         let ([batch, head, query], [_, heads, queries, size], [_, key_heads, keys, _]) =
@@ -192,9 +200,11 @@ impl Pass<'_> {
             maths.add_scaled(results.k.part_mut(&key), to_product, q);
             terms.extend(reads.into_iter().map(|(element, slope)| (element, to_score * slope)));
         }
-        for &((array, flat), term) in &terms {
-            let sum = &mut results.learned[array].values[flat];
-            *sum = maths.add(*sum, term);
+        for ((array, flat), term) in &mut terms {
+            let sum = &mut results.learned[*array].values[*flat];
+            let before = *sum;
+            *sum = maths.add(before, *term);
+            *term = *sum - before;
         }
         terms
     }

@@ -108,7 +108,7 @@ impl Target {
 
     /// `small` where two cores have to do the work.
     pub fn size<T>(&self, small: T, large: T) -> T {
-        if self.is_gpu { large } else { small }
+        if self.is_gpu || std::env::var_os("TEST_LARGE").is_some() { large } else { small }
     }
 
     /// The usual type with the most precise products on this target, which makes for the tightest bounds.

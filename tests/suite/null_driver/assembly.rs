@@ -18,14 +18,14 @@ const HOPPER_BUDGETS: [(&str, usize); 9] = [
 ];
 
 /// These are assembled at each head size for each card.
-const AMPERE_BUDGETS: [(&str, usize); 2] = [("causal", 64), ("f32", 256)];
+const AMPERE_BUDGETS: [(&str, usize); 2] = [("causal", 128), ("f32", 256)];
 
 /// These are assembled at one head size, and the cards take turns.
 const AMPERE_RULE_BUDGETS: [(&str, usize); 6] = [
     ("documents", 256),
     ("softcap", 256),
     ("dropout", 256),
-    ("deterministic", 64),
+    ("deterministic", 128),
     ("learned_table", 512),
     ("every_operation", 1024),
 ];

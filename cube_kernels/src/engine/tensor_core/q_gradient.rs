@@ -31,19 +31,35 @@ impl Finish {
     }
 }
 
+/// The octet of a query from which a unit's stores are counted.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Corner {
+    address: u64,
+    query: u32,
+    channel: u32,
+}
+
 #[cube]
 impl Finish {
-    /// Scales and stores an octet of row `row` of this cube's block of `rows` queries.
-    pub fn store(&self, row: u32, #[comptime] rows: usize, channel: u32, sums: &Sequence<Real>) {
+    /// For row `row` of this cube's block of `rows` queries.
+    pub fn corner(&self, row: u32, #[comptime] rows: usize, channel: u32) -> Corner {
         let matrix = CUBE_POS_X / self.blocks;
         let query = CUBE_POS_X % self.blocks * comptime!(rows as u32) + row;
+        let (batch, head) = ((matrix / self.heads) as i32, (matrix % self.heads) as i32);
+        Corner { address: self.gradient.address(batch, head, query as i32, channel), query, channel }
+    }
+
+    /// Scales and stores the octet that lies `rows` and `channels` past the corner.
+    pub fn store(&self, corner: Corner, rows: u32, channels: u32, sums: &Sequence<Real>) {
         let mut values = Sequence::<Real>::new();
         #[unroll]
         for i in 0..sums.len() {
             values.push(sums[i] * self.scale.get::<Real>());
         }
-        let address =
-            self.gradient.address((matrix / self.heads) as i32, (matrix % self.heads) as i32, query as i32, channel);
-        self.gradient.store_octet(query < self.queries && self.gradient.has(channel), address, &values);
+        let size = self.gradient.size();
+        let offset = (rows as u64 * self.gradient.row_stride as u64 + channels as u64) * comptime!(size as u64);
+        let inside = corner.query + rows < self.queries && self.gradient.has(corner.channel + channels);
+        self.gradient.store_octet(inside, corner.address + offset, &values);
     }
 }

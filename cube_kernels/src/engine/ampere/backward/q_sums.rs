@@ -86,6 +86,7 @@ fn kernel(args: &Finish, #[comptime] channels: usize) {
     let sums = comptime!(Registers::new("sum", 16));
     ptx::declare(sums);
     let (row, octet) = (UNIT_POS_X % 8, UNIT_POS_X / 8);
+    let corner = args.corner(row, 16usize, octet * 8);
     let source = ptx::address_of(&args.sums)
         + CUBE_POS_X as u64 * comptime!((channels / 8 * OCTET_BYTES) as u64)
         + (octet * comptime!(OCTET_BYTES as u32) + row * 16) as u64;
@@ -101,7 +102,7 @@ fn kernel(args: &Finish, #[comptime] channels: usize) {
         for channel in 0..8usize {
             values.push(ptx::get::<Real>(sums, comptime!((lower * 2 + channel % 2) * 4 + channel / 2)));
         }
-        args.store(row + comptime!(lower as u32 * 8), 16usize, octet * 8, &values);
+        args.store(corner, comptime!(lower as u32 * 8), 0u32, &values);
     }
 }
 

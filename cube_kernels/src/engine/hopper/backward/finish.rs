@@ -21,6 +21,7 @@ fn kernel(args: &Finish, #[comptime] size: (usize, usize)) {
     let runs = comptime!(width as u32 / 16);
     let (pair, run, octet) = (UNIT_POS_X % 4, UNIT_POS_X / 4 % runs, UNIT_POS_X / 4 / runs);
 
+    let corner = args.corner(octet * 8 + pair * 2, queries, run * 16);
     let within_block = ((run * comptime!(queries as u32 / 8) + octet) * 32 + pair) * 16;
     let source =
         ptx::address_of(&args.sums) + CUBE_POS_X as u64 * comptime!((queries * width * 4) as u64) + within_block as u64;
@@ -38,7 +39,7 @@ fn kernel(args: &Finish, #[comptime] size: (usize, usize)) {
             for channel in 0..8u32 {
                 values.push(ptx::get::<Real>(sums, comptime!((channel * 4 + upper * 2 + member) as usize)));
             }
-            args.store(octet * 8 + pair * 2 + member, queries, run * 16 + upper * 8, &values);
+            args.store(corner, member, upper * 8, &values);
         }
     }
 }
