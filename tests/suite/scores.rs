@@ -71,7 +71,7 @@ fn lowest_finite_bias(target: &Target) {
 }
 
 fn bias_hides_whole_rows(target: &Target) {
-    let hides = |row: usize, key: usize| row % 3 == 0 || key < 140;
+    let hides = |row: usize, key: usize| row.is_multiple_of(3) || key < 140;
     let bias =
         Array::from_fn([1, 1, 70, 200], |[_, _, row, key]| if hides(row, key) { f64::NEG_INFINITY } else { 0.5 });
     let case = Case::cross([1, 2, 70, 16], [2, 200, 16], target.dtype()).learning(bias);
