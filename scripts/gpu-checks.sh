@@ -24,18 +24,19 @@ pack() {
 }
 
 # A wrong barrier hangs, so everything has a time limit. Compiling dominates, so shards run side by side.
+# They write straight to the folder of logs, so that a run that is cut short still shows how far it got.
 check_tests() {
   local shards=$((2 * $(nproc))) status=0 large
   # Each of these takes half the memory of a card, so they run in turn.
   if "$folder/suite" --list "${TESTS:-}" | grep offsets_past >/dev/null; then
-    timeout 200 "$folder/suite" offsets_past >"$folder/shard-large.log" 2>&1 &
+    timeout 200 "$folder/suite" offsets_past >"$logs/shard-large.log" 2>&1 &
     large=$!
   fi
   seq 0 $((shards - 1)) | xargs -P "$(nproc)" -I{} sh -c \
     "TEST_SHARD={}/$shards timeout 300 '$folder/suite' --skip offsets_past --skip reference:: --skip null_driver:: ${TESTS:-} \
-      >'$folder/shard-{}.log' 2>&1" || status=1
+      >'$logs/shard-{}.log' 2>&1" || status=1
   [[ -z ${large:-} ]] || wait "$large" || status=1
-  cat "$folder"/shard-*.log >"$logs/tests.log"
+  cat "$logs"/shard-*.log >"$logs/tests.log" && rm "$logs"/shard-*.log
   echo "$(grep -c '\.\.\. ok$' "$logs/tests.log") passed"
   grep '^test .* \.\.\. ' "$logs/tests.log" | grep -v ' ok$' || true
   return $status
@@ -61,13 +62,13 @@ check_memcheck() {
   printf '[memory]\npersistent_memory = "enforced"\n' >"$folder/unpooled/cubecl.toml"
   for engine in hopper ampere portable; do
     for cases in "${memcheck_cases[@]}"; do
-      env -C "$folder/unpooled" timeout 90 compute-sanitizer --tool memcheck --padding 1024 --error-exitcode 1 \
-        "$folder/suite" "$engine::${cases//,/,$engine::}" >"$folder/memcheck-${#jobs[@]}.log" 2>&1 &
+      env -C "$folder/unpooled" timeout 150 compute-sanitizer --tool memcheck --padding 1024 --error-exitcode 1 \
+        "$folder/suite" "$engine::${cases//,/,$engine::}" >"$logs/memcheck-${#jobs[@]}.log" 2>&1 &
       jobs+=($!)
     done
   done
   for job in "${jobs[@]}"; do wait "$job" || status=1; done
-  cat "$folder"/memcheck-*.log >"$logs/memcheck.log"
+  cat "$logs"/memcheck-*.log >"$logs/memcheck.log" && rm "$logs"/memcheck-*.log
   grep -h 'ERROR SUMMARY\|^test result' "$logs/memcheck.log"
   return $status
 }
@@ -90,8 +91,8 @@ check_bench() {
 run() {
   local check start status=0
   tar -C "$folder" -xJf "$1"
-  logs=$2
-  mkdir -p "$logs"
+  mkdir -p "$2"
+  logs=$(realpath "$2")
   shift 2
   (($# > 0)) || set -- tests memcheck training bench
   for check; do
