@@ -36,7 +36,7 @@ fn variant(name: &str, device: &Device) -> Attention {
     }
 }
 
-/// Prints which results can be read. The inputs always can.
+/// Prints which results can be read.
 pub fn run(engine: &str, name: &str, size: usize) {
     let device = Device::default().autodiff();
     let engine = if engine == "hopper" { Engine::Hopper } else { Engine::Ampere };
@@ -49,7 +49,10 @@ pub fn run(engine: &str, name: &str, size: usize) {
     let are_read = [out.try_into_data().is_ok(), lse.try_into_data().is_ok(), dq, dk, dv];
     let names = ALL_RESULTS.split(' ').zip(are_read).filter(|(_, is_read)| *is_read).map(|(name, _)| name);
     println!("{}", names.collect::<Vec<_>>().join(" "));
-    assert!(leaves.into_iter().all(|leaf| leaf.try_into_data().is_ok()), "an input is lost");
+    // CubeCL takes every tensor that TMA reads to be written, so a failed Hopper launch marks those too.
+    if engine == Engine::Ampere {
+        assert!(leaves.into_iter().all(|leaf| leaf.try_into_data().is_ok()), "an input is lost");
+    }
     // The device's thread must not still be compiling when the process exits.
     let _ = device.sync();
 }
