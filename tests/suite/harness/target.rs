@@ -108,7 +108,13 @@ impl Target {
 
     /// `small` where two cores have to do the work.
     pub fn size<T>(&self, small: T, large: T) -> T {
-        if self.is_gpu || std::env::var_os("TEST_LARGE").is_some() { large } else { small }
+        match std::env::var("TEST_SIZE").as_deref() {
+            Ok("small") => small,
+            Ok("large") => large,
+            Ok(other) => panic!("TEST_SIZE is `small` or `large`, not `{other}`"),
+            Err(_) if self.is_gpu => large,
+            Err(_) => small,
+        }
     }
 
     /// The usual type with the most precise products on this target, which makes for the tightest bounds.
