@@ -1,9 +1,11 @@
 //! The settings of an attention, and its calls.
 
 use crate::{
-    AttentionError, Engine, Mask, Plan, Precision, Score,
+    AttentionError, CachedKeys, Engine, Mask, Packing, Plan, Precision, Score,
+    axes::{as_batch, packed_lse, with_axes},
     check::{Checked, check},
     dropout::draw_seed,
+    placement::Placement,
     reference,
     rule::{Axis, Expression, Lookup},
 };
@@ -128,7 +130,7 @@ impl Attention {
     /// Like any Burn op this only queues work, so a launch that fails later, for want of memory say,
     /// is reported when its result is read.
     pub fn try_forward(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Result<Tensor<4>, AttentionError> {
-        self.run(q, k, v).map(|(out, _)| out)
+        self.run(q, [k, v], &Placement::DENSE).map(|(out, _)| out)
     }
 
     /// The output and the natural log-sum-exp of each row, `[B, Hq, Sq]` in f32. It includes the
@@ -139,48 +141,150 @@ impl Attention {
     /// Where [`try_forward`](Self::try_forward) returns an error.
     #[track_caller]
     pub fn forward_with_lse(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> (Tensor<4>, Tensor<3>) {
-        let (out, lse) = or_panic(self.run(q, k, v));
+        let (out, lse) = or_panic(self.run(q, [k, v], &Placement::DENSE));
         (out, lse.cast(DType::F32))
     }
 
-    /// The same function in plain Burn ops, computed in f32 or wider. It stores the score matrix.
+    /// Attention within each sequence of a pack, with no work on padding and no read by the host.
+    ///
+    /// q is `[Tq, Hq, D]`, k is `[Tk, Hkv, D]` and v is `[Tk, Hkv, Dv]`; the output is `[Tq, Hq, Dv]`. Rules
+    /// see a sequence as a batch entry, with its own positions and lengths. Tokens outside every sequence
+    /// get zeros, forward and backward, and nothing in one sequence reaches another, not even NaN.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_forward_packed`](Self::try_forward_packed) returns an error.
+    #[track_caller]
+    pub fn forward_packed(&self, q: Tensor<3>, k: Tensor<3>, v: Tensor<3>, packing: &Packing) -> Tensor<3> {
+        or_panic(self.try_forward_packed(q, k, v, packing))
+    }
+
+    /// As [`forward_packed`](Self::forward_packed), with bad input as an error.
+    pub fn try_forward_packed(
+        &self,
+        q: Tensor<3>,
+        k: Tensor<3>,
+        v: Tensor<3>,
+        packing: &Packing,
+    ) -> Result<Tensor<3>, AttentionError> {
+        self.run_packed([q, k, v], packing).map(|(out, _)| out)
+    }
+
+    /// As [`forward_packed`](Self::forward_packed), and the log-sum-exp of each row, `[Tq, Hq]` in f32.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_forward_packed`](Self::try_forward_packed) returns an error.
+    #[track_caller]
+    pub fn forward_packed_with_lse(
+        &self,
+        q: Tensor<3>,
+        k: Tensor<3>,
+        v: Tensor<3>,
+        packing: &Packing,
+    ) -> (Tensor<3>, Tensor<2>) {
+        with_packed_lse(or_panic(self.run_packed([q, k, v], packing)))
+    }
+
+    /// Attention of each sequence's newest queries to its keys in a cache, with no read by the host.
+    ///
+    /// q is a pack, `[tokens, Hq, D]`, and the output is `[tokens, Hq, Dv]`. A sequence may have any number
+    /// of queries, so one call serves decoding, chunked prefill and a mix of both. Its last query lines up
+    /// with its last key, so write the new keys into the cache first. There is no gradient.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_forward_cached`](Self::try_forward_cached) returns an error.
+    #[track_caller]
+    pub fn forward_cached(&self, q: Tensor<3>, keys: &CachedKeys) -> Tensor<3> {
+        or_panic(self.try_forward_cached(q, keys))
+    }
+
+    /// As [`forward_cached`](Self::forward_cached), with bad input as an error.
+    pub fn try_forward_cached(&self, q: Tensor<3>, keys: &CachedKeys) -> Result<Tensor<3>, AttentionError> {
+        self.run_cached(q, keys).map(|(out, _)| out)
+    }
+
+    /// As [`forward_cached`](Self::forward_cached), and the log-sum-exp of each row, `[tokens, Hq]` in f32.
+    ///
+    /// # Panics
+    ///
+    /// Where [`try_forward_cached`](Self::try_forward_cached) returns an error.
+    #[track_caller]
+    pub fn forward_cached_with_lse(&self, q: Tensor<3>, keys: &CachedKeys) -> (Tensor<3>, Tensor<2>) {
+        with_packed_lse(or_panic(self.run_cached(q, keys)))
+    }
+
+    /// The same function as [`forward`](Self::forward) in plain Burn ops, computed in f32 or wider. It stores the score matrix.
     ///
     /// # Panics
     ///
     /// On bad input, with the message of [`try_forward`](Self::try_forward).
     #[track_caller]
     pub fn reference(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Tensor<4> {
-        let mut checked = or_panic(check(self, &q, &k, &v));
+        let mut checked = or_panic(check(self, &q, [&k, &v], &Placement::DENSE));
         draw_seed(&mut checked.program);
-        reference::attend(&checked, q, k, v).0
+        reference::attend(&checked, &Placement::DENSE, [q, k, v]).0
     }
 
     /// Says which kernels a call would run, and why. It launches nothing.
     pub fn plan(&self, q: &Tensor<4>, k: &Tensor<4>, v: &Tensor<4>) -> Result<Plan, AttentionError> {
-        self.prepare(q, k, v).map(|(_, plan)| plan)
+        self.prepare(q, [k, v], &Placement::DENSE).map(|(_, plan)| plan)
     }
 
-    fn prepare(&self, q: &Tensor<4>, k: &Tensor<4>, v: &Tensor<4>) -> Result<(Checked, Plan), AttentionError> {
-        let checked = check(self, q, k, v)?;
+    fn prepare<const Q: usize, const K: usize>(
+        &self,
+        q: &Tensor<Q>,
+        [k, v]: [&Tensor<K>; 2],
+        placement: &Placement,
+    ) -> Result<(Checked, Plan), AttentionError> {
+        let checked = check(self, q, [k, v], placement)?;
         let plan = Plan::new(self, &checked, &q.device())?;
         Ok((checked, plan))
     }
 
-    fn run(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Result<(Tensor<4>, Tensor<3>), AttentionError> {
-        let (mut checked, plan) = self.prepare(&q, &k, &v)?;
+    /// The output, and the log-sum-exp with the axes of a batch. Each input is a batch or a pack.
+    fn run<const Q: usize, const K: usize>(
+        &self,
+        q: Tensor<Q>,
+        [k, v]: [Tensor<K>; 2],
+        placement: &Placement,
+    ) -> Result<(Tensor<Q>, Tensor<3>), AttentionError> {
+        let (mut checked, plan) = self.prepare(&q, [&k, &v], placement)?;
         draw_seed(&mut checked.program);
         Ok(match plan.fused {
             #[cfg(feature = "cubecl")]
             Some(plan) => {
-                crate::op::attend(checked, plan, self.mask.as_ref().map(Mask::tables).unwrap_or_default(), q, k, v)
+                let tables = self.mask.as_ref().map(Mask::tables).unwrap_or_default();
+                crate::op::attend(checked, plan, tables, placement, q, [k, v])
             }
-            _ => reference::attend(&checked, q, k, v),
+            _ => {
+                let (out, lse) = reference::attend(&checked, placement, [as_batch(q), as_batch(k), as_batch(v)]);
+                (with_axes(out), lse)
+            }
         })
+    }
+
+    fn run_packed(
+        &self,
+        [q, k, v]: [Tensor<3>; 3],
+        packing: &Packing,
+    ) -> Result<(Tensor<3>, Tensor<3>), AttentionError> {
+        packing.check_tokens(q.dims()[0], k.dims()[0])?;
+        self.run(q, [k, v], &packing.placement)
+    }
+
+    fn run_cached(&self, q: Tensor<3>, keys: &CachedKeys) -> Result<(Tensor<3>, Tensor<3>), AttentionError> {
+        self.run(q, [keys.k.clone(), keys.v.clone()], &keys.placement)
     }
 }
 
+fn with_packed_lse((out, lse): (Tensor<3>, Tensor<3>)) -> (Tensor<3>, Tensor<2>) {
+    (out, packed_lse(lse).cast(DType::F32))
+}
+
 #[track_caller]
-fn or_panic<T>(result: Result<T, AttentionError>) -> T {
+pub(crate) fn or_panic<T>(result: Result<T, AttentionError>) -> T {
     match result {
         Ok(value) => value,
         Err(error) => panic!("attention: {error}"),

@@ -15,6 +15,63 @@ pub enum AttentionError {
     #[non_exhaustive]
     ShapeMismatch { axis: &'static str, between: &'static str, q: Vec<usize>, k: Vec<usize>, v: Vec<usize> },
 
+    /// Two of the packed q, k and v disagree about an axis.
+    #[error(
+        "the {axis} of {between} differ: q is {q:?}, k is {k:?} and v is {v:?}; pass q as [Tq, Hq, D], k as [Tk, Hkv, D] and v as [Tk, Hkv, Dv]"
+    )]
+    #[non_exhaustive]
+    PackedShapeMismatch { axis: &'static str, between: &'static str, q: Vec<usize>, k: Vec<usize>, v: Vec<usize> },
+
+    /// Two of q and the cached k and v disagree about an axis.
+    #[error(
+        "the {axis} of {between} differ: q is {q:?}, k is {k:?} and v is {v:?}; pass q as [tokens, Hq, D], k as [N, Hkv, S, D] and v as [N, Hkv, S, Dv], for N sequences or pages of S keys"
+    )]
+    #[non_exhaustive]
+    CachedShapeMismatch { axis: &'static str, between: &'static str, q: Vec<usize>, k: Vec<usize>, v: Vec<usize> },
+
+    /// A pack describes q and k alike, but they have different numbers of tokens.
+    #[error(
+        "q has {queries} tokens and k has {keys}, but one packing describes both; give each its offsets with `Packing::cross`"
+    )]
+    #[non_exhaustive]
+    TokenCount { queries: usize, keys: usize },
+
+    /// Offsets, lengths, position ids or a block table have the wrong number of entries.
+    #[error("{tensor} number {found}; pass {expected}")]
+    #[non_exhaustive]
+    SequenceCount { tensor: &'static str, found: usize, expected: String },
+
+    /// The queries of a cached call cannot be shared out equally.
+    #[error(
+        "{tokens} queries do not divide among {sequences} sequences; say where each one's are with `query_offsets`"
+    )]
+    #[non_exhaustive]
+    UnevenQueries { tokens: usize, sequences: usize },
+
+    /// Pages have a size that the kernels cannot index.
+    #[error(
+        "a page holds {size} keys; pass pages as [pages, Hkv, size, D], with a size that is a power of two from {least} on"
+    )]
+    #[non_exhaustive]
+    PageSize { size: usize, least: usize },
+
+    /// A tensor of a cached call would need a gradient.
+    #[error(
+        "{tensor} is tracked by autodiff, but a cache has no gradient; run the model's `valid()`, or train with `forward_packed`"
+    )]
+    #[non_exhaustive]
+    GradientThroughCache { tensor: &'static str },
+
+    /// `validate` found a wrong offset, length, position id or page number.
+    #[error("{tensor} holds {value} at {index:?}, {fault}")]
+    #[non_exhaustive]
+    WrongIndex { tensor: &'static str, index: Vec<usize>, value: i128, fault: String },
+
+    /// A tensor's memory cannot be written in place.
+    #[error("the tensor cannot be overwritten: {reason}")]
+    #[non_exhaustive]
+    CannotOverwrite { reason: String },
+
     /// The query heads cannot be shared out among the key heads.
     #[error(
         "{query_heads} query heads are not a multiple of {key_heads} key heads; give k and v a number of heads that divides {query_heads}"

@@ -21,9 +21,12 @@
 //! ```
 //!
 //! Start at [`Attention`]. [`Mask`] and [`Score`] hold the built-in rules, and [`rule`] the language
-//! in which to write your own.
+//! in which to write your own. [`Packing`] describes sequences of different lengths in one tensor, and
+//! [`KvCache`] and [`CachedKeys`] the keys of decoding.
 
 mod attention;
+mod axes;
+mod cache;
 mod check;
 mod drop_in;
 mod dropout;
@@ -32,6 +35,9 @@ mod mask;
 mod merge;
 #[cfg(feature = "cubecl")]
 mod op;
+mod overwrite;
+mod packing;
+mod placement;
 mod plan;
 mod reference;
 pub mod rule;
@@ -39,10 +45,13 @@ mod score;
 
 pub use attention::Attention;
 pub use burn_flash_attention_kernels::{Precision, plan::Engine};
+pub use cache::{CacheError, CachedKeys, KvCache, KvCacheConfig, SequenceId, Step};
 pub use drop_in::attention;
 pub use error::AttentionError;
 pub use mask::{Mask, Sparsity};
 pub use merge::merge;
+pub use overwrite::overwrite;
+pub use packing::Packing;
 pub use plan::Plan;
 pub use rule::{lookup, param, select};
 pub use score::Score;

@@ -1,10 +1,7 @@
 //! Which kernels a call runs.
 
 use crate::{Attention, AttentionError, Engine, check::Checked};
-use burn::{
-    backend::TensorMetadata,
-    tensor::{Device, Tensor},
-};
+use burn::{backend::TensorMetadata, tensor::Device};
 use burn_flash_attention_kernels::plan as kernels;
 use std::fmt;
 
@@ -53,9 +50,7 @@ impl Plan {
 fn check_summations(checked: &Checked, hardware: &kernels::Hardware) -> Result<(), AttentionError> {
     let Checked { problem, program } = checked;
     for (number, capture) in program.captures.iter().enumerate() {
-        let is_tracked =
-            || capture.tensor.dtype().is_float() && Tensor::<1>::from_dispatch(capture.tensor.clone()).is_tracked();
-        if program.rule.is_differentiable_in(number) && is_tracked() {
+        if program.rule.is_differentiable_in(number) && capture.is_tracked() {
             let shape = capture.tensor.shape().to_vec();
             if let Err(unordered) = kernels::Summation::of(problem, &program.rule, hardware, number, &shape) {
                 return Err(AttentionError::NotDeterministic {
@@ -69,8 +64,9 @@ fn check_summations(checked: &Checked, hardware: &kernels::Hardware) -> Result<(
     Ok(())
 }
 
+/// `None` if the device is not CubeCL's.
 #[cfg(feature = "cubecl")]
-fn hardware(device: &Device) -> Result<Option<kernels::Hardware>, AttentionError> {
+pub(crate) fn hardware(device: &Device) -> Result<Option<kernels::Hardware>, AttentionError> {
     Ok(match device.as_dispatch().clone().inner() {
         burn::backend::DispatchDevice::Cube(device) => Some(kernels::Hardware::of(&device.client())),
         #[allow(unreachable_patterns)] // the other variants depend on Burn's features
@@ -81,7 +77,7 @@ fn hardware(device: &Device) -> Result<Option<kernels::Hardware>, AttentionError
 /// The application may have turned on a CubeCL runtime that this crate was not told of. Burn's
 /// variant for it cannot be named then, and running the reference there would hide its cost.
 #[cfg(not(feature = "cubecl"))]
-fn hardware(device: &Device) -> Result<Option<kernels::Hardware>, AttentionError> {
+pub(crate) fn hardware(device: &Device) -> Result<Option<kernels::Hardware>, AttentionError> {
     let device = format!("{:?}", device.as_dispatch().clone().inner());
     match device.starts_with("Cube") {
         true => Err(AttentionError::FeatureOff { device }),

@@ -1,7 +1,7 @@
 //! What goes into the two passes, and what comes out.
 
 use crate::{
-    Problem, TableCache,
+    Problem, ScheduleCache, Sequences, TableCache,
     plan::Plan,
     rule::{Params, Rule},
 };
@@ -20,6 +20,8 @@ pub struct Call {
     pub plan: Plan,
     /// The tile tables of this call's mask.
     pub tables: Arc<TableCache>,
+    /// The schedules of this call's sequences, unless it is dense.
+    pub schedules: Option<Arc<ScheduleCache>>,
 }
 
 /// The tensors that both passes read.
@@ -33,6 +35,8 @@ pub struct Inputs<T> {
     pub v: T,
     /// The tensors that the rule reads, by capture number.
     pub captures: Vec<T>,
+    /// Where the sequences lie. In a cache, k and v have a batch entry for each sequence or page.
+    pub sequences: Sequences<T>,
 }
 
 /// The results of the forward pass.
@@ -70,9 +74,9 @@ pub struct Gradients<T> {
 }
 
 impl<T> Inputs<T> {
-    /// q, k, v, and then the captures.
+    /// q, k, v, the captures, and then the tensors of the sequences.
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        [&self.q, &self.k, &self.v].into_iter().chain(&self.captures)
+        [&self.q, &self.k, &self.v].into_iter().chain(&self.captures).chain(self.sequences.iter())
     }
 
     /// Converts the tensors, in the order of [`Self::iter`].
@@ -81,7 +85,8 @@ impl<T> Inputs<T> {
             q: convert(self.q),
             k: convert(self.k),
             v: convert(self.v),
-            captures: self.captures.into_iter().map(convert).collect(),
+            captures: self.captures.into_iter().map(&mut convert).collect(),
+            sequences: self.sequences.map(convert),
         }
     }
 }

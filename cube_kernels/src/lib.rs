@@ -13,13 +13,17 @@ mod algorithm;
 mod blocks;
 mod call;
 mod engine;
+mod in_place;
 mod launch;
 pub mod plan;
 mod problem;
 pub mod rule;
+mod sequences;
 
 pub use blocks::{CELL, TableCache};
 pub use call::{Call, Gradients, Incoming, Inputs, Outputs};
 pub use engine::{backward, forward};
+pub use in_place::{Refusal, append, overwrite};
 pub use launch::DeviceTensor;
-pub use problem::{Band, MAX_LENGTH, Precision, Problem};
+pub use problem::{Arrangement, Band, MAX_LENGTH, Precision, Problem};
+pub use sequences::{ScheduleCache, Sequences};

@@ -5,24 +5,43 @@ use cubecl::ir::{ElemType, FloatKind};
 /// The longest sequence. Kernels add a position to a band's bound in `i32`.
 pub const MAX_LENGTH: usize = 1 << 29;
 
-/// The diagonals that a mask keeps, as inclusive bounds on `key - query`.
+/// The diagonals that a mask keeps, counted from the one on which the last query meets the last key.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Band {
     /// The lowest diagonal.
     pub lowest: i32,
     /// The highest diagonal.
     pub highest: i32,
+    /// A further bound on `key - query` itself, which does not move with the lengths.
+    pub ceiling: i32,
 }
 
 impl Band {
     /// Every diagonal of any problem.
-    pub const ALL: Self = Self { lowest: -(MAX_LENGTH as i32), highest: MAX_LENGTH as i32 };
+    pub const ALL: Self = Self { lowest: -(MAX_LENGTH as i32), highest: MAX_LENGTH as i32, ceiling: MAX_LENGTH as i32 };
 
     /// Bounds of any size, clamped to where they stop making a difference.
-    pub fn new(lowest: i64, highest: i64) -> Self {
+    pub fn new(lowest: i64, highest: i64, ceiling: i64) -> Self {
         let clamp = |bound: i64| bound.clamp(Self::ALL.lowest.into(), Self::ALL.highest.into()) as i32;
-        Self { lowest: clamp(lowest), highest: clamp(highest) }
+        Self { lowest: clamp(lowest), highest: clamp(highest), ceiling: clamp(ceiling) }
     }
+
+    /// Inclusive bounds on `key - query` in a sequence of these lengths.
+    pub fn bounds(self, queries: usize, keys: usize) -> (i32, i32) {
+        let offset = keys as i32 - queries as i32;
+        (self.lowest + offset, (self.highest + offset).min(self.ceiling))
+    }
+}
+
+/// How the sequences of a call lie in its tensors.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Arrangement {
+    /// Each batch entry is one.
+    Dense,
+    /// At most this many follow each other in the only batch entry.
+    Packed(usize),
+    /// The queries of this many are packed, and their keys are in a cache. There is no backward pass.
+    Cached(usize),
 }
 
 /// What the operands of the products of f32 tensors may be rounded to. Sums are always kept in f32.
@@ -43,15 +62,17 @@ pub enum Precision {
 /// A validated call.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Problem {
-    /// Batch entries.
+    /// How sequences lie in the tensors.
+    pub arrangement: Arrangement,
+    /// Batch entries of q.
     pub batch: usize,
     /// Query heads.
     pub heads: usize,
     /// Key and value heads: a divisor of `heads`.
     pub key_heads: usize,
-    /// Query rows of a sequence.
+    /// Rows of q.
     pub queries: usize,
-    /// Key rows of a sequence.
+    /// Rows of k, or the most keys that a cache holds for one sequence.
     pub keys: usize,
     /// Channels of a query or key.
     pub head_size: usize,
@@ -80,6 +101,14 @@ impl Problem {
         }
     }
 
+    /// The most sequences that there can be.
+    pub fn sequences(&self) -> usize {
+        match self.arrangement {
+            Arrangement::Dense => self.batch,
+            Arrangement::Packed(sequences) | Arrangement::Cached(sequences) => sequences,
+        }
+    }
+
     /// Whether there is no pair of a query and a key at all.
     pub fn is_empty(&self) -> bool {
         [self.batch, self.heads, self.queries, self.keys].contains(&0)
@@ -91,7 +120,9 @@ impl Problem {
     /// Such a pass is sent on at once; a small one is better off in a batch.
     pub fn is_worth_hurrying(&self) -> bool {
         let factors = [self.batch, self.heads, self.queries, self.keys, self.head_size + self.value_size];
-        factors.iter().map(|&factor| factor as f64).product::<f64>() > 2e10
+        // Decoding waits for memory, and so takes far longer for each pair.
+        let threshold = if matches!(self.arrangement, Arrangement::Cached(_)) { 5e8 } else { 2e10 };
+        factors.iter().map(|&factor| factor as f64).product::<f64>() > threshold
     }
 
     /// The larger of the two head sizes.

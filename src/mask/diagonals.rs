@@ -34,10 +34,10 @@ impl Diagonals {
         }
     }
 
-    pub fn band(self, queries: usize, keys: usize) -> Band {
-        let diagonal = |distance: i32| keys as i64 - queries as i64 - i64::from(distance);
-        let highest = self.nearest.map_or(i64::MAX, diagonal);
-        Band::new(self.farthest.map_or(i64::MIN, diagonal), if self.top_left { highest.min(0) } else { highest })
+    pub fn band(self) -> Band {
+        let diagonal = |distance: i32| -i64::from(distance);
+        let ceiling = if self.top_left { 0 } else { i64::MAX };
+        Band::new(self.farthest.map_or(i64::MIN, diagonal), self.nearest.map_or(i64::MAX, diagonal), ceiling)
     }
 
     /// The band as conditions of a rule. Its sizes stay run-time values.

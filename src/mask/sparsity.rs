@@ -11,7 +11,7 @@ use burn::{
     backend::TensorMetadata,
     tensor::{DType, Device},
 };
-use burn_flash_attention_kernels::{CELL, rule::Rule};
+use burn_flash_attention_kernels::{Arrangement, CELL, rule::Rule};
 use std::fmt;
 
 /// The most characters of a picture, down or across.
@@ -35,14 +35,14 @@ impl Mask {
     /// queries at a time, and waits for the results.
     pub fn sparsity(&self, shape: [usize; 4], device: &Device) -> Result<Sparsity, AttentionError> {
         check_sizes(shape)?;
-        let mut builder = Builder::default();
+        let mut builder = Builder::for_call(Arrangement::Dense);
         let keep = builder.import(&Expression::of(|at| self.condition(at)), None);
         let program = builder.finish(Rule { keep: Some(keep), ..Rule::default() }, None)?;
         check_devices(
             device,
             program.captures.iter().map(|capture| (capture.name, Device::new(capture.tensor.device()))),
         )?;
-        check_captures(&program, shape)?;
+        check_captures(&program, Arrangement::Dense, Some(shape[0]), [shape[1], shape[2], shape[3]])?;
 
         let [_, _, queries, keys] = shape;
         let step = queries.max(keys).div_ceil(PICTURE_SIDE).max(1);

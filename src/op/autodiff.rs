@@ -16,7 +16,7 @@ use burn::backend::{
     tensor::FloatTensor,
 };
 use burn::tensor::{DType, Shape};
-use burn_flash_attention_kernels::{Call, Incoming, Inputs, Outputs};
+use burn_flash_attention_kernels::{Call, Incoming, Inputs, Outputs, Sequences};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// q, k, v, and a place for each capture.
@@ -33,6 +33,7 @@ struct Saved<B: FusedAttention> {
     /// Gradient checkpointing may drop q, k and v, and compute them again.
     qkv: [NodeId; 3],
     captures: Vec<FloatTensor<B>>,
+    sequences: Sequences<FloatTensor<B>>,
     outputs: Outputs<FloatTensor<B>>,
     lse_gradient: Handover<B>,
 }
@@ -44,7 +45,7 @@ impl<B: FusedAttention> Backward<B, PARENTS> for OutputStep {
     type State = Saved<B>;
 
     fn backward(self, ops: Ops<Saved<B>, PARENTS>, grads: &mut Gradients, checkpointer: &mut Checkpointer) {
-        let Saved { call, qkv, captures, outputs, lse_gradient } = ops.state;
+        let Saved { call, qkv, captures, sequences, outputs, lse_gradient } = ops.state;
         let [q, k, v] = qkv.map(|node| checkpointer.retrieve_node_output::<FloatTensor<B>>(node));
         let lse = lse_gradient.lock().unwrap_or_else(PoisonError::into_inner).take();
         // The kernels read these by address, so they must have the types of what they belong to.
@@ -54,8 +55,13 @@ impl<B: FusedAttention> Backward<B, PARENTS> for OutputStep {
         let learned: Vec<usize> = (0..captures.len()).filter(is_learned).collect();
         let dtypes: Vec<DType> = learned.iter().map(|&capture| captures[capture].dtype()).collect();
 
-        let gradients =
-            B::attend_backward(&call, Inputs { q, k, v, captures }, outputs, Incoming { out, lse }, &learned);
+        let gradients = B::attend_backward(
+            &call,
+            Inputs { q, k, v, captures, sequences },
+            outputs,
+            Incoming { out, lse },
+            &learned,
+        );
         let of_captures =
             gradients.captures.into_iter().zip(dtypes).map(|(sums, dtype)| B::float_cast(sums, dtype.into()));
         let places = [0, 1, 2].into_iter().chain(learned.iter().map(|capture| 3 + capture));
@@ -91,10 +97,9 @@ pub(super) fn attend<B: FusedAttention, C: CheckpointStrategy>(
     inputs: Inputs<Operand<B>>,
 ) -> [Graphed<B>; 2] {
     let captures: Vec<_> = inputs.captures.iter().map(Operand::plain).collect();
-    let outputs = B::attend(
-        &call,
-        Inputs { q: inputs.q.plain(), k: inputs.k.plain(), v: inputs.v.plain(), captures: captures.clone() },
-    );
+    let sequences = inputs.sequences.map(|indices| indices.plain());
+    let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(Operand::plain);
+    let outputs = B::attend(&call, Inputs { q, k, v, captures: captures.clone(), sequences: sequences.clone() });
     let (out, lse) = (outputs.out.clone(), outputs.lse.clone());
 
     let qkv = [inputs.q, inputs.k, inputs.v].map(|input| match input {
@@ -111,7 +116,7 @@ pub(super) fn attend<B: FusedAttention, C: CheckpointStrategy>(
     let out = match Backward::<B, PARENTS>::prepare::<C>(OutputStep, parents).compute_bound().stateful() {
         OpsKind::Tracked(mut node) => {
             let qkv = qkv.each_ref().map(|input| node.checkpoint(input));
-            node.finish(Saved { call, qkv, captures, outputs, lse_gradient: handover.clone() }, out)
+            node.finish(Saved { call, qkv, captures, sequences, outputs, lse_gradient: handover.clone() }, out)
         }
         OpsKind::UnTracked(node) => node.finish(out),
     };

@@ -6,7 +6,9 @@ use burn::{
     tensor::DType,
 };
 use burn_cubecl::{CubeBackend, kernel::untile, tensor::CubeTensor};
-use burn_flash_attention_kernels::{self as kernels, Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs};
+use burn_flash_attention_kernels::{
+    self as kernels, Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs, Refusal,
+};
 use cubecl::zspace::metadata::Metadata;
 use std::sync::Arc;
 
@@ -23,6 +25,27 @@ fn lower(tensor: CubeTensor) -> DeviceTensor {
     }
 }
 
+/// A pack as a batch of one, or a batch as it is.
+fn as_batch(mut tensor: DeviceTensor) -> DeviceTensor {
+    if let ([tokens, heads, size], [by_token, by_head, by_channel]) = (&tensor.shape[..], &tensor.strides[..]) {
+        (tensor.shape, tensor.strides) = (vec![1, *heads, *tokens, *size], vec![0, *by_head, *by_token, *by_channel]);
+    }
+    tensor
+}
+
+fn lower_inputs(inputs: Inputs<CubeTensor>) -> Inputs<DeviceTensor> {
+    let Inputs { q, k, v, captures, sequences } = inputs.map(lower);
+    Inputs { q: as_batch(q), k: as_batch(k), v: as_batch(v), captures, sequences }
+}
+
+/// A batch as Burn's, with the type and the axes of `like`.
+fn raise_like(mut batch: DeviceTensor, like: &CubeTensor) -> CubeTensor {
+    if like.shape().num_dims() == 3 {
+        [&mut batch.shape, &mut batch.strides].into_iter().for_each(|axes| *axes = vec![axes[2], axes[1], axes[3]]);
+    }
+    raise(batch, like.dtype, like)
+}
+
 /// `tensor` as Burn's, on the device of `beside`.
 fn raise(tensor: DeviceTensor, dtype: DType, beside: &CubeTensor) -> CubeTensor {
     CubeTensor::new(
@@ -37,9 +60,9 @@ fn raise(tensor: DeviceTensor, dtype: DType, beside: &CubeTensor) -> CubeTensor 
 impl FusedAttention for CubeBackend {
     fn attend(call: &Arc<Call>, inputs: Inputs<CubeTensor>) -> Outputs<CubeTensor> {
         let q = inputs.q.clone();
-        let Outputs { out, lse, normalizer } = kernels::forward(&q.client, call, &inputs.map(lower));
+        let Outputs { out, lse, normalizer } = kernels::forward(&q.client, call, &lower_inputs(inputs));
         let real = real_dtype(q.dtype);
-        Outputs { out: raise(out, q.dtype, &q), lse: raise(lse, real, &q), normalizer: raise(normalizer, real, &q) }
+        Outputs { out: raise_like(out, &q), lse: raise(lse, real, &q), normalizer: raise(normalizer, real, &q) }
     }
 
     fn attend_backward(
@@ -50,20 +73,30 @@ impl FusedAttention for CubeBackend {
         learned: &[usize],
     ) -> Gradients<CubeTensor> {
         let first = inputs.q.clone();
-        let Gradients { q, k, v, captures } = kernels::backward(
-            &first.client,
-            call,
-            &inputs.map(lower),
-            &saved.map(lower),
-            &incoming.map(lower),
-            learned,
-        );
-        let [q, k, v] = [q, k, v].map(|gradient| raise(gradient, first.dtype, &first));
+        let (mut saved, mut incoming) = (saved.map(lower), incoming.map(lower));
+        (saved.out, incoming.out) = (as_batch(saved.out), as_batch(incoming.out));
+        let Gradients { q, k, v, captures } =
+            kernels::backward(&first.client, call, &lower_inputs(inputs), &saved, &incoming, learned);
+        let [q, k, v] = [q, k, v].map(|gradient| raise_like(gradient, &first));
         Gradients {
             q,
             k,
             v,
             captures: captures.into_iter().map(|gradient| raise(gradient, real_dtype(first.dtype), &first)).collect(),
         }
+    }
+
+    fn append(pools: [CubeTensor; 2], new: [CubeTensor; 2], places: CubeTensor) -> [CubeTensor; 2] {
+        kernels::append(&pools[0].client, &pools.clone().map(lower), &new.map(lower).map(as_batch), &lower(places));
+        pools
+    }
+
+    fn overwrite(target: CubeTensor, source: CubeTensor) -> Result<(), Refusal> {
+        let (client, memory) = (target.client.clone(), target.meta.clone());
+        let target = untile(target);
+        if target.meta != memory {
+            return Err(Refusal::Tiled);
+        }
+        kernels::overwrite(&client, &lower(target), &lower(source))
     }
 }

@@ -3,7 +3,7 @@
 use super::FusedAttention;
 use crate::check::real_dtype;
 use burn::tensor::{DType, Shape};
-use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs, Problem};
+use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs, Refusal};
 use burn_fusion::{
     Fusion, FusionBackend, FusionRuntime, FusionTensor,
     client::GlobalFusionClient,
@@ -18,7 +18,7 @@ type Handles<B> = HandleContainer<<<B as FusionBackend>::FusionRuntime as Fusion
 fn queue<B: FusionBackend>(
     client: &GlobalFusionClient<B::FusionRuntime>,
     name: &'static str,
-    problem: Problem,
+    is_urgent: bool,
     inputs: Vec<TensorIr>,
     outputs: Vec<(Shape, DType)>,
     run: impl Fn(&mut Handles<B>) -> Vec<B::FloatTensorPrimitive> + Send + Sync + 'static,
@@ -35,7 +35,7 @@ fn queue<B: FusionBackend>(
         Ok(())
     });
     let results = client.register(StreamId::current(), description, operation);
-    if problem.is_worth_hurrying() {
+    if is_urgent {
         client.flush_queue();
     }
     results.into_iter()
@@ -54,16 +54,16 @@ impl<B: FusionBackend + FusedAttention> FusedAttention for Fusion<B> {
     ) -> Outputs<FusionTensor<B::FusionRuntime>> {
         let (call, client, dtype) = (call.clone(), inputs.q.client.clone(), inputs.q.dtype);
         let (problem, real) = (call.problem, real_dtype(dtype));
-        let outputs = vec![
-            (problem.output_shape().into(), dtype),
-            (problem.row_shape().into(), real),
-            (problem.normalizer_shape().into(), real),
-        ];
+        let mut out_shape = inputs.q.shape.clone();
+        let last_axis = out_shape.num_dims() - 1;
+        out_shape[last_axis] = problem.value_size;
+        let outputs =
+            vec![(out_shape, dtype), (problem.row_shape().into(), real), (problem.normalizer_shape().into(), real)];
         let inputs = inputs.map(FusionTensor::into_ir);
         let mut results = queue::<B>(
             &client,
             "flash_attention",
-            problem,
+            problem.is_worth_hurrying(),
             inputs.iter().cloned().collect(),
             outputs,
             move |handles| {
@@ -97,14 +97,47 @@ impl<B: FusionBackend + FusedAttention> FusedAttention for Fusion<B> {
             .chain(&incoming.lse)
             .cloned()
             .collect();
-        let mut results =
-            queue::<B>(&client, "flash_attention_backward", call.problem, described, outputs, move |handles| {
+        let mut results = queue::<B>(
+            &client,
+            "flash_attention_backward",
+            call.problem.is_worth_hurrying(),
+            described,
+            outputs,
+            move |handles| {
                 let mut fetch = |tensor: TensorIr| handles.get_float_tensor::<B>(&tensor);
                 let (inputs, saved, incoming) =
                     (inputs.clone().map(&mut fetch), saved.clone().map(&mut fetch), incoming.clone().map(&mut fetch));
                 let Gradients { q, k, v, captures } = B::attend_backward(&call, inputs, saved, incoming, &learned);
                 [q, k, v].into_iter().chain(captures).collect()
-            });
+            },
+        );
         Gradients { q: next(&mut results), k: next(&mut results), v: next(&mut results), captures: results.collect() }
+    }
+
+    /// The pools come back under new names, so that whatever reads them later depends on this.
+    fn append(
+        pools: [FusionTensor<B::FusionRuntime>; 2],
+        new: [FusionTensor<B::FusionRuntime>; 2],
+        places: FusionTensor<B::FusionRuntime>,
+    ) -> [FusionTensor<B::FusionRuntime>; 2] {
+        let client = places.client.clone();
+        let outputs = pools.iter().map(|pool| (pool.shape.clone(), pool.dtype)).collect();
+        let described: Vec<_> = pools.into_iter().chain(new).chain([places]).map(FusionTensor::into_ir).collect();
+        let mut results =
+            queue::<B>(&client, "flash_attention_append", false, described.clone(), outputs, move |handles| {
+                let [k, v, new_k, new_v, places] =
+                    std::array::from_fn(|input| handles.get_float_tensor::<B>(&described[input]));
+                B::append([k, v], [new_k, new_v], places).into()
+            });
+        [next(&mut results), next(&mut results)]
+    }
+
+    /// Drains the stream: any queued op may read the target's memory, under any name.
+    fn overwrite(
+        target: FusionTensor<B::FusionRuntime>,
+        source: FusionTensor<B::FusionRuntime>,
+    ) -> Result<(), Refusal> {
+        let client = target.client.clone();
+        B::overwrite(client.resolve_tensor_float::<B>(target), client.resolve_tensor_float::<B>(source))
     }
 }

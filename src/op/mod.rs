@@ -7,7 +7,7 @@ mod autodiff;
 mod cube;
 mod fusion;
 
-use crate::check::Checked;
+use crate::{check::Checked, placement::Placement};
 use burn::{
     backend::{
         Autodiff, Backend, BackendTensor, Cube, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind,
@@ -16,10 +16,12 @@ use burn::{
     },
     tensor::{GradientCheckpointingStrategy, Tensor},
 };
-use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs, TableCache, plan::Plan};
+use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs, Refusal, TableCache, plan::Plan};
 use std::sync::Arc;
 
 /// A backend that runs the kernels. Its int and bool tensors have the type of its float tensors.
+///
+/// q, k, v, the output and their gradients may each be a pack of three axes.
 trait FusedAttention: Backend {
     fn attend(call: &Arc<Call>, inputs: Inputs<FloatTensor<Self>>) -> Outputs<FloatTensor<Self>>;
 
@@ -31,6 +33,15 @@ trait FusedAttention: Backend {
         incoming: Incoming<FloatTensor<Self>>,
         learned: &[usize],
     ) -> Gradients<FloatTensor<Self>>;
+
+    /// Writes `new` keys and values into the memory of `pools`, and gives tensors of that memory.
+    fn append(
+        pools: [FloatTensor<Self>; 2],
+        new: [FloatTensor<Self>; 2],
+        places: FloatTensor<Self>,
+    ) -> [FloatTensor<Self>; 2];
+
+    fn overwrite(target: FloatTensor<Self>, source: FloatTensor<Self>) -> Result<(), Refusal>;
 }
 
 /// A tensor of `B`, which may have a place in the autodiff graph.
@@ -60,21 +71,29 @@ fn unwrap(kind: DispatchTensorKind) -> Operand<Cube> {
 }
 
 /// The output and the log-sum-exp.
-pub(crate) fn attend(
+pub(crate) fn attend<const Q: usize, const K: usize>(
     checked: Checked,
     plan: Plan,
     tables: Arc<TableCache>,
-    q: Tensor<4>,
-    k: Tensor<4>,
-    v: Tensor<4>,
-) -> (Tensor<4>, Tensor<3>) {
+    placement: &Placement,
+    q: Tensor<Q>,
+    [k, v]: [Tensor<K>; 2],
+) -> (Tensor<Q>, Tensor<3>) {
     let Checked { problem, program } = checked;
     let captures = program.captures.iter().map(|capture| capture.tensor.clone()).collect();
-    let inputs = Inputs { q: q.into_dispatch(), k: k.into_dispatch(), v: v.into_dispatch(), captures };
+    let [q, k, v] = [q.into_dispatch(), k.into_dispatch(), v.into_dispatch()];
+    let inputs = Inputs { q, k, v, captures, sequences: placement.sequences.clone() };
     let context =
         inputs.iter().fold(DispatchAutodiffContext::Disabled, |context, tensor| context.merge(tensor.autodiff));
     let inputs = inputs.map(|tensor| unwrap(tensor.kind));
-    let call = Arc::new(Call { problem, rule: program.rule, params: program.params, plan, tables });
+    let call = Arc::new(Call {
+        problem,
+        rule: program.rule,
+        params: program.params,
+        plan,
+        tables,
+        schedules: placement.schedules.clone(),
+    });
 
     let [out, lse] = match context {
         DispatchAutodiffContext::Disabled => {
@@ -95,4 +114,23 @@ pub(crate) fn attend(
     };
     let wrap = |kind| DispatchTensor { kind, autodiff: context };
     (Tensor::from_dispatch(wrap(out)), Tensor::from_dispatch(wrap(lse)))
+}
+
+/// The pools have no autodiff.
+pub(crate) fn append<const D: usize>(
+    pools: [Tensor<4>; 2],
+    new: [Tensor<D>; 2],
+    places: DispatchTensor,
+) -> [Tensor<4>; 2] {
+    let plain = |tensor: DispatchTensor| unwrap(tensor.kind).plain();
+    let (pools, new) = (pools.map(Tensor::into_dispatch), new.map(Tensor::into_dispatch));
+    Cube::append(pools.map(plain), new.map(plain), plain(places)).map(|pool| {
+        let kind = DispatchTensorKind::Cube(BackendTensor::Float(pool));
+        Tensor::from_dispatch(DispatchTensor { kind, autodiff: DispatchAutodiffContext::Disabled })
+    })
+}
+
+pub(crate) fn overwrite(target: DispatchTensor, source: DispatchTensor) -> Result<(), Refusal> {
+    let [target, source] = [target, source].map(|tensor| unwrap(tensor.kind).plain());
+    Cube::overwrite(target, source)
 }

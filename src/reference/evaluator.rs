@@ -25,10 +25,19 @@ pub(super) enum Values {
     Bool(Bools),
 }
 
+/// Where the first batch entry lies among the sequences of a call.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Origin {
+    pub sequence: usize,
+    pub query: usize,
+    pub key: usize,
+}
+
 pub(crate) struct Evaluator<'a> {
     pub(super) program: &'a Program,
     shape: [usize; 4],
     queries: Range<usize>,
+    pub(super) origin: Origin,
     real: DType,
     device: &'a Device,
     /// The scaled dot products.
@@ -45,7 +54,7 @@ impl<'a> Evaluator<'a> {
         real: DType,
         device: &'a Device,
     ) -> Self {
-        Self { program, shape, queries, real, device, scores: None, known: HashMap::new() }
+        Self { program, shape, queries, origin: Origin::default(), real, device, scores: None, known: HashMap::new() }
     }
 
     pub fn condition(&mut self, id: Id) -> Bools {
@@ -83,7 +92,8 @@ impl<'a> Evaluator<'a> {
 
     pub fn in_band(&self, band: Band) -> Bools {
         let diagonal = self.position(Leaf::Key) - self.position(Leaf::Query);
-        diagonal.clone().greater_equal_elem(band.lowest).bool_and(diagonal.lower_equal_elem(band.highest))
+        let (lowest, highest) = band.bounds(self.shape[2], self.shape[3]);
+        diagonal.clone().greater_equal_elem(lowest).bool_and(diagonal.lower_equal_elem(highest))
     }
 
     fn evaluate(&mut self, root: Id) -> Values {
@@ -138,7 +148,9 @@ impl<'a> Evaluator<'a> {
             Tensor::<1, Int>::arange(range.start as i64..range.end as i64, (self.device, DType::I32)).reshape(shape)
         };
         match leaf {
-            Leaf::Batch => along(0, 0..self.shape[0]),
+            Leaf::Batch => along(0, self.origin.sequence..self.origin.sequence + self.shape[0]),
+            Leaf::FirstQuery => self.constant(self.origin.query as i32),
+            Leaf::FirstKey => self.constant(self.origin.key as i32),
             Leaf::Head => along(1, 0..self.shape[1]),
             Leaf::Query => along(2, self.queries.clone()),
             Leaf::Key => along(3, 0..self.shape[3]),

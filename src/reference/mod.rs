@@ -2,22 +2,40 @@
 
 mod evaluator;
 mod score_rule;
+mod sequences;
 
 pub(crate) use evaluator::Evaluator;
 
-use crate::check::{Checked, real_dtype};
+use crate::{
+    check::{Checked, real_dtype},
+    placement::Placement,
+    rule::Program,
+};
 use burn::tensor::{Bool, Tensor};
-use burn_flash_attention_kernels::Problem;
+use burn_flash_attention_kernels::{Problem, Sequences};
+use evaluator::Origin;
 
 /// The output and the log-sum-exp.
-pub(crate) fn attend(checked: &Checked, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> (Tensor<4>, Tensor<3>) {
-    let Checked { problem, program } = checked;
+pub(crate) fn attend(checked: &Checked, placement: &Placement, inputs: [Tensor<4>; 3]) -> (Tensor<4>, Tensor<3>) {
+    match &placement.sequences {
+        Sequences::Dense => attend_batch(&checked.problem, &checked.program, Origin::default(), inputs),
+        sequences => sequences::attend_each(checked, sequences, inputs),
+    }
+}
+
+fn attend_batch(
+    problem: &Problem,
+    program: &Program,
+    origin: Origin,
+    [q, k, v]: [Tensor<4>; 3],
+) -> (Tensor<4>, Tensor<3>) {
     let Problem { batch, heads, key_heads, queries, keys, head_size, value_size, .. } = *problem;
     let (dtype, device) = (q.dtype(), q.device());
     let real = real_dtype(dtype);
     let (q, mut k, mut v) = (q.cast(real), k.cast(real), v.cast(real));
     let shape = [batch, heads, queries, keys];
     let mut rule = Evaluator::new(program, shape, 0..queries, real, &device);
+    rule.origin = origin;
     let has_rows = !problem.row_shape().contains(&0);
     let sinks = program.rule.sink.filter(|_| has_rows).map(|sink| rule.float(sink));
     if problem.is_empty() {

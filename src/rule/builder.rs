@@ -2,7 +2,10 @@
 
 use super::{Capture, Expression};
 use crate::AttentionError;
-use burn_flash_attention_kernels::rule::{Graph, Id, Leaf, Node, Params, Rule};
+use burn_flash_attention_kernels::{
+    Arrangement,
+    rule::{Binary, Graph, Id, Leaf, Node, Params, Rule},
+};
 use std::{collections::HashMap, sync::Arc};
 
 /// Burn's autodiff nodes have a fixed number of parents.
@@ -20,6 +23,8 @@ pub(crate) struct Builder {
     captures: Vec<Arc<Capture>>,
     /// The first mistake. Constructors of rules cannot fail, so it waits for the call.
     fault: Option<AttentionError>,
+    /// Leaves that are known to be zero. Without them, a token's row is the same in every batch entry.
+    zeros: &'static [Leaf],
 }
 
 /// The rule of one call.
@@ -30,6 +35,19 @@ pub(crate) struct Program {
 }
 
 impl Builder {
+    pub fn for_call(arrangement: Arrangement) -> Self {
+        let zeros: &[Leaf] = match arrangement {
+            Arrangement::Dense => &[Leaf::FirstQuery, Leaf::FirstKey],
+            Arrangement::Packed(_) => &[],
+            Arrangement::Cached(_) => &[Leaf::FirstKey],
+        };
+        Self { zeros, ..Self::default() }
+    }
+
+    fn is_zero(&self, id: Id) -> bool {
+        matches!(self.node(id), Node::Leaf(leaf) if self.zeros.contains(leaf))
+    }
+
     pub fn add(&mut self, node: Node) -> Id {
         self.graph.add(node)
     }
@@ -71,6 +89,7 @@ impl Builder {
         for id in source.graph.reachable([root]) {
             let copy = match (source.node(id).clone().map_operands(|operand| copies[&operand]), score) {
                 (Node::Leaf(Leaf::Score), Some(score)) => score,
+                (Node::Binary(Binary::Add, row, start), _) if self.is_zero(start) => row,
                 (Node::IntParam(slot), _) => self.int_param(source.params.ints[slot]),
                 (Node::FloatParam(slot), _) => self.float_param(source.params.floats[slot]),
                 (Node::Load { capture, part, indices }, _) => {

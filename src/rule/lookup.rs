@@ -104,6 +104,13 @@ pub fn lookup<const D: usize, K: Element>(tensor: Tensor<D, K>) -> Lookup<K> {
     Lookup::shaped(tensor, "a tensor that a rule captures", &[])
 }
 
+impl Capture {
+    /// Whether it is a float tensor that a gradient would flow to.
+    pub fn is_tracked(&self) -> bool {
+        self.tensor.dtype().is_float() && Tensor::<1>::from_dispatch(self.tensor.clone()).is_tracked()
+    }
+}
+
 impl<K: Element> Lookup<K> {
     /// The element at `indices`, one for each axis. An index out of range is clamped, so an axis of
     /// size 1 broadcasts. An integer too large for `i32` saturates.

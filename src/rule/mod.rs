@@ -33,7 +33,7 @@ pub(crate) use trace::Expression;
 #[derive(Debug, Clone, Copy)]
 #[non_exhaustive]
 pub struct Position {
-    /// The batch entry.
+    /// The batch entry, or the number of the sequence in a pack or a cache.
     pub batch: IntExpr,
     /// The query head.
     pub head: IntExpr,
@@ -44,8 +44,8 @@ pub struct Position {
     /// `q + (Sk - Sq) - kv`: how far the key lies behind the query, with the last query on the last
     /// key. A rule in terms of this serves training, prefill and decoding alike.
     pub distance: IntExpr,
-    /// The query's row in the tensor q. For `[B, H, S, D]` tensors this is `q`.
+    /// The query's row in a packed q. For `[B, H, S, D]` tensors this is `q`.
     pub q_token: IntExpr,
-    /// The key's row in the tensor k. For `[B, H, S, D]` tensors this is `kv`.
+    /// The key's row in a packed k. For `[B, H, S, D]` tensors and in a cache this is `kv`.
     pub kv_token: IntExpr,
 }

@@ -219,6 +219,11 @@ impl IntExpr {
         leaf(Leaf::Offset)
     }
 
+    /// The row of k at which the sequence starts.
+    pub(crate) fn first_key() -> Self {
+        leaf(Leaf::FirstKey)
+    }
+
     /// Shifts zeros in.
     pub(crate) fn shift_right_unsigned(self, bits: i32) -> Self {
         binary(Binary::ShrUnsigned, self, bits.into())

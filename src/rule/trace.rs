@@ -3,7 +3,7 @@
 //! Scalars must be `Copy`, so they cannot own their expressions. They name nodes of a graph that
 //! belongs to the thread for as long as the closure runs.
 
-use super::{Builder, Position, scalar::Scalar};
+use super::{Builder, IntExpr, Position, scalar::Scalar};
 use crate::AttentionError;
 use burn_flash_attention_kernels::rule::{Binary, Id, Leaf, Node};
 use std::{
@@ -116,9 +116,11 @@ pub(crate) struct Expression {
 impl Expression {
     pub fn of<T: Scalar>(closure: impl FnOnce(Position) -> T) -> Self {
         let _open = Open::new();
-        let [batch, head, q, kv, distance] =
-            [Leaf::Batch, Leaf::Head, Leaf::Query, Leaf::Key, Leaf::Distance].map(leaf);
-        let result = closure(Position { batch, head, q, kv, distance, q_token: q, kv_token: kv });
+        let [batch, head, q, kv, distance, first_query, first_key]: [IntExpr; 7] =
+            [Leaf::Batch, Leaf::Head, Leaf::Query, Leaf::Key, Leaf::Distance, Leaf::FirstQuery, Leaf::FirstKey]
+                .map(leaf);
+        let result =
+            closure(Position { batch, head, q, kv, distance, q_token: q + first_query, kv_token: kv + first_key });
         RECORDINGS.with_borrow_mut(|recordings| {
             let recording = recordings.last_mut().expect("this recording is open");
             let root = recording.id(result);

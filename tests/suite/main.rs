@@ -24,6 +24,7 @@ mod backward_from;
 mod catalogue;
 mod harness;
 
+mod cached;
 mod dense;
 mod determinism;
 mod drop_in;
@@ -31,10 +32,14 @@ mod dropout;
 mod errors;
 mod head_sizes;
 mod integration;
+mod kv_cache;
 mod language;
 mod layouts;
 mod masks;
 mod null_driver;
+mod overwrite;
+mod packed;
+mod packing;
 mod precision;
 mod random_rules;
 mod scores;
@@ -67,6 +72,11 @@ fn trials() -> Vec<Trial> {
         determinism::tests,
         drop_in::tests,
         integration::tests,
+        packed::tests,
+        packing::tests,
+        cached::tests,
+        kv_cache::tests,
+        overwrite::tests,
         errors::tests,
     ];
     let mut trials = Vec::new();

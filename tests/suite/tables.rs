@@ -1,11 +1,11 @@
 //! Tile tables: when they are built, what they cost, and that they are never stale.
 
 use crate::{
-    harness::{Array, Case, Meaning, Target, assert_equal, distinct_kernels, launched, overwrite},
+    harness::{Array, Case, Meaning, Target, assert_equal, distinct_kernels, launched},
     masks::ints,
 };
-use burn::tensor::{DType, Tensor, TensorData, capture, s};
-use burn_flash_attention::{Attention, Mask, Score, param};
+use burn::tensor::{DType, Tensor, capture, s};
+use burn_flash_attention::{Attention, Mask, Score, overwrite, param};
 
 tests! {
     Engines: mask_reused_at_another_length, built_once_for_all_layers, bands_need_no_table, hidden_tiles_are_not_read,
@@ -67,7 +67,7 @@ fn mask_inside_a_graph(target: &Target) {
         capture(&device, || if target.is_gpu { attend(&mask) } else { attend(&Mask::documents(ids.clone())) });
     assert_eq!(graph.is_hardware(), target.is_gpu);
     for length in [300, 20] {
-        overwrite(&ids, TensorData::new(documents(length), [1, 400]));
+        overwrite(&ids, ints(&documents(length), [1, 400], &device)).unwrap();
         // SAFETY: the tensors that the graph reads are alive, and nothing else uses the device.
         let replayed = Array::of(unsafe { graph.replay() }.clone());
         assert_equal(&replayed, &Array::of(attend(&Mask::documents(ints(&documents(length), [1, 400], &device)))));

@@ -45,7 +45,7 @@ pub(crate) fn refresh_seed(launcher: &Launcher<'_>, job: Job<'_>) {
         .entry((launcher.client.service_id(), StreamId::current()))
         .or_insert_with(|| launcher.zeros(&[1], ElemType::UInt(UIntKind::U32)));
     for (_, seed) in
-        job.captures.iter().enumerate().filter(|&(number, _)| !rule.reads([rule.retain], number).is_empty())
+        job.inputs.captures.iter().enumerate().filter(|&(number, _)| !rule.reads([rule.retain], number).is_empty())
     {
         let args = ArgsLaunch::new(Binding::write(counter), Binding::write(seed));
         launcher.launch::<Args, ()>(

@@ -9,6 +9,7 @@ mod fresh_seed;
 mod layout;
 mod recompute;
 mod rows;
+mod segment;
 mod sink_gradient;
 mod softmax;
 
@@ -17,14 +18,16 @@ pub(crate) use fresh_seed::refresh_seed;
 pub(crate) use layout::{Lanes, Layout};
 pub(crate) use recompute::{Normalizers, Statistics, Weights, delta_for_keys};
 pub(crate) use rows::{Columns, Rows, Scale};
+pub(crate) use segment::{NO_SEQUENCE, Run, Segment};
 pub(crate) use sink_gradient::sum_sink_gradient;
-pub(crate) use softmax::Softmax;
+pub(crate) use softmax::{Softmax, Totals};
 
 use crate::{
-    Call, DeviceTensor,
-    rule::{Maths, RuleArgs, RuleBinding, Site},
+    Arrangement, Call, DeviceTensor, Inputs,
+    rule::{Maths, Params, RuleArgs, RuleBinding, Site},
 };
 use cubecl::prelude::*;
+use std::sync::Arc;
 
 /// A call, as every kernel sees it.
 #[derive(CubeType, CubeLaunch)]
@@ -35,9 +38,10 @@ pub(crate) struct Task {
     pub group: i32,
     pub queries: i32,
     pub keys: i32,
-    /// The band: bounds on `key - query`.
-    pub lowest: i32,
-    pub highest: i32,
+    /// The band. A dense call has its bounds on `key - query` here, and others have it as it is.
+    lowest: i32,
+    highest: i32,
+    ceiling: i32,
     pub scale: InputScalar,
     pub survivor_scale: InputScalar,
     pub rule: RuleArgs,
@@ -47,7 +51,7 @@ pub(crate) struct Task {
 #[derive(Clone, Copy)]
 pub(crate) struct Job<'a> {
     pub call: &'a Call,
-    pub captures: &'a [DeviceTensor],
+    pub inputs: &'a Inputs<DeviceTensor>,
     /// By capture number, where a capture's gradient is summed; empty if none is.
     pub gradients: &'a [Option<DeviceTensor>],
 }
@@ -65,13 +69,26 @@ impl Job<'_> {
     }
 
     pub fn task(&self) -> TaskLaunch {
-        let problem = &self.call.problem;
-        let rule = RuleBinding {
+        self.task_with(RuleBinding {
             rule: self.call.rule.clone(),
             params: self.call.params.clone(),
-            real: problem.real(),
-            captures: self.captures.to_vec(),
+            real: self.call.problem.real(),
+            captures: self.inputs.captures.clone(),
             gradients: self.gradients.to_vec(),
+        })
+    }
+
+    /// For a kernel that evaluates no rule, and so is compiled once for all.
+    pub fn task_without_rule(&self) -> TaskLaunch {
+        let (rule, params, real) = (Arc::default(), Params::default(), self.call.problem.real());
+        self.task_with(RuleBinding { rule, params, real, captures: Vec::new(), gradients: Vec::new() })
+    }
+
+    fn task_with(&self, rule: RuleBinding) -> TaskLaunch {
+        let problem = &self.call.problem;
+        let (lowest, highest) = match problem.arrangement {
+            Arrangement::Dense => problem.band.bounds(problem.queries, problem.keys),
+            _ => (problem.band.lowest, problem.band.highest),
         };
         TaskLaunch::new(
             problem.batch as i32,
@@ -79,8 +96,9 @@ impl Job<'_> {
             (problem.heads / problem.key_heads) as i32,
             problem.queries as i32,
             problem.keys as i32,
-            problem.band.lowest,
-            problem.band.highest,
+            lowest,
+            highest,
+            problem.band.ceiling,
             InputScalar::new(problem.scale, problem.real()),
             InputScalar::new(problem.survivor_scale, problem.real()),
             rule,
@@ -90,13 +108,9 @@ impl Job<'_> {
 
 #[cube]
 impl Task {
-    pub fn site<M: Maths>(&self, batch: i32, head: i32) -> Site {
-        Site::new::<M>(&self.rule, batch, head, self.keys - self.queries)
-    }
-
-    /// The rows that the tensors of a kernel's rows have.
-    pub fn rows(&self, #[comptime] transposed: bool) -> i32 {
-        if transposed { self.keys } else { self.queries }
+    pub fn site<M: Maths>(&self, segment: Segment, head: i32) -> Site {
+        let origin = (segment.first_query, segment.first_key);
+        Site::new::<M>(&self.rule, segment.number, head, segment.keys - segment.queries, origin)
     }
 
     /// The query heads that meet the rows of `head`: the first, and one past the last.
@@ -110,8 +124,26 @@ impl Task {
         if transposed { head } else { (head as u32 / self.group as u32) as i32 }
     }
 
-    /// Where a query's entry lies in a contiguous `[batch, heads, queries]` tensor.
-    pub fn row_index(&self, batch: i32, head: i32, query: i32) -> usize {
-        (batch as usize * self.heads as usize + head as usize) * self.queries as usize + query as usize
+    /// Where the entry of a sequence's query lies in a contiguous `[batch, heads, queries]` tensor.
+    pub fn row_index(&self, segment: Segment, head: i32, query: i32) -> usize {
+        let matrix = segment.batch as usize * self.heads as usize + head as usize;
+        matrix * self.queries as usize + (segment.first_query + query) as usize
+    }
+}
+
+/// One tile of one head: a query head, or a key head where rows are keys.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(crate) struct Item {
+    pub segment: Segment,
+    pub head: i32,
+    pub tile: i32,
+}
+
+#[cube]
+impl Item {
+    /// The same tile of another head.
+    pub fn of_head(&self, head: i32) -> Item {
+        Item { segment: self.segment, head, tile: self.tile }
     }
 }

@@ -1,6 +1,6 @@
 //! The softmax of the backward pass: weights again from the saved normalizers, then their gradient.
 
-use super::{CaptureGradients, Columns, Lanes, Layout, Rows, Task, rows::Visible};
+use super::{CaptureGradients, Columns, Lanes, Layout, Rows, Segment, Task, rows::Visible};
 use crate::{
     DeviceTensor,
     launch::{Binding, Buffer, Real, real},
@@ -36,11 +36,11 @@ impl Statistics {
 
 #[cube]
 impl Statistics {
-    /// The normalizers and deltas of a unit's queries. Past the end, the last query's repeat.
+    /// The normalizers and deltas of a unit's queries. Outside the sequence, the nearest query's repeat.
     pub fn load(
         &self,
         task: &Task,
-        batch: i32,
+        segment: Segment,
         head: i32,
         first: i32,
         #[comptime] layout: Layout,
@@ -51,7 +51,9 @@ impl Statistics {
         for query in 0..comptime!(if layout.transposed { layout.columns } else { layout.rows }) {
             let offset =
                 comptime!(if layout.transposed { layout.column_offset(query) } else { layout.row_offset(query) });
-            let row = task.row_index(batch, head, min(first + offset, task.queries - 1));
+            let within = min(first + offset, segment.queries - 1);
+            let row =
+                task.row_index(segment, head, if comptime!(segment.is_packed) { max(within, 0i32) } else { within });
             saved.max.push(self.normalizer.load::<Real>(row * 2));
             let log_sum = self.normalizer.load::<Real>(row * 2 + 1);
             saved.log_sum.push(log_sum);

@@ -1,6 +1,6 @@
 //! A unit's rows, and which of their scores the mask leaves visible.
 
-use super::{Lanes, Layout, Task};
+use super::{Lanes, Layout, Run, Task};
 use crate::{
     blocks::Span,
     launch::{Real, real},
@@ -62,6 +62,15 @@ pub(crate) struct Columns {
     pub first: i32,
     /// Whether the mask may hide anything here.
     pub partial: bool,
+}
+
+#[cube]
+impl Columns {
+    /// Of a tile that was loaded from `run`, in which the unit's first column is number `own`.
+    pub fn of(run: Run, own: i32, partial: bool) -> Columns {
+        let first = if comptime!(run.may_start_early) { max(run.first, 0i32) } else { run.first };
+        Columns { own: run.first + own, first, partial }
+    }
 }
 
 /// The rows that a unit holds for one head.

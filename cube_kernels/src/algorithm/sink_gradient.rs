@@ -1,6 +1,6 @@
 //! The gradient of the sinks.
 
-use super::{Job, Task};
+use super::{Job, Segment, Task};
 use crate::{
     DeviceTensor,
     launch::{Binding, Buffer, Launcher, Real, Spec, real},
@@ -21,14 +21,16 @@ fn kernel(args: &Args, #[comptime] units: usize) {
     let task = &args.task;
     let head = CUBE_POS as i32;
     if head < task.heads {
-        let site = task.site::<Exact>(0i32, head);
+        let site = task.site::<Exact>(Segment::dense(task, 0i32), head);
         let sink = site.sink();
         let mut sum = real(0.0);
         for batch in 0..task.batch {
             for query in range_stepped(UNIT_POS as i32, task.queries, comptime!(units as i32)) {
-                let row = task.row_index(batch, head, query);
-                let share = (sink - args.lse.load::<Real>(row)).exp() * args.deltas.load::<Real>(row);
-                sum -= select(sink == real(f64::NEG_INFINITY), real(0.0), share);
+                let row = task.row_index(Segment::dense(task, batch), head, query);
+                let lse = args.lse.load::<Real>(row);
+                let share = (sink - lse).exp() * args.deltas.load::<Real>(row);
+                // A token outside every sequence has no sink.
+                sum -= select(min(sink, lse) == real(f64::NEG_INFINITY), real(0.0), share);
             }
         }
         let mut sums = Shared::<[Real]>::new_slice(units);

@@ -1,8 +1,9 @@
 //! The online softmax of the forward pass.
 
-use super::{Columns, Lanes, Layout, Rows, Scale};
+use super::{Columns, Lanes, Layout, NO_SEQUENCE, Rows, Scale, Segment, Task};
 use crate::{
-    launch::{Buffer, Real, real},
+    DeviceTensor, Outputs,
+    launch::{Binding, Buffer, Real, real},
     rule::Site,
 };
 use cubecl::prelude::*;
@@ -50,6 +51,20 @@ impl Softmax {
             softmax.sum[r] = real(0.0);
         }
         softmax
+    }
+
+    /// Of one row whose keys have all been seen.
+    pub fn of_row(max: Real, sum: Real) -> Softmax {
+        let mut softmax =
+            Softmax::new(comptime!(Layout { rows: 1, columns: 2, row_step: 1, pair_step: 2, transposed: false }));
+        softmax.max[0usize] = max;
+        softmax.sum[0usize] = sum;
+        softmax
+    }
+
+    /// A row's maximum and sum so far.
+    pub fn so_far<L: Lanes>(&self, #[comptime] row: usize) -> (Real, Real) {
+        (self.max[row], L::row_sum(self.sum[row]))
     }
 
     /// Turns one step's dot products into weights, in place.
@@ -152,11 +167,27 @@ fn log_add_exp(a: Real, b: Real) -> Real {
     max(a, b) + gap.exp().log1p()
 }
 
+/// Where a forward kernel writes what it knows of each row.
+#[derive(CubeType, CubeLaunch)]
+pub(crate) struct Totals {
+    lse: Buffer,
+    normalizer: Buffer,
+}
+
+impl Totals {
+    pub fn bind(outputs: &Outputs<DeviceTensor>) -> TotalsLaunch {
+        TotalsLaunch::new(Binding::write(&outputs.lse), Binding::write(&outputs.normalizer))
+    }
+}
+
 #[cube]
-impl RowTotal {
-    pub fn store(&self, lse: &Buffer, normalizer: &Buffer, row_index: usize) {
-        lse.store::<Real>(row_index, self.lse);
-        normalizer.store::<Real>(row_index * 2, self.max);
-        normalizer.store::<Real>(row_index * 2 + 1, self.log_sum);
+impl Totals {
+    pub fn store(&self, task: &Task, segment: Segment, head: i32, query: i32, total: &RowTotal) {
+        let index = task.row_index(segment, head, query);
+        // Tokens outside every sequence do not even meet the sink.
+        let is_outside = comptime!(segment.is_packed) && segment.number == NO_SEQUENCE;
+        self.lse.store::<Real>(index, select(is_outside, real(f64::NEG_INFINITY), total.lse));
+        self.normalizer.store::<Real>(index * 2, total.max);
+        self.normalizer.store::<Real>(index * 2 + 1, total.log_sum);
     }
 }

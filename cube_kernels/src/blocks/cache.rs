@@ -1,18 +1,19 @@
 //! The tile tables that a mask keeps.
 
-use super::{TileLists, Tiling, classify::classify, list::list_tiles, walk::TileListsLaunch};
+use super::{
+    TileLists, Tiling, classify::classify, list::list_tiles, packed_list::list_packed_tiles, walk::TileListsLaunch,
+};
 use crate::{
     DeviceTensor,
     algorithm::Job,
+    in_place::Freshness,
     launch::{Binding, Launcher},
     rule::Depends,
+    sequences::Scheduled,
 };
 use cubecl::ir::ElemType;
 use cubecl_common::device::ServiceId;
-use std::sync::{
-    Mutex, PoisonError,
-    atomic::{AtomicBool, Ordering},
-};
+use std::sync::{Mutex, PoisonError};
 
 /// A mask that meets a new length at every call, as in decoding, forgets the oldest.
 const SHAPES_KEPT: usize = 8;
@@ -26,12 +27,16 @@ struct Key {
     keys: usize,
     /// A mask may compare floats.
     real: ElemType,
+    /// Which sequences a pack has.
+    packing: Option<u64>,
+    overwrites: u64,
 }
 
 #[derive(Debug)]
 struct Tables {
     key: Key,
-    cells: DeviceTensor,
+    /// A pack has none.
+    cells: Option<DeviceTensor>,
     lists: Vec<(Tiling, DeviceTensor)>,
 }
 
@@ -40,23 +45,31 @@ struct Tables {
 pub struct TableCache {
     /// The most recently used comes last.
     shapes: Mutex<Vec<Tables>>,
-    /// The mask is part of a graph, whose user may overwrite its tensors in place at any time.
-    is_recorded: AtomicBool,
+    freshness: Freshness,
 }
 
 impl TileLists {
-    /// The lists for a kernel of `job`, built now unless the mask has them.
-    pub fn of(launcher: &mut Launcher<'_>, job: Job<'_>, tiling: Tiling) -> TileListsLaunch {
-        let call = job.call;
+    pub fn absent() -> TileListsLaunch {
+        TileListsLaunch::new(Binding::absent(), 0, 0, 0)
+    }
+
+    /// The lists for a kernel of `job`, built now unless the mask has them. A pack is `scheduled`.
+    pub fn of(
+        launcher: &mut Launcher<'_>,
+        job: Job<'_>,
+        tiling: Tiling,
+        scheduled: Option<&Scheduled>,
+    ) -> TileListsLaunch {
+        let (call, job) = (job.call, job.without_gradients());
         if call.rule.keep.is_none() {
-            return TileListsLaunch::new(Binding::absent(), 0, 0, 0);
+            return Self::absent();
         }
-        // A replayed graph must see the mask's tensors as they are then, and what is being recorded
-        // has not run. So a recording neither uses the cache nor fills it.
-        let is_recording = launcher.client.is_capturing();
-        let lists = match call.tables.is_recorded.fetch_or(is_recording, Ordering::Relaxed) || is_recording {
-            true => TableCache::default().lists(launcher, job.without_gradients(), tiling),
-            false => call.tables.lists(launcher, job.without_gradients(), tiling),
+        let stamp = call.tables.freshness.stamp(launcher.client);
+        let is_pack_fresh =
+            call.schedules.as_ref().is_none_or(|cache| cache.freshness.stamp(launcher.client).is_some());
+        let lists = match stamp.filter(|_| is_pack_fresh) {
+            Some(overwrites) => call.tables.lists(launcher, job, tiling, scheduled, overwrites),
+            None => TableCache::default().lists(launcher, job, tiling, scheduled, 0),
         };
         launcher.address([&lists]);
         Self::bind(Binding::read(&lists), &lists)
@@ -64,7 +77,14 @@ impl TileLists {
 }
 
 impl TableCache {
-    fn lists(&self, launcher: &mut Launcher<'_>, job: Job<'_>, tiling: Tiling) -> DeviceTensor {
+    fn lists(
+        &self,
+        launcher: &mut Launcher<'_>,
+        job: Job<'_>,
+        tiling: Tiling,
+        scheduled: Option<&Scheduled>,
+        overwrites: u64,
+    ) -> DeviceTensor {
         let (problem, depends) = (&job.call.problem, job.call.rule.mask_depends());
         let told_apart = |axis: Depends, size: usize| if depends.on(axis) { size } else { 1 };
         let key = Key {
@@ -73,17 +93,26 @@ impl TableCache {
             queries: problem.queries,
             keys: problem.keys,
             real: problem.real(),
+            packing: job.call.schedules.as_ref().map(|cache| cache.serial),
+            overwrites,
         };
         // An entry is out of the list while it changes, so a panic cannot leave one half made.
         let mut shapes = self.shapes.lock().unwrap_or_else(PoisonError::into_inner);
         let mut tables = match shapes.iter().position(|tables| tables.key == key) {
             Some(found) => shapes.remove(found),
-            None => Tables { cells: classify(launcher, job, key.matrices), key, lists: Vec::new() },
+            None => Tables { cells: None, key, lists: Vec::new() },
         };
         let lists = match tables.lists.iter().find(|(known, _)| *known == tiling) {
             Some((_, lists)) => lists.clone(),
             None => {
-                let lists = list_tiles(launcher, job, &tables.cells, tiling);
+                let matrices = tables.key.matrices;
+                let lists = match scheduled {
+                    Some(scheduled) => list_packed_tiles(launcher, job, scheduled, matrices[1], tiling),
+                    None => {
+                        let cells = tables.cells.get_or_insert_with(|| classify(launcher, job, matrices));
+                        list_tiles(launcher, job, cells, tiling)
+                    }
+                };
                 tables.lists.push((tiling, lists.clone()));
                 lists
             }

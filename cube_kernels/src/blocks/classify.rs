@@ -3,7 +3,7 @@
 use super::CELL;
 use crate::{
     DeviceTensor,
-    algorithm::{Job, Task},
+    algorithm::{Job, Segment, Task},
     launch::{Binding, Buffer, Launcher, Spec},
     rule::{Exact, Site, keep_bounds},
 };
@@ -15,6 +15,7 @@ pub(super) const HIDES: u32 = 2;
 const CELLS_PER_WORD: usize = 4;
 /// A unit evaluates a square of this side at a time, sharing its loads along rows and columns.
 const PATCH: usize = 8;
+pub(super) const PATCHES: usize = (CELL / PATCH).pow(2);
 
 /// The classes, as `[batch, heads, query cells, words]`.
 #[derive(CubeType, CubeLaunch)]
@@ -51,15 +52,15 @@ struct Args {
 
 /// The class of the pairs of one patch that exist and lie in the band.
 #[cube]
-fn patch_class(task: &Task, site: &Site, query: i32, key: i32, keys: i32) -> u32 {
+fn patch_class(segment: Segment, site: &Site, query: i32, key: i32, keys: i32) -> u32 {
     let here = site.at(query, false).at(key, true);
     let mut kept = 0u32;
     let mut hidden = 0u32;
     #[unroll]
     for row in 0..PATCH {
         let row = comptime!(row as i32);
-        let first = query + row + task.lowest - key;
-        let end = select(query + row < task.queries, min(query + row + task.highest + 1, keys) - key, first);
+        let first = query + row + segment.lowest - key;
+        let end = select(query + row < segment.queries, min(query + row + segment.highest + 1, keys) - key, first);
         let counted = columns_before(end) & (columns_before(first) ^ u32::MAX);
         let mut bits = 0u32;
         #[unroll]
@@ -80,11 +81,11 @@ fn columns_before(end: i32) -> u32 {
 
 /// This unit's share of the class of one cell.
 #[cube]
-fn cell_class(task: &Task, site: &Site, query: i32, key: i32, #[comptime] units: usize) -> u32 {
-    let keys = site.key_limit(task.keys);
+pub(super) fn cell_class(segment: Segment, site: &Site, query: i32, key: i32, #[comptime] units: usize) -> u32 {
+    let keys = site.key_limit(segment.keys);
     let reach = comptime!(CELL as i32 - 1);
     let mut class = 0u32;
-    if key < keys && key + reach - query >= task.lowest && key - query - reach <= task.highest {
+    if key < keys && key + reach - query >= segment.lowest && key - query - reach <= segment.highest {
         let bounds = keep_bounds(&site.at(query, false).at(key, true), CELL);
         if bounds.low == bounds.high {
             class = select(bounds.low == 1, KEEPS, HIDES);
@@ -92,7 +93,7 @@ fn cell_class(task: &Task, site: &Site, query: i32, key: i32, #[comptime] units:
             let side = comptime!((CELL / PATCH) as i32);
             for patch in range_stepped(UNIT_POS as i32, comptime!(side * side), comptime!(units as i32)) {
                 let step = comptime!(PATCH as i32);
-                class |= patch_class(task, site, query + patch / side * step, key + patch % side * step, keys);
+                class |= patch_class(segment, site, query + patch / side * step, key + patch % side * step, keys);
             }
         }
     }
@@ -105,12 +106,13 @@ fn kernel(args: &Args, #[comptime] units: usize) {
     let row = CUBE_POS / cells.words_per_row;
     let matrix = row / cells.rows;
     if matrix < cells.batch * cells.heads {
-        let site = args.task.site::<Exact>((matrix / cells.heads) as i32, (matrix % cells.heads) as i32);
+        let segment = Segment::dense(&args.task, (matrix / cells.heads) as i32);
+        let site = args.task.site::<Exact>(segment, (matrix % cells.heads) as i32);
         let query = (row % cells.rows * CELL) as i32;
         let mut word = 0u32;
         for cell in 0..CELLS_PER_WORD {
             let key = ((CUBE_POS % cells.words_per_row * CELLS_PER_WORD + cell) * CELL) as i32;
-            word |= cell_class(&args.task, &site, query, key, units) << (cell * 8) as u32;
+            word |= cell_class(segment, &site, query, key, units) << (cell * 8) as u32;
         }
         let mut shares = Shared::<[u32]>::new_slice(units);
         shares[UNIT_POS as usize] = word;
@@ -132,7 +134,7 @@ pub(super) fn classify(launcher: &mut Launcher<'_>, job: Job<'_>, matrices: [usi
         [matrices[0], matrices[1], problem.queries.div_ceil(CELL), problem.keys.div_ceil(CELL * CELLS_PER_WORD)];
     let cells = DeviceTensor::empty(launcher.client, &shape, ElemType::UInt(UIntKind::U32));
     launcher.address([&cells]);
-    let units = launcher.hardware.units_per_cube((CELL / PATCH).pow(2));
+    let units = launcher.hardware.units_per_cube(PATCHES);
     let spec = Spec { name: "attention_classify_cells", units, cubes: cells.len() };
     launcher.launch::<Args, usize>(
         spec,

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     DeviceTensor,
-    algorithm::{Job, Task},
+    algorithm::{Item, Job, Segment, Task},
     launch::{Binding, Launcher, Spec},
     rule::Exact,
 };
@@ -48,9 +48,10 @@ fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
     if matrix < args.cells.batch * args.cells.heads {
         let (batch, head) = ((matrix / args.cells.heads) as i32, (matrix % args.cells.heads) as i32);
         let tile = (CUBE_POS % args.tiles) as i32;
-        let span = Span::new(&args.task, &args.task.site::<Exact>(batch, head), tile, tiling);
+        let segment = Segment::dense(&args.task, batch);
+        let span = Span::new(segment, &args.task.site::<Exact>(segment, head), tile, tiling);
         let band = Walk::of_band(span, tiling);
-        let list = args.lists.start(batch, head, tile);
+        let list = args.lists.start(Item { segment, head, tile }, tiling);
         let mut listed = Shared::<[u32]>::new_slice(units);
         let mut count = 0u32;
         for run in range_stepped(0i32, band.steps, comptime!(units as i32)) {

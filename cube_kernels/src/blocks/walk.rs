@@ -1,7 +1,11 @@
 //! The steps of one row of tiles.
 
 use super::{CELL, Tiling};
-use crate::{algorithm::Task, launch::Buffer, rule::Site};
+use crate::{
+    algorithm::{Item, Segment},
+    launch::Buffer,
+    rule::Site,
+};
 use cubecl::prelude::*;
 
 /// The rows of one tile, and what the band and the ends of the sequences let them see.
@@ -16,36 +20,50 @@ pub(crate) struct Span {
     /// Bounds on `column - row`.
     pub lowest: i32,
     pub highest: i32,
+    /// How far before the first column the first tile of columns starts. Where columns are the queries
+    /// of a pack, their tiles are in line with the pack, and so with the blocks of sums for its queries.
+    pub lead: i32,
 }
 
 #[cube]
 impl Span {
-    pub fn new(task: &Task, site: &Site, tile: i32, #[comptime] tiling: Tiling) -> Span {
-        let keys = site.key_limit(task.keys);
+    pub fn new(segment: Segment, site: &Site, tile: i32, #[comptime] tiling: Tiling) -> Span {
         let mut first_row = tile * comptime!(tiling.rows as i32);
         if comptime!(tiling.pads_in_front()) {
             let cells = comptime!((tiling.rows / CELL) as u32);
-            first_row -= ((cells - 1 - (task.queries - 1) as u32 / comptime!(CELL as u32) % cells)
+            first_row -= ((cells - 1 - (segment.queries - 1) as u32 / comptime!(CELL as u32) % cells)
                 * comptime!(CELL as u32)) as i32;
         }
         let whole = first_row + comptime!(tiling.rows as i32);
         if comptime!(tiling.transposed) {
             Span {
                 first_row,
-                end_row: min(whole, keys),
-                end_column: task.queries,
-                lowest: -task.highest,
-                highest: -task.lowest,
+                end_row: min(whole, site.key_limit(segment.keys)),
+                end_column: segment.queries,
+                lowest: -segment.highest,
+                highest: -segment.lowest,
+                lead: (segment.first_query as u32 % comptime!(tiling.columns as u32)) as i32,
             }
         } else {
-            Span {
-                first_row,
-                end_row: min(whole, task.queries),
-                end_column: keys,
-                lowest: task.lowest,
-                highest: task.highest,
-            }
+            Span::of_queries(segment, site, first_row, whole)
         }
+    }
+
+    /// Of those of the queries `first..end` that exist.
+    pub fn of_queries(segment: Segment, site: &Site, first: i32, end: i32) -> Span {
+        Span {
+            first_row: first,
+            end_row: min(end, segment.queries),
+            end_column: site.key_limit(segment.keys),
+            lowest: segment.lowest,
+            highest: segment.highest,
+            lead: 0i32,
+        }
+    }
+
+    /// Where a tile of columns starts.
+    pub fn first_column(&self, tile: i32, #[comptime] tiling: Tiling) -> i32 {
+        tile * comptime!(tiling.columns as i32) - self.lead
     }
 }
 
@@ -62,9 +80,26 @@ pub(crate) struct TileLists {
 
 #[cube]
 impl TileLists {
-    pub fn start(&self, batch: i32, head: i32, tile: i32) -> usize {
-        batch as usize * self.batch_stride + head as usize * self.head_stride + tile as usize * self.row_stride
+    /// Where an item's list starts. In a pack, only an item that [`has_list`] may ask.
+    pub fn start(&self, item: Item, #[comptime] tiling: Tiling) -> usize {
+        let (segment, rows) = (item.segment, comptime!(tiling.rows as i32));
+        let row = if comptime!(segment.is_packed) {
+            // Whole tiles start at least a tile apart, and so do the ragged ends of sequences that have one.
+            let is_ragged = (item.tile + 1) * rows > segment.rows(tiling.transposed);
+            (segment.origin(tiling.transposed) / rows + item.tile) * 2 + select(is_ragged, 1i32, 0i32)
+        } else {
+            item.tile
+        };
+        segment.batch as usize * self.batch_stride
+            + item.head as usize * self.head_stride
+            + row as usize * self.row_stride
     }
+}
+
+/// A pack may hold a sequence for each token, so those shorter than a tile get no list.
+#[cube]
+pub(super) fn has_list(segment: Segment, #[comptime] tiling: Tiling) -> bool {
+    segment.rows(tiling.transposed) >= comptime!(tiling.rows as i32)
 }
 
 /// One step of a [`Walk`].
@@ -85,7 +120,11 @@ pub(crate) struct Walk {
     /// The tiles that the band does not cut.
     first_full: i32,
     end_full: i32,
+    /// Where its list's entries start, or zero if it has none.
     list: usize,
+    /// Whether it may lack a list although the mask has some.
+    #[cube(comptime)]
+    is_packed: bool,
 }
 
 /// The tile of a column, or the first if the column is negative.
@@ -103,25 +142,48 @@ impl Walk {
         let first_column = max(span.first_row + span.lowest, 0i32);
         let end_column = min(last_row + span.highest + 1, span.end_column);
         let any = span.first_row <= last_row && first_column < end_column && span.lowest <= span.highest;
-        let first = tile_of(first_column, tiling);
+        let first = tile_of(first_column + span.lead, tiling);
         // Missing queries are never stored, but missing keys would add to the gradient of q.
         let ragged = comptime!(tiling.transposed) && span.end_row - span.first_row < comptime!(tiling.rows as i32);
+        let end_of_full = min(span.first_row + span.highest + 1, span.end_column) + span.lead;
         Walk {
-            steps: select(any, tile_of(end_column + round_up, tiling) - first, 0i32),
+            steps: select(any, tile_of(end_column + span.lead + round_up, tiling) - first, 0i32),
             first,
-            first_full: tile_of(last_row + span.lowest + round_up, tiling),
-            end_full: select(ragged, 0i32, tile_of(min(span.first_row + span.highest + 1, span.end_column), tiling)),
+            first_full: max(tile_of(last_row + span.lowest + span.lead + round_up, tiling), min(span.lead, 1i32)),
+            end_full: select(ragged, 0i32, tile_of(end_of_full, tiling)),
             list: 0usize,
+            is_packed: false,
         }
     }
 
-    pub fn new(span: Span, lists: &TileLists, batch: i32, head: i32, tile: i32, #[comptime] tiling: Tiling) -> Walk {
-        let listed = lists.entries.is_bound();
-        if comptime!(listed) {
-            let list = lists.start(batch, head, tile);
-            Walk { steps: lists.entries.load::<i32>(list), first: 0i32, first_full: 0i32, end_full: 0i32, list }
+    /// `item` holds a query head.
+    pub fn new(span: Span, lists: &TileLists, item: Item, #[comptime] tiling: Tiling) -> Walk {
+        let (listed, is_packed) = (lists.entries.is_bound(), comptime!(item.segment.is_packed));
+        if comptime!(listed && is_packed) {
+            let band = Walk::of_band(span, tiling);
+            let list = select(has_list(item.segment, tiling), lists.start(item, tiling) + 1, 0usize);
+            let steps = select(list > 0, lists.entries.load::<i32>(max(list, 1usize) - 1), band.steps);
+            Walk { steps, first: band.first, first_full: 0i32, end_full: 0i32, list, is_packed }
+        } else if comptime!(listed) {
+            let list = lists.start(item, tiling);
+            let steps = lists.entries.load::<i32>(list);
+            Walk { steps, first: 0i32, first_full: 0i32, end_full: 0i32, list: list + 1, is_packed }
         } else {
             Walk::of_band(span, tiling)
+        }
+    }
+
+    /// One of `parts` equal runs of the band's tiles. With no lists, a mask rule applies in all of them.
+    pub fn part(span: Span, site: &Site, part: i32, parts: i32, #[comptime] tiling: Tiling) -> Walk {
+        let band = Walk::of_band(span, tiling);
+        let (each, spare) = (band.steps / parts, band.steps % parts);
+        Walk {
+            steps: each + select(part < spare, 1i32, 0i32),
+            first: band.first + part * each + min(part, spare),
+            first_full: band.first_full,
+            end_full: if site.has_keep() { 0i32.runtime() } else { band.end_full },
+            list: 0usize,
+            is_packed: false,
         }
     }
 
@@ -133,7 +195,9 @@ impl Walk {
     pub fn step(&self, lists: &TileLists, index: i32) -> Step {
         let listed = lists.entries.is_bound();
         if comptime!(listed) {
-            let entry = lists.entries.load::<i32>(self.list + 1 + index as usize);
+            let is_unlisted = comptime!(self.is_packed) && self.list == 0;
+            let listed = lists.entries.load::<i32>(select(is_unlisted, 0usize, self.list + index as usize));
+            let entry = select(is_unlisted, (self.first + index) * 2 + 1, listed);
             Step { tile: entry >> 1, partial: entry & 1 != 0 }
         } else {
             self.band_step(index)

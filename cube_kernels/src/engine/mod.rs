@@ -7,7 +7,7 @@ mod portable;
 mod tensor_core;
 
 use crate::{
-    Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs, Problem,
+    Arrangement, Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs, Problem,
     algorithm::{Job, refresh_seed, sum_sink_gradient},
     launch::Launcher,
     plan::{Engine, Hardware, Plan, Shapes, Summation},
@@ -31,12 +31,16 @@ pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> O
     }
     let mut launcher = Launcher::new(client, problem.real());
     launcher.address(inputs.iter().chain([&outputs.out, &outputs.normalizer]));
-    let job = Job { call, captures: &inputs.captures, gradients: &[] };
+    let job = Job { call, inputs, gradients: &[] };
     refresh_seed(&launcher, job);
     match &call.plan.shapes {
-        Shapes::Hopper(kernels) => hopper::forward(&mut launcher, job, kernels.forward, inputs, &outputs),
-        Shapes::Ampere(kernels) => ampere::forward(&mut launcher, job, kernels.forward, inputs, &outputs),
-        Shapes::Portable(plan) => portable::forward(&mut launcher, job, *plan, inputs, &outputs),
+        Shapes::Hopper(kernels) => hopper::forward(&mut launcher, job, kernels.forward, &outputs),
+        Shapes::Ampere(kernels) => ampere::forward(&mut launcher, job, kernels.forward, &outputs),
+        Shapes::AmpereCached(tiles) => ampere::cached(&mut launcher, job, *tiles, &outputs),
+        Shapes::Portable(plan) => match problem.arrangement {
+            Arrangement::Cached(_) => portable::cached(&mut launcher, job, *plan, &outputs),
+            _ => portable::forward(&mut launcher, job, *plan, &outputs),
+        },
     }
     hurry(client, problem);
     outputs
@@ -76,12 +80,13 @@ pub fn backward(
             exact.push((sums.clone(), gradient));
         }
     }
-    let job = Job { call, captures: &inputs.captures, gradients: &by_capture };
+    let job = Job { call, inputs, gradients: &by_capture };
     let deltas = DeviceTensor::empty(client, &problem.row_shape(), problem.real());
     let tensors = Backward { inputs, saved, incoming, gradients: &gradients, deltas: &deltas };
     match &call.plan.shapes {
         Shapes::Hopper(kernels) => hopper::backward(&mut launcher, job, &kernels.backward, &tensors),
         Shapes::Ampere(kernels) => ampere::backward(&mut launcher, job, &kernels.backward, &tensors),
+        Shapes::AmpereCached(_) => unreachable!("a cache has no backward pass"),
         Shapes::Portable(plan) => portable::backward(&mut launcher, job, *plan, &tensors),
     }
     if let Some(&Node::Load { capture, .. }) = call.rule.sink.map(|sink| call.rule.graph.node(sink))

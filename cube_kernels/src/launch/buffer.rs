@@ -131,6 +131,14 @@ impl Buffer {
         })
     }
 
+    /// Takes an element of a buffer of the same type, bit for bit.
+    pub fn copy_from(&self, index: usize, source: &Buffer, source_index: usize) {
+        intrinsic!(|scope| {
+            let value = source.pointer(scope, source_index).read_value(scope);
+            assign::expand_element(scope, value.into(), self.pointer(scope, index));
+        })
+    }
+
     /// Adds atomically to a buffer of `T`.
     pub fn add<T: Numeric>(&self, index: usize, value: T) {
         intrinsic!(|scope| {

@@ -2,7 +2,7 @@
 //! for. The heads of the lists are drawn from measurements on an H200.
 
 use super::{Hardware, Heads, Kernels, Sweep, Unfit, tensor_core::first_that_fits};
-use crate::{Problem, rule::Rule};
+use crate::{Precision, Problem, rule::Rule};
 
 /// What the driver takes of a multiprocessor's shared memory for each cube.
 const RESERVED_BYTES: usize = 1024;
@@ -36,6 +36,12 @@ impl Tiles {
 
     pub(crate) fn forward_bytes(self) -> usize {
         self.rows() * self.pitch(self.heads.scoring) + self.columns * self.pair_pitch()
+    }
+
+    /// The cubes of a forward kernel that a device runs at once. Registers allow eight warps to a multiprocessor.
+    pub(crate) fn resident_cubes(self, hardware: &Hardware) -> usize {
+        let by_memory = (hardware.shared_memory + RESERVED_BYTES) / (self.forward_bytes() + RESERVED_BYTES);
+        hardware.multiprocessors * by_memory.min(8 / self.warps)
     }
 }
 
@@ -109,10 +115,29 @@ fn backward(heads: Heads, rule: &Rule, hardware: &Hardware, sweep: Sweep) -> Res
     first_that_fits(paired.into_iter().chain(others), |shape| shape.shared_bytes(), hardware.shared_memory)
 }
 
-pub(super) fn plan(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Kernels<Tiles, SweepTiles>, Unfit> {
-    if hardware.capability.is_none() {
-        return Err(Unfit::Device("8.0 or later"));
+fn heads(problem: &Problem, hardware: &Hardware) -> Result<Heads, Unfit> {
+    match hardware.capability {
+        Some(_) => Heads::of(problem),
+        None => Err(Unfit::Device("8.0 or later")),
     }
-    let heads = Heads::of(problem)?;
+}
+
+pub(super) fn plan(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Kernels<Tiles, SweepTiles>, Unfit> {
+    let heads = heads(problem, hardware)?;
     Kernels::new(problem, forward(heads, rule, hardware), |sweep| backward(heads, rule, hardware, sweep))
+}
+
+/// Where the queries of a key head fill a strip or two, a cube is one warp, and many of those keep a
+/// multiprocessor's loads in flight. More queries get the tiles of any forward pass.
+pub(super) fn plan_cached(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Tiles, Unfit> {
+    // Operands of 16 bits would cost a copy of the whole cache.
+    let precision = if problem.precision == Precision::Exact { Precision::Exact } else { Precision::Tf32 };
+    let heads = heads(&Problem { precision, ..*problem }, hardware)?;
+    let pairs = problem.queries.div_ceil(2 * problem.sequences().max(1));
+    if pairs * problem.heads > 16 * problem.key_heads {
+        return forward(heads, rule, hardware);
+    }
+    let narrow = [64, 32, 16].map(|columns| Tiles { heads, warps: 1, strips: 1, sharers: 1, columns });
+    let narrow = narrow.into_iter().filter(|tiles| tiles.columns * heads.widest() * heads.operand.size() <= 16 << 10);
+    first_that_fits(narrow, |tiles| tiles.forward_bytes(), hardware.shared_memory)
 }

@@ -1,5 +1,6 @@
 //! From a problem and a device to the kernels that will run. These are pure functions: nothing is
-//! tuned at run time, and no choice depends on a length, so a new length compiles nothing.
+//! tuned at run time, and no choice depends on a length, so a new length compiles nothing. Only a cache
+//! has two kernels, for few queries and for many.
 
 mod ampere;
 mod hardware;
@@ -16,7 +17,7 @@ pub use summation::{Summation, Unordered};
 pub use tensor_core::Kernels;
 pub(crate) use tensor_core::{Heads, Operand, Sweep};
 
-use crate::{Problem, rule::Rule};
+use crate::{Arrangement, Problem, rule::Rule};
 use std::fmt;
 
 /// A family of kernels.
@@ -49,6 +50,9 @@ pub enum Unfit {
     /// Hopper's instructions cannot transpose TF32.
     #[error("it takes f32 only with a `precision` of bf16 or f16")]
     Tf32,
+    /// Decoding waits for memory, which Hopper's instructions do nothing for.
+    #[error("it does not read a cache")]
+    Cache,
     /// A head size has no kernels.
     #[error("it takes head sizes up to {limit}, not {size}")]
     HeadSize {
@@ -72,6 +76,8 @@ pub enum Unfit {
 pub(crate) enum Shapes {
     Hopper(Kernels<ForwardTiles, BackwardTiles>),
     Ampere(Kernels<Tiles, SweepTiles>),
+    /// The Ampere engine's only kernel for a cache.
+    AmpereCached(Tiles),
     Portable(PortablePlan),
 }
 
@@ -98,7 +104,10 @@ impl Plan {
 
     /// The plan of one engine.
     pub fn forced(problem: &Problem, rule: &Rule, hardware: &Hardware, engine: Engine) -> Result<Self, Unfit> {
+        let is_cached = matches!(problem.arrangement, Arrangement::Cached(_));
         let shapes = match engine {
+            Engine::Hopper if is_cached => return Err(Unfit::Cache),
+            Engine::Ampere if is_cached => Shapes::AmpereCached(ampere::plan_cached(problem, rule, hardware)?),
             Engine::Hopper => Shapes::Hopper(hopper::plan(problem, rule, hardware)?),
             Engine::Ampere => Shapes::Ampere(ampere::plan(problem, rule, hardware)?),
             Engine::Portable => return Ok(Self::portable(problem, hardware)),
@@ -114,7 +123,7 @@ impl Plan {
     pub fn engine(&self) -> Engine {
         match self.shapes {
             Shapes::Hopper(_) => Engine::Hopper,
-            Shapes::Ampere(_) => Engine::Ampere,
+            Shapes::Ampere(_) | Shapes::AmpereCached(_) => Engine::Ampere,
             Shapes::Portable(_) => Engine::Portable,
         }
     }
@@ -132,6 +141,7 @@ impl Plan {
                 .iter()
                 .map(|shape| shape.shared_bytes())
                 .fold(kernels.forward.forward_bytes(), usize::max),
+            Shapes::AmpereCached(tiles) => tiles.forward_bytes(),
             Shapes::Portable(plan) => plan.shared_bytes(),
         }
     }
@@ -146,7 +156,7 @@ impl Plan {
                 let backward = backward[0].tiles;
                 Some((forward.heads, [forward.rows(), forward.columns, backward.columns, backward.rows()]))
             }
-            Shapes::Portable(_) => None,
+            Shapes::AmpereCached(_) | Shapes::Portable(_) => None,
         }
     }
 }

@@ -64,7 +64,7 @@ fn has_one_term_each(problem: &Problem, rule: &Rule, capture: usize, shape: &[us
         let mut axes = indices.iter().zip(shape);
         size <= 1 || axes.any(|(&index, &len)| *rule.graph.node(index) == Node::Leaf(leaf) && len >= size)
     };
-    let Problem { batch, heads, queries, keys, .. } = *problem;
+    let (batch, Problem { heads, queries, keys, .. }) = (problem.sequences(), *problem);
     match rule.reads([rule.score], capture).is_empty() {
         true => tells_apart((Leaf::Head, heads)),
         false => [(Leaf::Batch, batch), (Leaf::Head, heads), (Leaf::Query, queries), (Leaf::Key, keys)]

@@ -34,7 +34,7 @@ pub enum Kind {
 pub enum Leaf {
     /// The scaled dot product.
     Score,
-    /// The batch entry.
+    /// The sequence's number.
     Batch,
     /// The query head.
     Head,
@@ -46,6 +46,10 @@ pub enum Leaf {
     Offset,
     /// `Query + Offset - Key`.
     Distance,
+    /// The row of q at which the sequence starts.
+    FirstQuery,
+    /// The row of k at which the sequence starts.
+    FirstKey,
 }
 
 /// How a stored element becomes a rule's scalar.
@@ -281,7 +285,7 @@ impl Graph {
     fn depends_of(&self, node: &Node) -> Depends {
         match node {
             Node::Leaf(Leaf::Score) => Depends::SCORE,
-            Node::Leaf(Leaf::Batch) => Depends::BATCH,
+            Node::Leaf(Leaf::Batch | Leaf::FirstQuery | Leaf::FirstKey) => Depends::BATCH,
             Node::Leaf(Leaf::Head) => Depends::HEAD,
             Node::Leaf(Leaf::Query) => Depends::QUERY,
             Node::Leaf(Leaf::Key) => Depends::KEY,

@@ -9,6 +9,7 @@ mod site;
 
 pub(crate) use bind::{RuleArgs, RuleBinding};
 pub use graph::{Binary, Depends, Graph, Id, Kind, Leaf, Node, Part, Unary};
+pub(crate) use ops::load_int;
 pub(crate) use range::keep_bounds;
 pub(crate) use site::{Exact, Maths, Offsets, Site, SiteExpand};
 

@@ -133,7 +133,7 @@ pub(super) fn load_bool(buffer: &Buffer, offset: usize) -> bool {
 }
 
 #[cube]
-pub(super) fn load_int(buffer: &Buffer, offset: usize, #[comptime] dtype: ElemType, #[comptime] part: Part) -> i32 {
+pub(crate) fn load_int(buffer: &Buffer, offset: usize, #[comptime] dtype: ElemType, #[comptime] part: Part) -> i32 {
     if comptime!(part == Part::HighBits && dtype.size() == 8) {
         i32::cast_from(buffer.load::<u64>(offset) >> 32u64)
     } else if comptime!(part == Part::HighBits) {

@@ -128,7 +128,7 @@ impl SiteExpand {
                 let query = add(Binary::Add, self.leaves[&Leaf::Query], self.leaves[&Leaf::Offset]);
                 add(Binary::Add, add(Binary::Sub, query, self.leaves[&Leaf::Key]), (at.0 - at.1).into())
             }
-            Leaf::Batch | Leaf::Head | Leaf::Offset => self.leaves[&leaf],
+            Leaf::Batch | Leaf::Head | Leaf::Offset | Leaf::FirstQuery | Leaf::FirstKey => self.leaves[&leaf],
         }
     }
 
@@ -204,8 +204,9 @@ impl SiteExpand {
 
 #[cube]
 impl Site {
-    /// The rule for one head of one batch entry. `offset` is the keys less the queries.
-    pub fn new<M: Maths>(rule: &RuleArgs, batch: i32, head: i32, offset: i32) -> Site {
+    /// The rule for one head of one sequence. `offset` is the keys less the queries, and `origin` the
+    /// rows of q and of k at which the sequence starts.
+    pub fn new<M: Maths>(rule: &RuleArgs, batch: i32, head: i32, offset: i32, origin: (i32, i32)) -> Site {
         intrinsic!(|scope| {
             let site = SiteExpand {
                 bound: rule.0.clone(),
@@ -214,7 +215,12 @@ impl Site {
                 emitted: RefCell::default(),
                 scores: RefCell::default(),
             };
-            site.with(scope, Leaf::Batch, batch).with(scope, Leaf::Head, head).with(scope, Leaf::Offset, offset)
+            let site = site.with(scope, Leaf::Batch, batch).with(scope, Leaf::Head, head);
+            site.with(scope, Leaf::Offset, offset).with(scope, Leaf::FirstQuery, origin.0).with(
+                scope,
+                Leaf::FirstKey,
+                origin.1,
+            )
         })
     }
 

@@ -190,6 +190,22 @@ impl Case {
         );
     }
 
+    /// For a call that has no backward pass.
+    #[track_caller]
+    pub fn assert_outputs_meet(&self, target: &Target, (out, lse): (Tensor<4>, Tensor<3>), meaning: &Meaning<'_>) {
+        let truths = solve(self, meaning, target.rounding(self.dtype, self.precision));
+        let faults: Vec<_> =
+            truths.iter().zip([Array::of(out), Array::of(lse)]).filter_map(|(truth, got)| truth.fault(&got)).collect();
+        assert!(
+            faults.is_empty(),
+            "{:?} q {:?}, v {:?}:\n{}",
+            self.dtype,
+            self.q.shape,
+            self.v.shape,
+            faults.join("\n")
+        );
+    }
+
     #[track_caller]
     pub fn verify(&self, target: &Target, attention: &Attention, meaning: &Meaning<'_>) {
         self.assert_meets(&self.run(target, attention), meaning);

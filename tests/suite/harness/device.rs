@@ -1,11 +1,7 @@
-//! Watching a device, and reaching under Burn's tensors.
+//! Watching a device.
 
 use super::Target;
-use burn::{
-    backend::Cube,
-    tensor::{DType, Int, Tensor, TensorData},
-};
-use burn_cubecl::CubeBackend;
+use burn::tensor::{DType, Int, Tensor};
 use cubecl::{
     launched::LaunchedKernels,
     logging::{LaunchObservation, LaunchObserver},
@@ -58,13 +54,6 @@ pub fn distinct_kernels<T>(target: &Target, work: impl FnOnce() -> T) -> usize {
     let _held = work();
     sync(target);
     kernels.finish().len()
-}
-
-/// Writes into the memory of a contiguous tensor, which Burn's own ops would copy first.
-pub fn overwrite(tensor: &Tensor<2, Int>, data: TensorData) {
-    let fused = tensor.clone().try_into_primitive::<Cube>().expect("a CubeCL tensor");
-    let memory = fused.client.clone().resolve_tensor_int::<CubeBackend>(fused);
-    memory.client.write(&memory.handle, data.convert_dtype(tensor.dtype()).into_bytes());
 }
 
 /// The message of the panic that `work` must end in.

@@ -5,11 +5,13 @@ mod array;
 mod case;
 mod device;
 mod oracle;
+mod pack;
 mod target;
 
 pub use accuracy::{assert_equal, assert_rounds_to};
 pub use array::Array;
 pub use case::{Case, Learned, Results};
-pub use device::{distinct_kernels, launched, overwrite, panic_message};
+pub use device::{distinct_kernels, launched, panic_message};
 pub use oracle::{At, Meaning, Reader};
+pub use pack::{Pack, as_batch, as_pack, vector};
 pub use target::{SMALL_CARD_BYTES, Scope, Target};

@@ -5,7 +5,7 @@
 //! error is the yardstick for the kernels'.
 
 use super::{
-    Array, Case, Results,
+    Array, Case, Pack, Results,
     accuracy::Truth,
     array::{round, round_operand},
 };
@@ -21,6 +21,8 @@ pub struct At {
     pub q: i32,
     pub kv: i32,
     pub distance: i32,
+    pub q_token: i32,
+    pub kv_token: i32,
 }
 
 /// A learned array, and an element of it.
@@ -57,11 +59,13 @@ pub struct Meaning<'a> {
     sinks: Option<usize>,
     /// The factor on each weight, `[batch, heads, queries, keys]`.
     dropout: Option<&'a Array>,
+    /// The sequences, if the only batch entry holds several.
+    pack: Option<&'a Pack>,
 }
 
 impl<'a> Meaning<'a> {
     pub fn keeping(keep: impl Fn(At) -> bool + 'a) -> Self {
-        Self { keep: Box::new(keep), score: None, sinks: None, dropout: None }
+        Self { keep: Box::new(keep), score: None, sinks: None, dropout: None, pack: None }
     }
 
     pub fn full() -> Self {
@@ -82,6 +86,10 @@ impl<'a> Meaning<'a> {
 
     pub fn with_dropout(self, factors: &'a Array) -> Self {
         Self { dropout: Some(factors), ..self }
+    }
+
+    pub fn within(self, pack: &'a Pack) -> Self {
+        Self { pack: Some(pack), ..self }
     }
 
     /// The rule's result, its derivative to the score, and those to the elements that it read.
@@ -158,9 +166,13 @@ impl Pass<'_> {
         let (q, incoming) = (case.q.part(&row), case.out_gradient.part(&row));
 
         let mut pairs = Vec::new();
-        for key in 0..keys {
-            let distance = (query + keys) as i32 - (queries + key) as i32;
-            let at = At { batch: batch as i32, head: head as i32, q: query as i32, kv: key as i32, distance };
+        let sequence = meaning.pack.map_or(Some((batch, 0..queries, 0..keys)), |pack| pack.sequence_of(query));
+        let Some((number, queries, keys)) = sequence else { return Vec::new() };
+        for key in keys.clone() {
+            let [batch, head, own, kv, q_token, kv_token] =
+                [number, head, query - queries.start, key - keys.start, query, key].map(|index| index as i32);
+            let distance = own + keys.len() as i32 - queries.len() as i32 - kv;
+            let at = At { batch, head, q: own, kv, distance, q_token, kv_token };
             if (meaning.keep)(at) {
                 // Scaled first: the bare product may overflow a 16-bit type.
                 let product = Arithmetic(if maths.0 == DType::F64 { maths.0 } else { DType::F32 });

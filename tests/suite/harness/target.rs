@@ -15,6 +15,10 @@ pub enum Scope {
     Engines,
     /// Every engine, on a GPU only.
     Gpu,
+    /// The reference, and the engines that read a cache.
+    Caches,
+    /// The engines that read a cache.
+    FusedCaches,
     /// Hopper and Ampere.
     TensorCores,
     Portable,
@@ -66,6 +70,8 @@ impl Target {
         match scope {
             Scope::All => true,
             Scope::Engines | Scope::Gpu => self.engine.is_some(),
+            Scope::Caches => self.engine != Some(Engine::Hopper),
+            Scope::FusedCaches => self.engine.is_some_and(|engine| engine != Engine::Hopper),
             Scope::TensorCores => self.has_tensor_cores(),
             Scope::Portable => self.engine == Some(Engine::Portable),
             Scope::Host => self.engine.is_none(),

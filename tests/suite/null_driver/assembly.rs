@@ -30,6 +30,20 @@ const AMPERE_RULE_BUDGETS: [(&str, usize); 6] = [
     ("every_operation", 1024),
 ];
 
+/// For packs and caches: the engine, the card, the variant with its budget, and the head size.
+const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 10] = [
+    ("hopper", 90, ("packed_causal", 0), 64),
+    ("hopper", 90, ("packed_causal", 0), 128),
+    ("hopper", 90, ("packed_causal", 0), 256),
+    ("hopper", 90, ("packed_deterministic", 0), 128),
+    ("hopper", 90, ("packed_documents", 64), 128),
+    ("ampere", 80, ("packed_causal", 128), 128),
+    ("ampere", 120, ("packed_documents", 256), 64),
+    ("cached", 90, ("causal", 128), 128),
+    ("cached", 86, ("softcap", 128), 256),
+    ("cached", 100, ("f32", 128), 64),
+];
+
 const HEAD_SIZES: [usize; 3] = [64, 128, 256];
 
 /// What ptxas says about a kernel.
@@ -42,12 +56,14 @@ fn assemble(ptx: &Path, capability: u32) -> String {
 fn assembles_well(capability: u32, work: &str, spill_budget: usize) {
     let folder = tempfile::tempdir().unwrap();
     let [readable, _] = output_of(child(capability, work).env("NULL_CUDA_PTX", folder.path()));
-    assert_eq!(readable, ALL_RESULTS);
+    // A cache has two kernels. Others have forward, prepare, backward, and finish or a second backward.
+    let (results, kernels) = if work.starts_with("cached") { ("true", 2) } else { (ALL_RESULTS, 4) };
+    assert_eq!(readable, results);
     let is_ours =
         |text: String| ["hopper", "ampere", "prepare"].iter().any(|name| text.contains(&format!("attention_{name}")));
     let files = fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path());
     let ours: Vec<_> = files.filter(|file| is_ours(fs::read_to_string(file).unwrap())).collect();
-    assert_eq!(ours.len(), 4, "forward, prepare, backward, and finish or a second backward");
+    assert_eq!(ours.len(), kernels);
     for report in ours.iter().map(|file| assemble(file, capability)) {
         // This is how ptxas reports serialised wgmma, and an ignored setmaxnreg.
         assert!(!report.contains("Potential Performance Loss"), "{report}");
@@ -71,5 +87,6 @@ pub fn trials() -> Vec<Trial> {
     }
     let turns = AMPERE_RULE_BUDGETS.into_iter().zip(CARDS);
     trials.extend(turns.map(|(budget, (capability, _))| one("ampere", capability, budget, 128)));
+    trials.extend(SEQUENCE_BUDGETS.map(|(engine, capability, budget, size)| one(engine, capability, budget, size)));
     trials
 }

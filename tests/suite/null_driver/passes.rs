@@ -1,8 +1,9 @@
 //! Running both passes, and what can be read afterwards if a launch fails.
 
 use super::{child, output_of, trial};
+use crate::harness::{as_batch, as_pack};
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
-use burn_flash_attention::{Attention, Engine, Mask, Score, lookup, param};
+use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Packing, Score, lookup, param};
 use libtest_mimic::Trial;
 
 pub const ALL_RESULTS: &str = "out lse dq dk dv";
@@ -38,12 +39,20 @@ fn variant(name: &str, device: &Device) -> Attention {
 
 /// Prints which results can be read.
 pub fn run(engine: &str, name: &str, size: usize) {
+    let (is_packed, name) = name.strip_prefix("packed_").map_or((false, name), |name| (true, name));
     let device = Device::default().autodiff();
     let engine = if engine == "hopper" { Engine::Hopper } else { Engine::Ampere };
     let dtype = if name == "f32" { DType::F32 } else { DType::BF16 };
     let leaves = [(); 3].map(|()| Tensor::<4>::empty([1, 4, 1024, size], (&device, dtype)).require_grad());
     let [q, k, v] = leaves.clone();
-    let (out, lse) = variant(name, &device).engine(engine).forward_with_lse(q, k, v);
+    let attention = variant(name, &device).engine(engine);
+    let (out, lse) = match is_packed {
+        true => {
+            let [q, k, v] = [q, k, v].map(as_pack);
+            as_batch(attention.forward_packed_with_lse(q, k, v, &Packing::offsets(Tensor::empty([9], &device))))
+        }
+        false => attention.forward_with_lse(q, k, v),
+    };
     let gradients = crate::backward_from::seeded(out.clone(), leaves[0].clone().inner()).backward();
     let [dq, dk, dv] = leaves.each_ref().map(|leaf| leaf.grad(&gradients).unwrap().try_into_data().is_ok());
     let are_read = [out.try_into_data().is_ok(), lse.try_into_data().is_ok(), dq, dk, dv];
@@ -54,6 +63,18 @@ pub fn run(engine: &str, name: &str, size: usize) {
         assert!(leaves.into_iter().all(|leaf| leaf.try_into_data().is_ok()), "an input is lost");
     }
     // The device's thread must not still be compiling when the process exits.
+    let _ = device.sync();
+}
+
+/// Runs the kernels for one query and for many, on pages. Prints whether their results can be read.
+pub fn run_cached(name: &str, size: usize) {
+    let (device, dtype) = (Device::default(), if name == "f32" { DType::F32 } else { DType::BF16 });
+    let pool = || Tensor::<4>::empty([64, 1, 16, size], (&device, dtype));
+    let keys = CachedKeys::paged(pool(), pool(), Tensor::empty([1, 64], &device), Tensor::empty([1], &device));
+    let attend = |tokens: usize| {
+        variant(name, &device).forward_cached(Tensor::empty([tokens, 4, size], (&device, dtype)), &keys)
+    };
+    println!("{}", [1, 500].map(attend).into_iter().all(|out| out.try_into_data().is_ok()));
     let _ = device.sync();
 }
 
@@ -70,6 +91,13 @@ fn failed_launch_is_no_result(engine: &str) {
     for (kernel, expected) in still_readable {
         let [readable, _] = output_of(child(90, &format!("{engine} documents 64")).env("NULL_CUDA_REFUSE", &kernel));
         assert_eq!(readable, expected, "without {kernel}");
+    }
+    let without = |work: &str, kernel: &str| output_of(child(90, work).env("NULL_CUDA_REFUSE", kernel))[0].clone();
+    assert_eq!(without(&format!("{engine} packed_causal 64"), "attention_survey"), "");
+    if engine == "ampere" {
+        for kernel in ["attention_survey", "attention_ampere_cached", "attention_join_parts"] {
+            assert_eq!(without("cached causal 64", kernel), "false", "without {kernel}");
+        }
     }
 }
 

@@ -2,120 +2,194 @@
 //!
 //! A step's values arrive during its scores, and the next step's keys during its softmax and output.
 
-use super::tile::{Run, load};
+use super::tile::{load, load_keys};
 use crate::{
-    DeviceTensor, Inputs, Outputs,
-    algorithm::{Columns, Job, Rows, Softmax, Task},
+    DeviceTensor, Outputs,
+    algorithm::{Columns, Job, Rows, Run, Softmax, Task},
     blocks::{Span, TileLists, Walk},
     engine::tensor_core::{
         lanes::{self, Warp},
         octet::readable,
         order::{Order, Work},
-        ptx,
+        ptx::{self, Registers, WarpProduct},
         store::Results,
     },
     launch::{Launcher, Spec, View},
     plan::Tiles,
+    sequences::Pages,
 };
 use cubecl::prelude::*;
 
+impl Tiles {
+    fn scores(self) -> WarpProduct {
+        self.pairs("score", self.heads.scoring)
+    }
+
+    fn weights(self) -> Registers {
+        lanes::rounded("weight", self.scores().result, self.heads.operand)
+    }
+
+    pub(super) fn output(self) -> WarpProduct {
+        self.sums("output", self.heads.weighting)
+    }
+}
+
+/// What every forward kernel takes.
 #[derive(CubeType, CubeLaunch)]
-struct Args {
-    q: View,
+pub(super) struct Pass {
+    pub q: View,
     k: View,
     v: View,
-    task: Task,
+    pub task: Task,
     lists: TileLists,
+    pages: Pages,
+    pub results: Results,
+}
+
+impl Pass {
+    pub fn bind(
+        launcher: &mut Launcher<'_>,
+        job: Job<'_>,
+        tiles: Tiles,
+        lists: <TileLists as LaunchArg>::RuntimeArg,
+        outputs: &Outputs<DeviceTensor>,
+    ) -> PassLaunch {
+        let inputs = job.inputs;
+        let [q, k, v] =
+            [&inputs.q, &inputs.k, &inputs.v].map(|input| View::read(&readable(launcher, input, tiles.heads.operand)));
+        PassLaunch::new(q, k, v, job.task(), lists, Pages::bind(inputs), Results::bind(outputs))
+    }
+}
+
+/// The tiles in shared memory.
+#[derive(CubeType)]
+pub(super) struct Memory {
+    pub q: u32,
+    k: u32,
+    v: u32,
+    #[cube(comptime)]
+    tiles: Tiles,
+}
+
+#[cube]
+impl Memory {
+    /// Also declares the kernel's registers.
+    pub fn new(#[comptime] tiles: Tiles) -> Memory {
+        ptx::declare(comptime!(tiles.scores().result));
+        ptx::declare(comptime!(tiles.weights()));
+        ptx::declare(comptime!(tiles.output().result));
+        let pitch = comptime!(tiles.pitch(tiles.heads.scoring) as u32);
+        let q = ptx::shared_arena(comptime!(tiles.forward_bytes()));
+        let k = q + comptime!(tiles.rows() as u32 * pitch);
+        Memory { q, k, v: k + comptime!(tiles.columns as u32 * pitch), tiles }
+    }
+}
+
+/// The first strip of this unit's warp.
+#[cube]
+fn own_strip(#[comptime] tiles: Tiles) -> u32 {
+    UNIT_POS_X / 32 * comptime!(tiles.strips as u32)
+}
+
+#[cube]
+impl Pass {
+    /// Starts to load the keys of tile `tile`.
+    fn load_keys(&self, memory: &Memory, keys: Run, tile: i32) {
+        let tiles = comptime!(memory.tiles);
+        let (run, size) =
+            (keys.from(tile * comptime!(tiles.columns as i32)), comptime!((tiles.columns, tiles.heads.scoring)));
+        load_keys(&self.k, &self.pages, run, memory.k, size, tiles);
+    }
+
+    /// For a walk that has a step.
+    pub fn load_first_keys(&self, memory: &Memory, keys: Run, walk: Walk) {
+        self.load_keys(memory, keys, walk.step(&self.lists, 0i32).tile);
+    }
+
+    /// Leaves the weighted values in the output's registers. The queries and the first keys are on their way.
+    pub fn walk(&self, memory: &Memory, rows: &Rows, keys: Run, walk: Walk) -> Softmax {
+        let (tiles, layout) = (comptime!(memory.tiles), comptime!(rows.layout));
+        let (scores, weights, output) =
+            (comptime!(tiles.scores()), comptime!(tiles.weights()), comptime!(tiles.output()));
+        let q = memory.q + own_strip(tiles) * comptime!(16 * tiles.pitch(tiles.heads.scoring) as u32);
+        let mut softmax = Softmax::new(layout);
+        ptx::clear(output.result);
+        for index in 0..walk.steps {
+            let step = walk.step(&self.lists, index);
+            let first = step.tile * comptime!(tiles.columns as i32);
+            let next = walk.step(&self.lists, min(index + 1, walk.steps - 1)).tile;
+            // Each wait also means that all warps are done with the buffer that is loaded next.
+            ptx::wait_for_copies();
+            load_keys(
+                &self.v,
+                &self.pages,
+                keys.from(first),
+                memory.v,
+                comptime!((tiles.columns, tiles.heads.weighting)),
+                tiles,
+            );
+            ptx::warp_multiply_tiles(scores, q, comptime!(tiles.over_channels(tiles.heads.scoring)), memory.k);
+            ptx::wait_for_copies();
+            if index + 1 < walk.steps {
+                self.load_keys(memory, keys, next);
+            }
+            let mut values = lanes::read(scores.result);
+            softmax.step::<Warp>(
+                rows,
+                Columns { own: first + lanes::first_column(), first, partial: step.partial },
+                &mut values,
+            );
+            ptx::scale_rows(output.result, &softmax.correction, layout.rows);
+            lanes::write_rounded(weights, &values, tiles.heads.operand);
+            ptx::warp_multiply_registers(output, weights, memory.v);
+        }
+        softmax
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    pass: Pass,
     order: Order,
-    results: Results,
+}
+
+#[cube]
+fn attend(args: &Args, memory: &Memory, number: u32, #[comptime] tiles: Tiles) {
+    let (pass, task, tiling) = (&args.pass, &args.pass.task, comptime!(tiles.tiling(false)));
+    let item = args.order.item(task, number, tiling);
+    let site = task.site::<Warp>(item.segment, item.head);
+    let span = Span::new(item.segment, &site, item.tile, tiling);
+    let walk = Walk::new(span, &pass.lists, item, tiling);
+    let keys = item.segment.run(true, task.column_head(item.head, false), 0i32, span.end_column);
+    if walk.steps > 0 {
+        let queries = item.segment.run(false, item.head, span.first_row, span.end_row);
+        load(&pass.q, queries, memory.q, comptime!((tiling.rows, tiles.heads.scoring)), tiles);
+        pass.load_first_keys(memory, keys, walk);
+    }
+    let query = span.first_row + lanes::first_row(own_strip(tiles));
+    let rows =
+        Rows::new::<Warp>(task, &site, span, query, comptime!(lanes::layout(tiles.strips, tiles.columns, false)));
+    let softmax = pass.walk(memory, &rows, keys, walk);
+    pass.results.store(task, &site, item, query, &softmax, rows.scale, comptime!(tiles.output().result));
 }
 
 #[cube]
 fn kernel(args: &Args, #[comptime] tiles: Tiles) {
-    let (heads, tiling) = (comptime!(tiles.heads), comptime!(tiles.tiling(false)));
-    let layout = comptime!(lanes::layout(tiles.strips, tiles.columns, false));
-    let (scores, output) =
-        (comptime!(tiles.pairs("score", heads.scoring)), comptime!(tiles.sums("output", heads.weighting)));
-    let weights = comptime!(lanes::rounded("weight", scores.result, heads.operand));
-    ptx::declare(scores.result);
-    ptx::declare(weights);
-    ptx::declare(output.result);
-    let pitch = comptime!(tiles.pitch(heads.scoring) as u32);
-    let q = ptx::shared_arena(comptime!(tiles.forward_bytes()));
-    let k = q + comptime!(tiles.rows() as u32 * pitch);
-    let v = k + comptime!(tiles.columns as u32 * pitch);
-
-    let task = &args.task;
-    let item = args.order.item(CUBE_POS_X, tiling);
-    let (batch, key_head) = (item.batch, task.column_head(item.head, false));
-    let site = task.site::<Warp>(batch, item.head);
-    let span = Span::new(task, &site, item.tile, tiling);
-    let walk = Walk::new(span, &args.lists, batch, item.head, item.tile, tiling);
-    if walk.steps > 0 {
-        let queries = Run { batch, head: item.head, first: span.first_row, end: span.end_row };
-        load(&args.q, queries, q, tiling.rows, heads.scoring, tiles);
-        let first = walk.step(&args.lists, 0i32).tile * comptime!(tiles.columns as i32);
-        load(
-            &args.k,
-            Run { batch, head: key_head, first, end: span.end_column },
-            k,
-            tiles.columns,
-            heads.scoring,
-            tiles,
-        );
-    }
-    let strip = UNIT_POS_X / 32 * comptime!(tiles.strips as u32);
-    let query = span.first_row + lanes::first_row(strip);
-    let rows = Rows::new::<Warp>(task, &site, span, query, layout);
-    let mut softmax = Softmax::new(layout);
-    ptx::clear(output.result);
-
-    for index in 0..walk.steps {
-        let step = walk.step(&args.lists, index);
-        let first = step.tile * comptime!(tiles.columns as i32);
-        let next = walk.step(&args.lists, min(index + 1, walk.steps - 1)).tile * comptime!(tiles.columns as i32);
-        // Each wait also means that all warps are done with the buffer that is loaded next.
-        ptx::wait_for_copies();
-        load(
-            &args.v,
-            Run { batch, head: key_head, first, end: span.end_column },
-            v,
-            tiles.columns,
-            heads.weighting,
-            tiles,
-        );
-        ptx::warp_multiply_tiles(scores, q + strip * 16 * pitch, comptime!(tiles.over_channels(heads.scoring)), k);
-        ptx::wait_for_copies();
-        if index + 1 < walk.steps {
-            let keys = Run { batch, head: key_head, first: next, end: span.end_column };
-            load(&args.k, keys, k, tiles.columns, heads.scoring, tiles);
+    let memory = Memory::new(tiles);
+    if args.order.is_packed() {
+        // No warp reads q or k after an item's last wait, and v is not loaded before the next one's first.
+        for number in range_stepped(CUBE_POS_X, args.order.items(), CUBE_COUNT_X) {
+            attend(args, &memory, number, tiles);
         }
-        let mut values = lanes::read(scores.result);
-        softmax.step::<Warp>(
-            &rows,
-            Columns { own: first + lanes::first_column(), first, partial: step.partial },
-            &mut values,
-        );
-        ptx::scale_rows(output.result, &softmax.correction, layout.rows);
-        lanes::write_rounded(weights, &values, heads.operand);
-        ptx::warp_multiply_registers(output, weights, v);
+    } else {
+        attend(args, &memory, CUBE_POS_X, tiles);
     }
-    args.results.store(task, &site, item, query, &softmax, rows.scale, output.result);
 }
 
-pub(crate) fn forward(
-    launcher: &mut Launcher<'_>,
-    job: Job<'_>,
-    tiles: Tiles,
-    inputs: &Inputs<DeviceTensor>,
-    outputs: &Outputs<DeviceTensor>,
-) {
-    let tiling = tiles.tiling(false);
-    let work = Work::new(&job.call.problem, tiling, tiles.pair_pitch());
-    let [q, k, v] =
-        [&inputs.q, &inputs.k, &inputs.v].map(|input| View::read(&readable(launcher, input, tiles.heads.operand)));
-    let lists = TileLists::of(launcher, job, tiling);
-    let args = ArgsLaunch::new(q, k, v, job.task(), lists, work.order(), Results::bind(outputs));
-    let spec = Spec { name: "attention_ampere_forward", units: tiles.units(), cubes: work.items() };
+pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: Tiles, outputs: &Outputs<DeviceTensor>) {
+    let work = Work::new(launcher, job, tiles.tiling(false), tiles.pair_pitch());
+    let lists = work.lists(launcher, job);
+    let args = ArgsLaunch::new(Pass::bind(launcher, job, tiles, lists, outputs), work.order());
+    let spec = Spec { name: "attention_ampere_forward", units: tiles.units(), cubes: work.cubes() };
     launcher.launch::<Args, Tiles>(spec, kernel::expand, args, tiles);
 }

@@ -4,8 +4,10 @@
 //! warps both load and compute, and the next tile of columns arrives while they work on this one.
 
 mod backward;
+mod cached;
 mod forward;
 mod tile;
 
 pub(super) use backward::backward;
+pub(super) use cached::cached;
 pub(super) use forward::forward;

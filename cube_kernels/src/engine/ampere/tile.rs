@@ -1,15 +1,19 @@
 //! The Ampere engine's loads, and the shapes of its products.
 
 use crate::{
+    algorithm::Run,
     blocks::Tiling,
     engine::tensor_core::ptx::{self, Read, Registers, WarpProduct},
     launch::View,
     plan::Tiles,
+    sequences::Pages,
 };
 use cubecl::prelude::*;
 
 /// Eight units copy 128 adjacent bytes of a row.
 const PANEL_BYTES: usize = 128;
+/// No page is smaller, so an aligned run of this many keys lies in one.
+const SMALLEST_PAGE: usize = 16;
 
 impl Tiles {
     pub(super) fn tiling(self, transposed: bool) -> Tiling {
@@ -18,6 +22,11 @@ impl Tiles {
 
     pub(super) fn units(self) -> usize {
         self.warps * 32
+    }
+
+    /// The rows that the cube copies at a time.
+    pub(super) fn lines(self) -> usize {
+        self.units() / 8
     }
 
     /// The columns of a warp's scores.
@@ -46,50 +55,96 @@ impl Tiles {
     }
 }
 
-/// A run of rows of one head. Those from `end` on arrive as zeros, whatever the memory holds.
-#[derive(CubeType, Clone, Copy)]
-#[expand(derive(Clone, Copy))]
-pub(super) struct Run {
-    pub batch: i32,
-    pub head: i32,
-    pub first: i32,
-    pub end: i32,
+/// The row that this unit copies, among the cube's lines.
+#[cube]
+pub(super) fn own_line() -> u32 {
+    UNIT_POS_X / 8
 }
 
-/// The whole cube starts to copy a tile of `rows` and `channels`.
+/// The first channel that this unit copies.
 #[cube]
-pub(super) fn load(
+pub(super) fn own_channel(#[comptime] tiles: Tiles) -> u32 {
+    UNIT_POS_X % 8 * comptime!((16 / tiles.heads.operand.size()) as u32)
+}
+
+/// Starts to copy the unit's share of its row in pass `pass` over a tile of `size`, as rows and channels.
+/// `from` is the address of its first channel. A row that does not `exist` arrives as zeros.
+#[cube]
+pub(super) fn copy_line(
     view: &View,
-    run: Run,
-    to: u32,
-    #[comptime] rows: usize,
-    #[comptime] channels: usize,
+    from: u64,
+    exists: bool,
+    tile: u32,
+    #[comptime] pass: usize,
+    #[comptime] size: (usize, usize),
     #[comptime] tiles: Tiles,
 ) {
-    let (size, pitch) = (comptime!(tiles.heads.operand.size()), comptime!(tiles.pitch(channels)));
-    let lines = comptime!(tiles.units() / 8);
-    let (line, byte) = (UNIT_POS_X / 8, UNIT_POS_X % 8 * 16);
-    let own = to + line * comptime!(pitch as u32) + byte;
-    let left = run.end - run.first - line as i32;
-    let stride = view.row_stride as u64 * comptime!((lines * size) as u64);
-    let mut from = view.address(run.batch, run.head, run.first + line as i32, byte / comptime!(size as u32));
+    let (rows, row_bytes) = (comptime!(size.0), comptime!(size.1 * tiles.heads.operand.size()));
+    let (pitch, skipped_rows) = (comptime!(tiles.pitch(size.1)), comptime!(pass * tiles.lines()));
+    let (line, byte) = (own_line(), UNIT_POS_X % 8 * 16);
+    let own = tile + line * comptime!(pitch as u32) + byte;
     #[unroll]
-    for pass in 0..comptime!(rows.div_ceil(lines)) {
-        #[unroll]
-        for panel in 0..comptime!((channels * size).div_ceil(PANEL_BYTES)) {
-            let (skipped_rows, skipped_bytes) = (comptime!(pass * lines), comptime!(panel * PANEL_BYTES));
-            let in_tile = (comptime!(skipped_rows + lines <= rows) || line < comptime!((rows - skipped_rows) as u32))
-                && byte < comptime!((channels * size - skipped_bytes) as u32);
-            let channel = (byte + comptime!(skipped_bytes as u32)) / comptime!(size as u32);
-            // A tile's channels exceed the tensor's by one octet at most.
-            let in_row = comptime!(skipped_bytes + PANEL_BYTES < channels * size) || view.has(channel);
-            ptx::copy_if(
-                in_tile,
-                own + comptime!((skipped_rows * pitch + skipped_bytes) as u32),
-                from + comptime!(skipped_bytes as u64),
-                in_row && comptime!(skipped_rows as i32) < left,
-            );
-        }
+    for panel in 0..comptime!(row_bytes.div_ceil(PANEL_BYTES)) {
+        let skipped_bytes = comptime!(panel * PANEL_BYTES);
+        let in_tile = (comptime!(skipped_rows + tiles.lines() <= rows)
+            || line < comptime!((rows - skipped_rows) as u32))
+            && byte < comptime!((row_bytes - skipped_bytes) as u32);
+        let channel = (byte + comptime!(skipped_bytes as u32)) / comptime!(tiles.heads.operand.size() as u32);
+        // A tile's channels exceed the tensor's by one octet at most.
+        let in_row = comptime!(skipped_bytes + PANEL_BYTES < row_bytes) || view.has(channel);
+        ptx::copy_if(
+            in_tile,
+            own + comptime!((skipped_rows * pitch + skipped_bytes) as u32),
+            from + comptime!(skipped_bytes as u64),
+            in_row && exists,
+        );
+    }
+}
+
+/// The whole cube starts to copy a tile of `size`, as rows and channels.
+#[cube]
+pub(super) fn load(view: &View, run: Run, to: u32, #[comptime] size: (usize, usize), #[comptime] tiles: Tiles) {
+    let (lines, row) = (comptime!(tiles.lines()), run.first + own_line() as i32);
+    let left = run.end - row;
+    let stride = view.row_stride as u64 * comptime!((lines * tiles.heads.operand.size()) as u64);
+    let mut from = view.address(run.batch, run.head, run.origin + row, own_channel(tiles));
+    #[unroll]
+    for pass in 0..comptime!(size.0.div_ceil(lines)) {
+        let skipped = comptime!((pass * lines) as i32);
+        let exists = skipped < left && (comptime!(!run.may_start_early) || row >= comptime!(-skipped));
+        copy_line(view, from, exists, to, pass, size, tiles);
         from += stride;
+    }
+}
+
+/// As [`load`], for keys or values that may be in pages. The run starts at a multiple of the tile's rows.
+#[cube]
+pub(super) fn load_keys(
+    view: &View,
+    pages: &Pages,
+    run: Run,
+    to: u32,
+    #[comptime] size: (usize, usize),
+    #[comptime] tiles: Tiles,
+) {
+    let is_paged = pages.is_bound();
+    if comptime!(is_paged) {
+        let (lines, own) = (comptime!(tiles.lines()), run.first + own_line() as i32);
+        let passes = comptime!((SMALLEST_PAGE / lines).max(1));
+        let stride = view.row_stride as u64 * comptime!((lines * tiles.heads.operand.size()) as u64);
+        // The table is read first, so that no copy waits behind such a read.
+        let mut starts = Sequence::<u64>::new();
+        #[unroll]
+        for group in 0..comptime!(size.0.div_ceil(lines * passes)) {
+            let (page, row) = pages.locate(run.batch, own + comptime!((group * passes * lines) as i32));
+            starts.push(view.address(page, run.head, row, own_channel(tiles)));
+        }
+        #[unroll]
+        for pass in 0..comptime!(size.0.div_ceil(lines)) {
+            let from = starts[comptime!(pass / passes)] + stride * comptime!((pass % passes) as u64);
+            copy_line(view, from, comptime!((pass * lines) as i32) < run.end - own, to, pass, size, tiles);
+        }
+    } else {
+        load(view, run, to, size, tiles);
     }
 }

@@ -6,16 +6,16 @@
 use super::{
     pipeline::{MAILBOX_BYTES, Mailbox, Ring, STAGE_BYTES, register_split},
     queue::Queue,
-    tile::{Source, key_window},
+    tile::{Source, end_scrubbing, key_window, scrub},
 };
 use crate::{
-    DeviceTensor, Inputs, Outputs,
-    algorithm::{Columns, Job, Rows, Softmax, Task},
+    DeviceTensor, Outputs,
+    algorithm::{Columns, Item, Job, Rows, Run, Segment, Softmax, Task},
     blocks::{Span, TileLists, Tiling, Walk},
     engine::tensor_core::{
         lanes::{self, Warp},
         octet::readable,
-        order::{Item, Work},
+        order::Work,
         ptx::{self, Product, ROW_BYTES, Registers, Sum},
         store::Results,
     },
@@ -101,30 +101,20 @@ impl Memory {
 
 /// Loads one step's keys or values into the next buffer of their ring.
 #[cube]
-fn load_step(
-    source: &Source,
-    ring: Ring,
-    buffers: u32,
-    turn: u32,
-    at: Item,
-    key: i32,
-    #[comptime] tiles: ForwardTiles,
-) {
+fn load_step(source: &Source, ring: Ring, buffers: u32, turn: u32, keys: Run, #[comptime] tiles: ForwardTiles) {
     let bytes = comptime!(tiles.key_bytes());
     ring.wait_empty(turn);
     source.load(
         buffers + ring.offset(turn, bytes),
-        at.batch,
-        at.head,
-        key,
+        keys,
         comptime!((tiles.keys, tiles.width)),
         ring.promise(turn, bytes),
     );
 }
 
 #[cube]
-fn window(args: &Args, walk: Walk, index: i32, span: Span, #[comptime] keys: usize) -> i32 {
-    key_window(walk.step(&args.lists, index).tile * comptime!(keys as i32), span.end_column, keys)
+fn window(args: &Args, segment: Segment, walk: Walk, index: i32, span: Span, #[comptime] keys: usize) -> i32 {
+    key_window(segment, walk.step(&args.lists, index).tile * comptime!(keys as i32), span.end_column, keys)
 }
 
 /// The loading warp. Values trail keys by one step, as their uses do.
@@ -134,37 +124,32 @@ fn load(args: &Args, memory: &Memory, #[comptime] config: Config) {
     let mut number = CUBE_POS_X;
     let mut posted = 0u32;
     let mut turn = 0u32;
-    while number < args.queue.order.items {
-        let item = args.queue.order.item(number, comptime!(config.tiling()));
-        let span = Span::new(&args.task, &args.task.site::<Warp>(item.batch, item.head), item.tile, tiling);
-        let walk = Walk::new(span, &args.lists, item.batch, item.head, item.tile, tiling);
-        let of_keys = Item { batch: item.batch, head: args.task.column_head(item.head, false), tile: item.tile };
+    while number < args.queue.order.items() {
+        let item = args.queue.order.item(&args.task, number, tiling);
+        let segment = item.segment;
+        let span = Span::new(segment, &args.task.site::<Warp>(segment, item.head), item.tile, tiling);
+        let walk = Walk::new(span, &args.lists, item, tiling);
+        let keys = segment.run(true, args.task.column_head(item.head, false), 0i32, span.end_column);
         // The first keys go ahead of the queries, whose buffer is the last to become free.
         let mut key = 0i32;
         if walk.steps > 0 {
-            key = window(args, walk, 0i32, span, tiles.keys);
-            load_step(&args.k, memory.keys, memory.k, turn, of_keys, key, tiles);
+            key = window(args, segment, walk, 0i32, span, tiles.keys);
+            load_step(&args.k, memory.keys, memory.k, turn, keys.from(key), tiles);
         }
         let barrier = memory.mailbox.post(posted, number, comptime!(tiles.query_bytes()));
-        args.q.load(
-            memory.q,
-            item.batch,
-            item.head,
-            span.first_row,
-            comptime!((tiles.queries(), tiles.width)),
-            barrier,
-        );
+        let queries = segment.run(false, item.head, span.first_row, span.end_row);
+        args.q.load(memory.q, queries, comptime!((tiles.queries(), tiles.width)), barrier);
         posted += 1;
         for index in 1..walk.steps {
-            let next = window(args, walk, index, span, tiles.keys);
-            load_step(&args.k, memory.keys, memory.k, turn + 1, of_keys, next, tiles);
-            load_step(&args.v, memory.values, memory.v, turn, of_keys, key, tiles);
+            let next = window(args, segment, walk, index, span, tiles.keys);
+            load_step(&args.k, memory.keys, memory.k, turn + 1, keys.from(next), tiles);
+            load_step(&args.v, memory.values, memory.v, turn, keys.from(key), tiles);
             key = next;
             turn += 1;
         }
         number = args.queue.take();
         if walk.steps > 0 {
-            load_step(&args.v, memory.values, memory.v, turn, of_keys, key, tiles);
+            load_step(&args.v, memory.values, memory.v, turn, keys.from(key), tiles);
             turn += 1;
         }
     }
@@ -202,10 +187,29 @@ fn start_output(memory: &Memory, turn: u32, #[comptime] config: Config) {
 }
 
 #[cube]
-fn columns(args: &Args, walk: Walk, index: i32, span: Span, #[comptime] keys: usize) -> Columns {
+fn columns(args: &Args, segment: Segment, walk: Walk, index: i32, span: Span, #[comptime] keys: usize) -> Columns {
     let step = walk.step(&args.lists, index);
     let first = step.tile * comptime!(keys as i32);
-    Columns { own: key_window(first, span.end_column, keys) + lanes::first_column(), first, partial: step.partial }
+    Columns {
+        own: key_window(segment, first, span.end_column, keys) + lanes::first_column(),
+        first,
+        partial: step.partial,
+    }
+}
+
+/// Only a walk's last step can reach past the sequence. The mask hides those keys' scores, but their
+/// values would still be multiplied by zero.
+#[cube]
+fn scrub_values(memory: &Memory, group: u32, turn: u32, keys: Run, #[comptime] tiles: ForwardTiles) {
+    if keys.is_cut(tiles.keys) {
+        memory.values.wait_full(turn);
+        scrub(
+            memory.v + memory.values.offset(turn, comptime!(tiles.key_bytes())),
+            keys,
+            comptime!((tiles.keys, tiles.width)),
+        );
+        end_scrubbing(group);
+    }
 }
 
 /// Computes and stores one item, whose first step is `first_turn` of the rings. Returns its steps.
@@ -216,16 +220,17 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
     let (scores, weights, output) =
         (comptime!(config.scores().result), comptime!(config.weights()), comptime!(config.output().result));
     let task = &args.task;
-    let site = task.site::<Warp>(item.batch, item.head);
-    let span = Span::new(task, &site, item.tile, tiling);
-    let walk = Walk::new(span, &args.lists, item.batch, item.head, item.tile, tiling);
+    let segment = item.segment;
+    let site = task.site::<Warp>(segment, item.head);
+    let span = Span::new(segment, &site, item.tile, tiling);
+    let walk = Walk::new(span, &args.lists, item, tiling);
     let query = span.first_row + group as i32 * 64 + lanes::first_row(lanes::warp());
     let rows = Rows::new::<Warp>(task, &site, span, query, layout);
     let mut softmax = Softmax::new(layout);
     ptx::clear(output);
 
     if walk.steps > 0 {
-        let first_columns = columns(args, walk, 0i32, span, tiles.keys);
+        let first_columns = columns(args, segment, walk, 0i32, span, tiles.keys);
         memory.keys.wait_full(first_turn);
         start_scores(memory, group, first_turn, config);
         ptx::wait_for_products(0usize);
@@ -237,7 +242,7 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
 
         for index in 1..walk.steps {
             let turn = first_turn + index as u32;
-            let step_columns = columns(args, walk, index, span, tiles.keys);
+            let step_columns = columns(args, segment, walk, index, span, tiles.keys);
             memory.keys.wait_full(turn);
             if comptime!(tiles.takes_turns()) {
                 ptx::pair_sync(1 + group);
@@ -269,6 +274,10 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
         }
 
         let last_turn = first_turn + walk.steps as u32 - 1;
+        if comptime!(segment.is_packed) {
+            let first = window(args, segment, walk, walk.steps - 1, span, tiles.keys);
+            scrub_values(memory, group, last_turn, segment.run(true, 0i32, first, span.end_column), tiles);
+        }
         start_output(memory, last_turn, config);
         ptx::wait_for_products(0usize);
         memory.values.release(last_turn);
@@ -292,8 +301,9 @@ fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] config: Config)
     let mut received = 0u32;
     let mut turn = 0u32;
     let mut number = memory.mailbox.receive(received);
-    while number < args.queue.order.items {
-        turn += attend(args, memory, group, args.queue.order.item(number, comptime!(config.tiling())), turn, config);
+    while number < args.queue.order.items() {
+        let item = args.queue.order.item(&args.task, number, comptime!(config.tiling()));
+        turn += attend(args, memory, group, item, turn, config);
         received += 1;
         number = memory.mailbox.receive(received);
     }
@@ -326,22 +336,16 @@ fn kernel(args: &Args, #[comptime] config: Config) {
     }
 }
 
-pub(crate) fn forward(
-    launcher: &mut Launcher<'_>,
-    job: Job<'_>,
-    tiles: ForwardTiles,
-    inputs: &Inputs<DeviceTensor>,
-    outputs: &Outputs<DeviceTensor>,
-) {
-    let config = Config { tiles };
-    let work = Work::new(&job.call.problem, config.tiling(), (tiles.heads.scoring + tiles.heads.weighting) * 2);
+pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: ForwardTiles, outputs: &Outputs<DeviceTensor>) {
+    let (config, inputs) = (Config { tiles }, job.inputs);
+    let work = Work::new(launcher, job, config.tiling(), (tiles.heads.scoring + tiles.heads.weighting) * 2);
     let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|input| readable(launcher, input, tiles.heads.operand));
     let args = ArgsLaunch::new(
         Source::bind(&q, tiles.queries()),
         Source::bind(&k, tiles.keys),
         Source::bind(&v, tiles.keys),
         job.task(),
-        TileLists::of(launcher, job, config.tiling()),
+        work.lists(launcher, job),
         Queue::bind(launcher, &work, None),
         Results::bind(outputs),
     );

@@ -46,8 +46,9 @@ impl Queue {
 impl Queue {
     /// For the loading warp, the number of its cube's next item: `items` or more if there is none.
     pub fn take(&self) -> u32 {
-        let mut item = self.order.items;
-        if self.order.items > CUBE_COUNT_X && lane() == 0 {
+        let items = self.order.items();
+        let mut item = items;
+        if items > CUBE_COUNT_X && lane() == 0 {
             item = CUBE_COUNT_X + ptx::count_up(ptx::address_of(&self.counter));
         }
         ptx::uniform(item)

@@ -2,10 +2,14 @@
 
 use crate::{
     DeviceTensor,
+    algorithm::{Run, Segment},
     engine::tensor_core::ptx::{self, PANEL, ROW_BYTES},
 };
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
+
+/// The first of the hardware barriers at which a warpgroup meets by itself.
+const GROUP_BARRIERS: u32 = 4;
 
 /// A tensor of 16-bit values whose box is one panel.
 #[derive(CubeType, CubeLaunch)]
@@ -36,7 +40,7 @@ impl Source {
 #[cube]
 impl Source {
     /// Starts to load a tile of `size`, as rows and channels, counting its bytes on `barrier`.
-    pub fn load(&self, to: u32, batch: i32, head: i32, row: i32, #[comptime] size: (usize, usize), barrier: u32) {
+    pub fn load(&self, to: u32, rows: Run, #[comptime] size: (usize, usize), barrier: u32) {
         let map = tensor_map_address(&self.map);
         #[unroll]
         for panel in 0..comptime!(size.1 / PANEL) {
@@ -44,9 +48,9 @@ impl Source {
                 to + comptime!((panel * size.0 * ROW_BYTES) as u32),
                 map,
                 comptime!((panel * PANEL) as i32),
-                row,
-                head,
-                batch,
+                rows.origin + rows.first,
+                rows.head,
+                rows.batch,
                 barrier,
             );
         }
@@ -57,8 +61,29 @@ impl Source {
 ///
 /// Memory past a sequence's `end` may hold NaN, which a weight of zero does not cancel, and TMA pads
 /// only outside the tensor. So the last tile is moved back until it ends with the sequence, and the
-/// keys that it thereby repeats are masked.
+/// keys that it thereby repeats are masked. In a pack that would reach another sequence, so there
+/// tiles stay where they are, and get a [`scrub`].
 #[cube]
-pub(super) fn key_window(first: i32, end: i32, #[comptime] keys: usize) -> i32 {
-    min(first, max(end, first) - comptime!(keys as i32))
+pub(super) fn key_window(segment: Segment, first: i32, end: i32, #[comptime] keys: usize) -> i32 {
+    if comptime!(segment.is_packed) { first } else { min(first, max(end, first) - comptime!(keys as i32)) }
+}
+
+/// Clears the rows of a loaded tile that lie outside their sequence. Each warpgroup does all of it, and so
+/// waits for no other. It must call [`end_scrubbing`] before it reads the tile.
+#[cube]
+pub(super) fn scrub(tile: u32, rows: Run, #[comptime] size: (usize, usize)) {
+    let unit = UNIT_POS_X % 128;
+    for row in range_stepped(unit / 8, comptime!(size.0 as u32), 16u32) {
+        let own = tile + row * comptime!(ROW_BYTES as u32) + unit % 8 * 16;
+        #[unroll]
+        for panel in 0..comptime!(size.1 / PANEL) {
+            ptx::clear_shared_if(!rows.has(row as i32), own + comptime!((panel * size.0 * ROW_BYTES) as u32), 4usize);
+        }
+    }
+}
+
+#[cube]
+pub(super) fn end_scrubbing(group: u32) {
+    ptx::fence_async();
+    ptx::group_sync(GROUP_BARRIERS + group);
 }

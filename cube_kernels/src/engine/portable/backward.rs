@@ -1,6 +1,9 @@
 //! The portable backward pass. One kernel serves both walks, with queries and keys changing places.
 
-use super::tile::{Grid, Held, Place, RUN, Shape, Stage, Strip};
+use super::{
+    grid::{Grid, Place},
+    tile::{Held, RUN, Shape, Stage},
+};
 use crate::{
     CELL,
     algorithm::{CaptureGradients, Columns, Job, Rows, Statistics, Task, Weights},
@@ -9,6 +12,7 @@ use crate::{
     launch::{Binding, Buffer, Launcher, Real, View, real},
     plan::PortablePlan,
     rule::Exact,
+    sequences::{Cut, Pages, Scheduled},
 };
 use cubecl::prelude::*;
 
@@ -51,6 +55,8 @@ struct Args {
     task: Task,
     lists: TileLists,
     grid: Grid,
+    /// Absent.
+    pages: Pages,
     rows: Side,
     columns: Side,
     /// Of `rows`; the incoming gradient has none.
@@ -69,13 +75,14 @@ fn add_head(
     #[comptime] shape: Shape,
 ) {
     let (plan, tiling, layout) = (comptime!(shape.plan), comptime!(shape.tiling()), comptime!(shape.layout()));
-    let (task, batch) = (&args.task, place.batch);
-    let site = task.site::<Exact>(batch, head);
-    let span = Span::new(task, &site, place.tile, tiling);
-    let walk = Walk::new(span, &args.lists, batch, head, place.tile, tiling);
+    let (task, segment, pages) = (&args.task, place.item.segment, &args.pages);
+    let site = task.site::<Exact>(segment, head);
+    let span = Span::new(segment, &site, place.item.tile, tiling);
+    let walk = Walk::new(span, &args.lists, place.item.of_head(head), tiling);
     let rows = Rows::new::<Exact>(task, &site, span, place.row, layout);
-    let own = Strip { batch, head: place.head, first: place.row, end: span.end_row };
-    let column_head = task.column_head(head, shape.transposed);
+    let own = segment.run(shape.transposed, place.item.head, place.row, span.end_row);
+    let others =
+        segment.run(comptime!(!shape.transposed), task.column_head(head, shape.transposed), 0i32, span.end_column);
     let mut scoring = Held::first_part(&args.rows.scoring, own, plan);
     let mut weighting = Held::first_part(&args.rows.weighting, own, plan);
     let mut stage = Stage::new(shape);
@@ -89,30 +96,25 @@ fn add_head(
 
     for index in 0..walk.steps {
         let step = walk.step(&args.lists, index);
-        let start = step.tile * comptime!(CELL as i32);
-        for first in
-            range_stepped(start, min(start + comptime!(CELL as i32), span.end_column), comptime!(plan.columns as i32))
-        {
-            let other = Strip { batch, head: column_head, first, end: span.end_column };
-            let products = stage.products(&mut scoring, &args.rows.scoring, own, &args.columns.scoring, other);
+        let start = span.first_column(step.tile, tiling);
+        let end = min(start + comptime!(CELL as i32), span.end_column);
+        for first in range_stepped(start, end, comptime!(plan.columns as i32)) {
+            let other = others.from(first);
+            let products = stage.products(&mut scoring, &args.rows.scoring, own, &args.columns.scoring, pages, other);
             let mut gradients =
-                stage.products(&mut weighting, &args.rows.weighting, own, &args.columns.weighting, other);
+                stage.products(&mut weighting, &args.rows.weighting, own, &args.columns.weighting, pages, other);
             let first_query = if comptime!(shape.transposed) { first } else { place.row };
-            let (saved, deltas) = args.statistics.load(task, batch, head, first_query, layout);
-            let weights = Weights::recompute::<Exact>(
-                &rows,
-                Columns { own: first, first, partial: step.partial },
-                &products,
-                &saved,
-            );
+            let (saved, deltas) = args.statistics.load(task, segment, head, first_query, layout);
+            let weights = Weights::recompute::<Exact>(&rows, Columns::of(other, 0i32, step.partial), &products, &saved);
             weights.differentiate::<Exact>(&mut gradients, &deltas, &captures);
-            stage.accumulate(to_scoring, &ones, &gradients, &args.columns.scoring, other, place.channel);
+            stage.accumulate(to_scoring, &ones, &gradients, &args.columns.scoring, pages, other, place.channel);
             if comptime!(shape.transposed) {
                 stage.accumulate(
                     to_weighting,
                     &ones,
                     &weights.retained(),
                     &args.columns.weighting,
+                    pages,
                     other,
                     place.channel,
                 );
@@ -126,21 +128,25 @@ fn add_head(
 fn kernel(args: &Args, #[comptime] shape: Shape) {
     let plan = comptime!(shape.plan);
     let task = &args.task;
-    let place = args.grid.place(plan);
-    if place.batch < task.batch {
-        let mut to_scoring = Held::zeros(plan);
-        let mut to_weighting = Held::zeros(plan);
-        let (first_head, end_head) = task.query_heads(place.head, shape.transposed);
-        for head in first_head..end_head {
-            add_head(args, place, head, &mut to_scoring, &mut to_weighting, shape);
-        }
-        let end = task.rows(shape.transposed);
-        #[unroll]
-        for r in 0..plan.rows {
-            if place.row + comptime!(r as i32) < end {
-                to_scoring.store(&args.gradients.scoring, place, r, task.scale.get::<Real>());
-                if comptime!(shape.transposed) {
-                    to_weighting.store(&args.gradients.weighting, place, r, task.survivor_scale.get::<Real>());
+    for number in range_stepped(CUBE_POS, args.grid.places(task), CUBE_COUNT) {
+        let place = args.grid.place(task, number, plan);
+        let segment = place.item.segment;
+        let to = segment.run(shape.transposed, place.item.head, place.row, segment.rows(shape.transposed));
+        if place.first_row < to.end {
+            let mut to_scoring = Held::zeros(plan);
+            let mut to_weighting = Held::zeros(plan);
+            let (first_head, end_head) = task.query_heads(place.item.head, shape.transposed);
+            for head in first_head..end_head {
+                add_head(args, place, head, &mut to_scoring, &mut to_weighting, shape);
+            }
+            #[unroll]
+            for r in 0..plan.rows {
+                if to.has(comptime!(r as i32)) {
+                    to_scoring.store(&args.gradients.scoring, to, place.channel, r, task.scale.get::<Real>());
+                    if comptime!(shape.transposed) {
+                        let factor = task.survivor_scale.get::<Real>();
+                        to_weighting.store(&args.gradients.weighting, to, place.channel, r, factor);
+                    }
                 }
             }
         }
@@ -177,13 +183,15 @@ pub(in crate::engine) fn backward(
             false => ("attention_portable_backward_q", [problem.heads, problem.queries, problem.head_size]),
             true => ("attention_portable_backward_kv", [problem.key_heads, problem.keys, problem.widest_head()]),
         };
-        let (spec, grid) = shape.grid(name, [problem.batch, owned[0], owned[1], owned[2]]);
+        let scheduled = Scheduled::packed(launcher, job, Cut::of(shape.tiling()));
+        let (spec, grid) = shape.grid(name, [problem.batch, owned[0], owned[1], owned[2]], scheduled.as_ref());
         let job = job.of_sweep(transposed);
         let [rows, columns] = oriented([&inputs.q, &incoming.out], [&inputs.k, &inputs.v], transposed).map(Side::read);
         let args = ArgsLaunch::new(
             job.task(),
-            TileLists::of(launcher, job, shape.tiling()),
+            TileLists::of(launcher, job, shape.tiling(), scheduled.as_ref()),
             grid,
+            Pages::absent(),
             rows,
             columns,
             tensors.results(transposed),

@@ -1,94 +1,143 @@
 //! The portable forward pass.
 
-use super::tile::{Grid, Held, Shape, Stage, Strip};
+use super::{
+    grid::{Grid, Place},
+    tile::{Held, Shape, Stage},
+};
 use crate::{
-    CELL, DeviceTensor, Inputs, Outputs,
-    algorithm::{Columns, Job, Rows, Softmax, Task},
+    CELL, DeviceTensor, Outputs,
+    algorithm::{Columns, Job, Rows, Run, Softmax, Task, Totals},
     blocks::{Span, TileLists, Walk},
-    launch::{Binding, Buffer, Launcher, View},
+    launch::{Launcher, View},
     plan::PortablePlan,
-    rule::Exact,
+    rule::{Exact, Site},
+    sequences::{Cut, Pages, Scheduled},
 };
 use cubecl::prelude::*;
 
+/// What every forward kernel takes.
 #[derive(CubeType, CubeLaunch)]
-struct Args {
-    task: Task,
+pub(super) struct Pass {
+    pub task: Task,
     lists: TileLists,
-    grid: Grid,
+    pages: Pages,
     q: View,
     k: View,
     v: View,
     out: View,
-    lse: Buffer,
-    normalizer: Buffer,
+    totals: Totals,
+}
+
+impl Pass {
+    pub fn bind(
+        job: Job<'_>,
+        lists: <TileLists as LaunchArg>::RuntimeArg,
+        outputs: &Outputs<DeviceTensor>,
+    ) -> PassLaunch {
+        let [q, k, v] = [&job.inputs.q, &job.inputs.k, &job.inputs.v].map(View::read);
+        PassLaunch::new(
+            job.task(),
+            lists,
+            Pages::bind(job.inputs),
+            q,
+            k,
+            v,
+            View::write(&outputs.out),
+            Totals::bind(outputs),
+        )
+    }
+}
+
+/// What a unit has found for its rows, in one part of the channels.
+#[derive(CubeType)]
+pub(super) struct Found {
+    pub softmax: Softmax,
+    pub sums: Held,
 }
 
 #[cube]
-fn kernel(args: &Args, #[comptime] shape: Shape) {
-    let (plan, tiling, layout) = (comptime!(shape.plan), comptime!(shape.tiling()), comptime!(shape.layout()));
-    let task = &args.task;
-    let place = args.grid.place(plan);
-    let (batch, head) = (place.batch, place.head);
-    if batch < task.batch {
-        let site = task.site::<Exact>(batch, head);
-        let span = Span::new(task, &site, place.tile, tiling);
-        let walk = Walk::new(span, &args.lists, batch, head, place.tile, tiling);
-        let rows = Rows::new::<Exact>(task, &site, span, place.row, layout);
-        let queries = Strip { batch, head, first: place.row, end: span.end_row };
-        let mut held = Held::first_part(&args.q, queries, plan);
+impl Pass {
+    pub fn walk(
+        &self,
+        rows: &Rows,
+        walk: Walk,
+        queries: Run,
+        keys: Run,
+        channel: usize,
+        #[comptime] shape: Shape,
+    ) -> Found {
+        let plan = comptime!(shape.plan);
+        let mut held = Held::first_part(&self.q, queries, plan);
         let mut sums = Held::zeros(plan);
         let mut stage = Stage::new(shape);
-        let mut softmax = Softmax::new(layout);
-
+        let mut softmax = Softmax::new(comptime!(shape.layout()));
         for index in 0..walk.steps {
-            let step = walk.step(&args.lists, index);
+            let step = walk.step(&self.lists, index);
             let start = step.tile * comptime!(CELL as i32);
-            for first in range_stepped(
-                start,
-                min(start + comptime!(CELL as i32), span.end_column),
-                comptime!(plan.columns as i32),
-            ) {
-                let keys = Strip { batch, head: head / task.group, first, end: span.end_column };
-                let mut scores = stage.products(&mut held, &args.q, queries, &args.k, keys);
-                softmax.step::<Exact>(&rows, Columns { own: first, first, partial: step.partial }, &mut scores);
-                stage.accumulate(&mut sums, &softmax.correction, &scores, &args.v, keys, place.channel);
+            for first in
+                range_stepped(start, min(start + comptime!(CELL as i32), keys.end), comptime!(plan.columns as i32))
+            {
+                let mut scores = stage.products(&mut held, &self.q, queries, &self.k, &self.pages, keys.from(first));
+                softmax.step::<Exact>(rows, Columns { own: first, first, partial: step.partial }, &mut scores);
+                stage.accumulate(
+                    &mut sums,
+                    &softmax.correction,
+                    &scores,
+                    &self.v,
+                    &self.pages,
+                    keys.from(first),
+                    channel,
+                );
             }
         }
+        Found { softmax, sums }
+    }
 
+    /// Closes and stores the unit's rows.
+    pub fn store(&self, place: Place, site: &Site, rows: &Rows, found: &Found) {
+        let (segment, head) = (place.item.segment, place.item.head);
+        let to = segment.run(false, head, place.row, segment.queries);
         #[unroll]
-        for r in 0..plan.rows {
-            let total = softmax.finish::<Exact>(&site, rows.scale, r);
-            let query = place.row + comptime!(r as i32);
-            if query < task.queries {
-                sums.store(&args.out, place, r, total.factor);
+        for r in 0..comptime!(rows.layout.rows) {
+            let total = found.softmax.finish::<Exact>(site, rows.scale, r);
+            if to.has(comptime!(r as i32)) {
+                found.sums.store(&self.out, to, place.channel, r, total.factor);
                 if place.channel == 0 {
-                    total.store(&args.lse, &args.normalizer, task.row_index(batch, head, query));
+                    self.totals.store(&self.task, segment, head, place.row + comptime!(r as i32), &total);
                 }
             }
         }
     }
 }
 
-pub(crate) fn forward(
-    launcher: &mut Launcher<'_>,
-    job: Job<'_>,
-    plan: PortablePlan,
-    inputs: &Inputs<DeviceTensor>,
-    outputs: &Outputs<DeviceTensor>,
-) {
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    pass: Pass,
+    grid: Grid,
+}
+
+#[cube]
+fn kernel(args: &Args, #[comptime] shape: Shape) {
+    let (pass, task, tiling) = (&args.pass, &args.pass.task, comptime!(shape.tiling()));
+    for number in range_stepped(CUBE_POS, args.grid.places(task), CUBE_COUNT) {
+        let place = args.grid.place(task, number, comptime!(shape.plan));
+        let (segment, head) = (place.item.segment, place.item.head);
+        if place.first_row < segment.queries {
+            let site = task.site::<Exact>(segment, head);
+            let span = Span::new(segment, &site, place.item.tile, tiling);
+            let walk = Walk::new(span, &pass.lists, place.item, tiling);
+            let rows = Rows::new::<Exact>(task, &site, span, place.row, comptime!(shape.layout()));
+            let queries = segment.run(false, head, place.row, span.end_row);
+            let keys = segment.run(true, head / task.group, 0i32, span.end_column);
+            pass.store(place, &site, &rows, &pass.walk(&rows, walk, queries, keys, place.channel, shape));
+        }
+    }
+}
+
+pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePlan, outputs: &Outputs<DeviceTensor>) {
     let shape = Shape { plan, transposed: false };
-    let (spec, grid) = shape.grid("attention_portable_forward", job.call.problem.output_shape());
-    let args = ArgsLaunch::new(
-        job.task(),
-        TileLists::of(launcher, job, shape.tiling()),
-        grid,
-        View::read(&inputs.q),
-        View::read(&inputs.k),
-        View::read(&inputs.v),
-        View::write(&outputs.out),
-        Binding::write(&outputs.lse),
-        Binding::write(&outputs.normalizer),
-    );
-    launcher.launch::<Args, Shape>(spec, kernel::expand, args, shape);
+    let scheduled = Scheduled::packed(launcher, job, Cut::of(shape.tiling()));
+    let (spec, grid) = shape.grid("attention_portable_forward", job.call.problem.output_shape(), scheduled.as_ref());
+    let lists = TileLists::of(launcher, job, shape.tiling(), scheduled.as_ref());
+    launcher.launch::<Args, Shape>(spec, kernel::expand, ArgsLaunch::new(Pass::bind(job, lists, outputs), grid), shape);
 }

@@ -5,10 +5,13 @@
 //! adds for q, k and v.
 
 mod backward;
+mod cached;
 mod forward;
+mod grid;
 mod tile;
 
 pub(super) use backward::backward;
+pub(super) use cached::cached;
 pub(super) use forward::forward;
 
 use crate::{

@@ -2,10 +2,11 @@
 
 use crate::{
     CELL,
-    algorithm::Layout,
+    algorithm::{Layout, Run},
     blocks::Tiling,
-    launch::{Real, Spec, View, real},
+    launch::{Real, View, real},
     plan::PortablePlan,
+    sequences::Pages,
 };
 use cubecl::prelude::*;
 
@@ -44,71 +45,17 @@ impl Shape {
             transposed: self.transposed,
         }
     }
-
-    /// One cube for each run of rows and each part of the channels of a `[batch, heads, rows, channels]` result.
-    pub fn grid(self, name: &'static str, [batch, heads, rows, channels]: [usize; 4]) -> (Spec, GridLaunch) {
-        let (runs, parts) = (rows.div_ceil(self.plan.rows_per_cube()), channels.div_ceil(self.plan.width));
-        (
-            Spec { name, units: self.plan.units, cubes: batch * heads * runs * parts },
-            GridLaunch::new(heads, runs, parts),
-        )
-    }
 }
 
-#[derive(CubeType, CubeLaunch)]
-pub(super) struct Grid {
-    heads: usize,
-    runs: usize,
-    parts: usize,
-}
-
-/// What this unit writes.
-#[derive(CubeType, Clone, Copy)]
-#[expand(derive(Clone, Copy))]
-pub(super) struct Place {
-    pub batch: i32,
-    pub head: i32,
-    /// The row of cells.
-    pub tile: i32,
-    pub row: i32,
-    pub channel: usize,
-}
-
+/// An element of the row that lies `offset` past the first of `rows`.
 #[cube]
-impl Grid {
-    pub fn place(&self, #[comptime] plan: PortablePlan) -> Place {
-        let run = CUBE_POS / self.parts;
-        let head = run / self.runs;
-        let first_row = run % self.runs * comptime!(plan.rows_per_cube());
-        Place {
-            batch: (head / self.heads) as i32,
-            head: (head % self.heads) as i32,
-            tile: (first_row / CELL) as i32,
-            row: (first_row + UNIT_POS as usize * plan.rows) as i32,
-            channel: CUBE_POS % self.parts * plan.width,
-        }
+fn element(view: &View, pages: &Pages, rows: Run, offset: i32, channel: usize) -> Real {
+    let mut value = real(0.0);
+    if rows.has(offset) {
+        let (batch, row) = pages.locate(rows.batch, rows.origin + rows.first + offset);
+        value = view.load(view.offset(batch, rows.head, row), channel);
     }
-}
-
-/// A run of rows of one head. Those from `end` on read as zero, whatever the memory holds.
-#[derive(CubeType, Clone, Copy)]
-#[expand(derive(Clone, Copy))]
-pub(super) struct Strip {
-    pub batch: i32,
-    pub head: i32,
-    pub first: i32,
-    pub end: i32,
-}
-
-#[cube]
-impl Strip {
-    fn load(&self, view: &View, row: i32, channel: usize) -> Real {
-        let mut value = real(0.0);
-        if self.first + row < self.end {
-            value = view.load(view.offset(self.batch, self.head, self.first + row), channel);
-        }
-        value
-    }
+    value
 }
 
 /// How many channels of `view` the part that starts at `first` has.
@@ -136,27 +83,33 @@ impl Held {
     }
 
     /// The first part of some rows, which for most head sizes is the only one.
-    pub fn first_part(view: &View, rows: Strip, #[comptime] plan: PortablePlan) -> Held {
+    pub fn first_part(view: &View, rows: Run, #[comptime] plan: PortablePlan) -> Held {
         let mut held = Held { values: Array::<Real>::new(comptime!(plan.rows * plan.width)), plan };
         held.load(view, rows, 0usize);
         held
     }
 
-    fn load(&mut self, view: &View, rows: Strip, first_channel: usize) {
+    fn load(&mut self, view: &View, rows: Run, first_channel: usize) {
         let plan = comptime!(self.plan);
         for channel in 0..part_width(view, first_channel, plan) {
             #[unroll]
             for r in 0..plan.rows {
-                self.values[channel * plan.rows + r] = rows.load(view, comptime!(r as i32), first_channel + channel);
+                let offset = comptime!(r as i32);
+                let mut value = real(0.0);
+                if rows.has(offset) {
+                    let row = rows.origin + rows.first + offset;
+                    value = view.load(view.offset(rows.batch, rows.head, row), first_channel + channel);
+                }
+                self.values[channel * plan.rows + r] = value;
             }
         }
     }
 
-    /// Writes the unit's row `r`, times `factor`.
-    pub fn store(&self, view: &View, place: Place, #[comptime] r: usize, factor: Real) {
-        let offset = view.offset(place.batch, place.head, place.row + comptime!(r as i32));
-        for channel in 0..part_width(view, place.channel, self.plan) {
-            view.store(offset, place.channel + channel, self.values[channel * self.plan.rows + r] * factor);
+    /// Writes the unit's row `r` times `factor`, as row `r` of `to`.
+    pub fn store(&self, view: &View, to: Run, first_channel: usize, #[comptime] r: usize, factor: Real) {
+        let offset = view.offset(to.batch, to.head, to.origin + to.first + comptime!(r as i32));
+        for channel in 0..part_width(view, first_channel, self.plan) {
+            view.store(offset, first_channel + channel, self.values[channel * self.plan.rows + r] * factor);
         }
     }
 }
@@ -178,13 +131,13 @@ impl Stage {
         }
     }
 
-    fn fill(&mut self, view: &View, columns: Strip, first_channel: usize) {
+    fn fill(&mut self, view: &View, pages: &Pages, columns: Run, first_channel: usize) {
         let plan = comptime!(self.shape.plan);
         sync_cube();
         for channel in range_stepped(UNIT_POS as usize, part_width(view, first_channel, plan), plan.units) {
             for column in 0..plan.columns {
                 self.values[channel * comptime!(plan.pitch()) + column] =
-                    columns.load(view, column as i32, first_channel + channel);
+                    element(view, pages, columns, column as i32, first_channel + channel);
             }
         }
         sync_cube();
@@ -195,9 +148,10 @@ impl Stage {
         &mut self,
         held: &mut Held,
         row_view: &View,
-        rows: Strip,
+        rows: Run,
         column_view: &View,
-        columns: Strip,
+        pages: &Pages,
+        columns: Run,
     ) -> Array<Real> {
         let (plan, layout) = (comptime!(self.shape.plan), comptime!(self.shape.layout()));
         let mut sums = zeros(comptime!(layout.len()));
@@ -205,7 +159,7 @@ impl Stage {
             if row_view.channels > plan.width {
                 held.load(row_view, rows, part);
             }
-            self.fill(column_view, columns, part);
+            self.fill(column_view, pages, columns, part);
             let channels = part_width(row_view, part, plan);
             for run in range_stepped(0usize, channels, RUN) {
                 let mut partial = zeros(comptime!(layout.len()));
@@ -230,17 +184,19 @@ impl Stage {
     }
 
     /// Multiplies each row of `sums` by its factor, and adds the columns with the row's `weights`.
+    #[allow(clippy::too_many_arguments)]
     pub fn accumulate(
         &mut self,
         sums: &mut Held,
         factors: &Array<Real>,
         weights: &Array<Real>,
         view: &View,
-        columns: Strip,
+        pages: &Pages,
+        columns: Run,
         first_channel: usize,
     ) {
         let (plan, layout) = (comptime!(self.shape.plan), comptime!(self.shape.layout()));
-        self.fill(view, columns, first_channel);
+        self.fill(view, pages, columns, first_channel);
         for channel in 0..part_width(view, first_channel, plan) {
             #[unroll]
             for r in 0..plan.rows {

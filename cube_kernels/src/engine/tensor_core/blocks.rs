@@ -1,7 +1,10 @@
 //! Finding what a backward pass has prepared for each tile of queries.
 
 use super::ptx;
-use crate::{algorithm::Task, launch::Buffer};
+use crate::{
+    algorithm::{Item, Task},
+    launch::Buffer,
+};
 use cubecl::prelude::*;
 
 #[derive(CubeType, CubeLaunch)]
@@ -13,8 +16,10 @@ pub struct Blocks {
 
 #[cube]
 impl Blocks {
-    pub fn number(&self, task: &Task, batch: i32, head: i32, tile: i32) -> u32 {
-        (batch * task.heads + head) as u32 * self.tiles + tile as u32
+    /// Of tile `tile` of the columns of `item`, which holds a query head. A block has `queries`.
+    pub fn number(&self, task: &Task, item: Item, tile: i32, #[comptime] queries: usize) -> u32 {
+        let first = item.segment.first_query as u32 / comptime!(queries as u32);
+        (item.segment.batch * task.heads + item.head) as u32 * self.tiles + first + tile as u32
     }
 
     /// The address of a block of statistics, if each has `bytes`.

@@ -5,7 +5,7 @@ use super::{
     ptx::{self, Registers},
 };
 use crate::{
-    algorithm::{CaptureGradients, Layout, Rows, Statistics, Task},
+    algorithm::{CaptureGradients, Layout, Rows, Run, Segment, Statistics, Task},
     blocks::Span,
     launch::Real,
     rule::Site,
@@ -15,6 +15,14 @@ use cubecl::prelude::*;
 /// The registers through which statistics are read. A kernel declares them.
 pub fn statistic_pair() -> Registers {
     Registers::new("statistic", 2)
+}
+
+/// Clears the deltas of other sequences' queries in a `block` of statistics, since a weight of zero does
+/// not cancel a NaN there. `unit` counts `queries` units or more, which must meet before they read it.
+#[cube]
+pub fn scrub_deltas(block: u32, columns: Run, unit: u32, #[comptime] queries: usize) {
+    let is_foreign = unit < comptime!(queries as u32) && !columns.has(unit as i32);
+    ptx::clear_shared_if(is_foreign, block + (comptime!(2 * queries as u32) + unit) * 4, 1usize);
 }
 
 #[derive(CubeType)]
@@ -32,16 +40,16 @@ impl Head {
     pub fn new(
         task: &Task,
         statistics: &Statistics,
-        batch: i32,
+        segment: Segment,
         head: i32,
         span: Span,
         row: i32,
         #[comptime] layout: Layout,
     ) -> Head {
-        let site = task.site::<Warp>(batch, head);
+        let site = task.site::<Warp>(segment, head);
         let mut own = Sequence::<Sequence<Real>>::new();
         if comptime!(!layout.transposed) {
-            let (saved, deltas) = statistics.load(task, batch, head, row, layout);
+            let (saved, deltas) = statistics.load(task, segment, head, row, layout);
             own.push(saved.max);
             own.push(saved.log_sum);
             own.push(deltas);

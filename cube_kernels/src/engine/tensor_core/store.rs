@@ -2,14 +2,13 @@
 
 use super::{
     lanes::{Warp, first_column, lane},
-    order::Item,
     ptx::{self, Registers},
 };
 use crate::{
     DeviceTensor, Outputs,
-    algorithm::{Layout, Scale, Softmax, Task},
+    algorithm::{Item, Layout, Scale, Softmax, Task, Totals},
     engine::backward::Side,
-    launch::{Binding, Buffer, Real, View},
+    launch::{Real, View},
     rule::Site,
 };
 use cubecl::prelude::*;
@@ -26,6 +25,16 @@ pub struct Destination {
     pub channel: u32,
 }
 
+#[cube]
+impl Destination {
+    /// For a query of the item's sequence, or for a key.
+    pub fn new(item: Item, row: i32, channel: u32, #[comptime] is_key: bool) -> Destination {
+        let segment = item.segment;
+        let exists = (is_key || row >= 0) && row < segment.rows(is_key);
+        Destination { batch: segment.batch, head: item.head, row: segment.origin(is_key) + row, exists, channel }
+    }
+}
+
 /// Trades with the lane `distance` away, so that the lower lane has both `first` and the upper both `second`.
 #[cube]
 fn trade(first: u32, second: u32, #[comptime] distance: u32) -> (u32, u32) {
@@ -36,7 +45,7 @@ fn trade(first: u32, second: u32, #[comptime] distance: u32) -> (u32, u32) {
 
 /// Stores the unit's row `r` times `factor`. The accumulator has the rows of `layout`.
 #[cube]
-fn store_row(
+pub fn store_row(
     view: &View,
     to: Destination,
     #[comptime] from: Registers,
@@ -94,13 +103,12 @@ fn store_packed(view: &View, to: Destination, pairs: &Sequence<Real>, #[comptime
 #[derive(CubeType, CubeLaunch)]
 pub struct Results {
     out: View,
-    lse: Buffer,
-    normalizer: Buffer,
+    totals: Totals,
 }
 
 impl Results {
     pub fn bind(outputs: &Outputs<DeviceTensor>) -> ResultsLaunch {
-        ResultsLaunch::new(View::write(&outputs.out), Binding::write(&outputs.lse), Binding::write(&outputs.normalizer))
+        ResultsLaunch::new(View::write(&outputs.out), Totals::bind(outputs))
     }
 }
 
@@ -118,16 +126,15 @@ impl Results {
         scale: Scale,
         #[comptime] sums: Registers,
     ) {
-        let layout = comptime!(softmax.layout);
+        let (layout, segment) = (comptime!(softmax.layout), item.segment);
         #[unroll]
         for r in 0..layout.rows {
             let total = softmax.finish::<Warp>(site, scale, r);
             let row = query + comptime!(layout.row_offset(r));
-            let exists = row >= 0 && row < task.queries;
-            let to = Destination { batch: item.batch, head: item.head, row, exists, channel: 0u32 };
+            let to = Destination::new(item, row, 0u32, false);
             store_row(&self.out, to, sums, layout, r, total.factor);
-            if exists && first_column() == 0 {
-                total.store(&self.lse, &self.normalizer, task.row_index(item.batch, item.head, row));
+            if to.exists && first_column() == 0 {
+                self.totals.store(task, segment, item.head, row, &total);
             }
         }
     }

@@ -5,9 +5,9 @@
 
 use crate::{
     DeviceTensor,
-    algorithm::Job,
+    algorithm::{Job, Run},
     engine::tensor_core::{
-        lanes::lane,
+        lanes::{first_row, lane},
         ptx::{self, Read, Registers, WarpProduct},
         q_gradient::Finish,
     },
@@ -59,9 +59,9 @@ impl Tiles {
     }
 }
 
-/// Adds the product of the tiles `score_gradients` and `k` to a step's `block` of sums.
+/// Adds the product of the tiles `score_gradients` and `k` to the `block` of sums of a step's `queries`.
 #[cube]
-pub(super) fn add(block: u64, score_gradients: u32, k: u32, #[comptime] tiles: Tiles) {
+pub(super) fn add(block: u64, score_gradients: u32, k: u32, queries: Run, #[comptime] tiles: Tiles) {
     let (division, product) = (comptime!(tiles.division()), comptime!(tiles.q_gradient()));
     let (size, all_octets) = (comptime!(tiles.heads.operand.size() as u32), comptime!(tiles.heads.scoring / 8));
     let (warp, busy) = (UNIT_POS_X / 32, comptime!(division.down * division.across));
@@ -75,7 +75,14 @@ pub(super) fn add(block: u64, score_gradients: u32, k: u32, #[comptime] tiles: T
         #[unroll]
         for i in 0..comptime!(product.result.len) {
             let place = comptime!(i / 4 % division.strips * all_octets + i / 4 / division.strips);
-            ptx::add(own + comptime!((place * OCTET_BYTES + i % 4 * REGISTER_BYTES) as u64), product.result, i);
+            let address = own + comptime!((place * OCTET_BYTES + i % 4 * REGISTER_BYTES) as u64);
+            // In a pack, the block holds other sequences' queries too.
+            if comptime!(queries.may_start_early) {
+                let query = first_row(strip) + comptime!((i / 4 % division.strips * 16 + i % 4 / 2 * 8) as i32);
+                ptx::add_if(queries.has(query), address, product.result, i);
+            } else {
+                ptx::add(address, product.result, i);
+            }
         }
     }
 }

@@ -2,16 +2,16 @@
 
 use super::{q_sums, step::step};
 use crate::{
-    algorithm::{Columns, Job, Statistics, Task},
+    algorithm::{Columns, Item, Job, Run, Statistics, Task},
     blocks::{Span, TileLists, Walk},
     engine::{
-        ampere::tile::{Run, load},
+        ampere::tile::load,
         backward::{Backward, Side},
         tensor_core::{
             blocks::Blocks,
-            head::{Head, statistic_pair},
+            head::{Head, scrub_deltas, statistic_pair},
             lanes::{self, Warp},
-            order::{Item, Order, Work},
+            order::{Order, Work},
             prepare::Prepared,
             ptx,
             store::{Destination, store_gradients},
@@ -83,20 +83,27 @@ pub(super) struct Place {
     pub share: u32,
 }
 
+/// The columns of tile `tile`. `item` holds a query head.
+#[cube]
+fn columns_of(task: &Task, item: Item, span: Span, tile: i32, #[comptime] shape: SweepTiles) -> Run {
+    let transposed = comptime!(shape.sweep.is_transposed());
+    let first = span.first_column(tile, comptime!(shape.tiles.tiling(transposed)));
+    item.segment.run(comptime!(!transposed), task.column_head(item.head, transposed), first, span.end_column)
+}
+
 /// Starts to load the columns of step `index`, if there is one. `item` holds a query head.
 #[cube]
 fn load_columns(args: &Args, memory: &Memory, item: Item, span: Span, walk: Walk, index: i32) {
-    let (tiles, sweep) = (comptime!(memory.shape.tiles), comptime!(memory.shape.sweep));
+    let (shape, tiles) = (comptime!(memory.shape), comptime!(memory.shape.tiles));
     if index < walk.steps {
         let (scoring, weighting, statistics) = memory.stage(index as u32);
         let tile = walk.step(&args.lists, index).tile;
-        let head = args.task.column_head(item.head, comptime!(sweep.is_transposed()));
-        let run = Run { batch: item.batch, head, first: tile * comptime!(tiles.columns as i32), end: span.end_column };
-        load(&args.columns.scoring, run, scoring, tiles.columns, tiles.heads.scoring, tiles);
-        load(&args.columns.weighting, run, weighting, tiles.columns, tiles.heads.weighting, tiles);
-        let (bytes, own) = (comptime!(sweep.statistics_bytes(tiles.columns)), UNIT_POS_X * 16);
+        let run = columns_of(&args.task, item, span, tile, shape);
+        load(&args.columns.scoring, run, scoring, comptime!((tiles.columns, tiles.heads.scoring)), tiles);
+        load(&args.columns.weighting, run, weighting, comptime!((tiles.columns, tiles.heads.weighting)), tiles);
+        let (bytes, own) = (comptime!(shape.sweep.statistics_bytes(tiles.columns)), UNIT_POS_X * 16);
         if comptime!(bytes > 0) {
-            let block = args.blocks.statistics(args.blocks.number(&args.task, item.batch, item.head, tile), bytes);
+            let block = args.blocks.statistics(args.blocks.number(&args.task, item, tile, tiles.columns), bytes);
             ptx::copy_if(own < comptime!(bytes as u32), statistics + own, block + own as u64, true);
         }
     }
@@ -108,29 +115,28 @@ fn add_head(args: &Args, memory: &Memory, item: Item, span: Span, place: Place, 
     let (tiles, transposed) = (comptime!(shape.tiles), comptime!(shape.sweep.is_transposed()));
     let layout = comptime!(lanes::layout(tiles.strips, tiles.own_columns(), transposed));
     let task = &args.task;
-    let walk = Walk::new(span, &args.lists, item.batch, item.head, item.tile, comptime!(tiles.tiling(transposed)));
+    let walk = Walk::new(span, &args.lists, item, comptime!(tiles.tiling(transposed)));
     // The last head's last step may still be reading the first stage.
     ptx::meet();
     load_columns(args, memory, item, span, walk, 0i32);
     let own_row = span.first_row + lanes::first_row(place.strip);
     let own_column = place.share as i32 * comptime!(tiles.own_columns() as i32) + lanes::first_column();
-    let head = Head::new(task, &args.statistics, item.batch, item.head, span, own_row, layout);
+    let head = Head::new(task, &args.statistics, item.segment, item.head, span, own_row, layout);
     for index in 0..walk.steps {
         let at = walk.step(&args.lists, index);
-        let first = at.tile * comptime!(tiles.columns as i32);
+        let run = columns_of(task, item, span, at.tile, shape);
         // This also means that all warps are done with the last step's stage and exchange.
         ptx::wait_for_copies();
+        if comptime!(run.may_start_early) {
+            if run.is_cut(tiles.columns) {
+                scrub_deltas(memory.stage(index as u32).2, run, UNIT_POS_X, tiles.columns);
+                ptx::meet();
+            }
+        }
         if comptime!(shape.stages == 2) {
             load_columns(args, memory, item, span, walk, index + 1);
         }
-        step(
-            memory,
-            index as u32,
-            place,
-            &head,
-            Columns { own: first + own_column, first, partial: at.partial },
-            shape,
-        );
+        step(memory, index as u32, place, &head, Columns::of(run, own_column, at.partial), shape);
         // Warps that share rows have met since they wrote their scores' gradients, and others have not.
         if comptime!(shape.stages == 1 || (shape.sweep == Sweep::Whole && tiles.sharers == 1)) {
             ptx::meet();
@@ -139,43 +145,34 @@ fn add_head(args: &Args, memory: &Memory, item: Item, span: Span, place: Place, 
             load_columns(args, memory, item, span, walk, index + 1);
         }
         if comptime!(shape.sweep == Sweep::Whole) {
-            let number = args.blocks.number(task, item.batch, item.head, at.tile);
+            let number = args.blocks.number(task, item, at.tile, tiles.columns);
             let block = args.blocks.q_sums(number, comptime!(tiles.q_sum_bytes()));
-            q_sums::add(block, memory.score_gradients, memory.own_scoring, tiles);
+            q_sums::add(block, memory.score_gradients, memory.own_scoring, run, tiles);
         }
     }
     head.close();
 }
 
 #[cube]
-fn kernel(args: &Args, #[comptime] shape: SweepTiles) {
+fn differentiate(args: &Args, memory: &Memory, number: u32, #[comptime] shape: SweepTiles) {
     let (tiles, transposed) = (comptime!(shape.tiles), comptime!(shape.sweep.is_transposed()));
     let (heads, tiling) = (comptime!(tiles.heads), comptime!(tiles.tiling(transposed)));
     let sums = comptime!((shape.to_scoring().result, shape.to_weighting().result));
-    ptx::declare(comptime!(shape.scores().result));
-    ptx::declare(comptime!(shape.weight_gradients().result));
-    ptx::declare(comptime!(shape.rounded_weights()));
-    ptx::declare(comptime!(shape.rounded_score_gradients()));
-    ptx::declare(comptime!(tiles.q_gradient().result));
-    ptx::declare(comptime!(sums.0));
-    ptx::declare(comptime!(sums.1));
-    ptx::declare(comptime!(statistic_pair()));
-    let memory = Memory::new(shape);
     let (warp, groups) = (UNIT_POS_X / 32, comptime!((tiles.warps / tiles.sharers) as u32));
     let share = if comptime!(tiles.sharers > 1) { warp / groups } else { 0u32.runtime() };
     let place = Place { strip: warp % groups * comptime!(tiles.strips as u32), share };
 
     let task = &args.task;
-    let item = args.order.item(CUBE_POS_X, tiling);
+    let item = args.order.item(task, number, tiling);
     let (first_head, end_head) = task.query_heads(item.head, transposed);
-    let span = Span::new(task, &task.site::<Warp>(item.batch, first_head), item.tile, tiling);
-    let own = Run { batch: item.batch, head: item.head, first: span.first_row, end: span.end_row };
-    load(&args.rows.scoring, own, memory.own_scoring, tiling.rows, heads.scoring, tiles);
-    load(&args.rows.weighting, own, memory.own_weighting, tiling.rows, heads.weighting, tiles);
+    let span = Span::new(item.segment, &task.site::<Warp>(item.segment, first_head), item.tile, tiling);
+    let own = item.segment.run(transposed, item.head, span.first_row, span.end_row);
+    load(&args.rows.scoring, own, memory.own_scoring, comptime!((tiling.rows, heads.scoring)), tiles);
+    load(&args.rows.weighting, own, memory.own_weighting, comptime!((tiling.rows, heads.weighting)), tiles);
     ptx::clear(comptime!(sums.0));
     ptx::clear(comptime!(sums.1));
     for head in first_head..end_head {
-        add_head(args, &memory, Item { batch: item.batch, head, tile: item.tile }, span, place, shape);
+        add_head(args, memory, item.of_head(head), span, place, shape);
     }
 
     let layout = comptime!(lanes::layout(tiles.strips, tiles.own_columns(), transposed));
@@ -183,12 +180,32 @@ fn kernel(args: &Args, #[comptime] shape: SweepTiles) {
     for r in 0..layout.rows {
         let row = span.first_row + lanes::first_row(place.strip) + comptime!(layout.row_offset(r));
         let channel = share * comptime!((heads.scoring / tiles.sharers) as u32);
-        let to = Destination { batch: item.batch, head: item.head, row, exists: row < task.rows(transposed), channel };
+        let to = Destination::new(item, row, channel, transposed);
         let weighting_channel = share * comptime!((heads.weighting / tiles.sharers) as u32);
         store_gradients(task, &args.gradients, to, weighting_channel, sums, layout, r);
     }
     // With no step to take, the cube's own rows may still be on their way.
     ptx::wait_for_copies();
+}
+
+#[cube]
+fn kernel(args: &Args, #[comptime] shape: SweepTiles) {
+    ptx::declare(comptime!(shape.scores().result));
+    ptx::declare(comptime!(shape.weight_gradients().result));
+    ptx::declare(comptime!(shape.rounded_weights()));
+    ptx::declare(comptime!(shape.rounded_score_gradients()));
+    ptx::declare(comptime!(shape.tiles.q_gradient().result));
+    ptx::declare(comptime!(shape.to_scoring().result));
+    ptx::declare(comptime!(shape.to_weighting().result));
+    ptx::declare(comptime!(statistic_pair()));
+    let memory = Memory::new(shape);
+    if args.order.is_packed() {
+        for number in range_stepped(CUBE_POS_X, args.order.items(), CUBE_COUNT_X) {
+            differentiate(args, &memory, number, shape);
+        }
+    } else {
+        differentiate(args, &memory, CUBE_POS_X, shape);
+    }
 }
 
 pub(super) fn launch(
@@ -200,18 +217,18 @@ pub(super) fn launch(
 ) {
     let (tiles, transposed) = (shape.tiles, shape.sweep.is_transposed());
     let sum_bytes = if shape.sweep == Sweep::Whole { tiles.heads.scoring * 4 } else { 0 };
-    let work = Work::new(&job.call.problem, tiles.tiling(transposed), tiles.pair_pitch() + sum_bytes);
+    let work = Work::new(launcher, job, tiles.tiling(transposed), tiles.pair_pitch() + sum_bytes);
     let [rows, columns] = prepared.sides(transposed).map(Side::read);
     let args = ArgsLaunch::new(
         rows,
         columns,
         job.task(),
-        TileLists::of(launcher, job, tiles.tiling(transposed)),
+        work.lists(launcher, job),
         work.order(),
         prepared.blocks(),
         tensors.statistics(),
         tensors.results(transposed),
     );
-    let spec = Spec { name: "attention_ampere_backward", units: tiles.units(), cubes: work.items() };
+    let spec = Spec { name: "attention_ampere_backward", units: tiles.units(), cubes: work.cubes() };
     launcher.launch::<Args, SweepTiles>(spec, kernel::expand, args, shape);
 }

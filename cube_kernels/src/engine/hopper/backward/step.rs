@@ -2,7 +2,7 @@
 
 use super::walk::{Args, Memory};
 use crate::{
-    algorithm::{Columns, Normalizers, Weights},
+    algorithm::{Columns, Normalizers, Run, Weights},
     engine::tensor_core::{
         head::Head,
         lanes::{self, Warp},
@@ -96,25 +96,52 @@ fn start_q_gradient(k: u32, score_gradients: u32, group: u32, #[comptime] tiles:
 /// Adds the warpgroup's share of the gradient of q to the `block` of sums. Going straight from the
 /// registers is a little faster than a bulk add, since shared memory is what limits this kernel.
 #[cube]
-fn add_q_gradient(block: u64, group: u32, #[comptime] tiles: BackwardTiles) {
+fn add_q_gradient(block: u64, group: u32, queries: Run, #[comptime] tiles: BackwardTiles) {
     let warp_bytes = comptime!((tiles.columns / 8 * OCTET_BYTES) as u32);
     let group_bytes =
         comptime!(if tiles.width == ptx::PANEL { warp_bytes / 2 } else { tiles.q_sum_bytes() as u32 / 2 });
     let own = block + (group * group_bytes + lanes::warp() * warp_bytes + lanes::lane() * 16) as u64;
+    if comptime!(queries.may_start_early) {
+        // In a pack, a block at either end of the sequence holds other sequences' queries too.
+        if queries.is_cut(tiles.columns) {
+            let skipped = group * comptime!(if tiles.width == ptx::PANEL { tiles.columns as u32 / 2 } else { 0 });
+            add_quads(own, queries.from(queries.first + skipped as i32 + lanes::first_column()), true, tiles);
+        } else {
+            add_quads(own, queries, false, tiles);
+        }
+    } else {
+        add_quads(own, queries, false, tiles);
+    }
+}
+
+/// Adds a lane's sums. If the block `is_cut`, `queries` start at the lane's first.
+#[cube]
+fn add_quads(own: u64, queries: Run, #[comptime] is_cut: bool, #[comptime] tiles: BackwardTiles) {
     #[unroll]
     for panel in 0..comptime!(tiles.q_gradient_panels()) {
         let sums = comptime!(tiles.q_gradient_panel(panel).result);
         #[unroll]
         for octet in 0..comptime!(sums.len / 4) {
-            ptx::add_quad(
-                own + comptime!((panel * 4 * warp_bytes as usize + octet * OCTET_BYTES) as u64),
-                comptime!(sums.chunk(octet, 4)),
-            );
+            let address = own + comptime!(((panel * 4 * tiles.columns / 8 + octet) * OCTET_BYTES) as u64);
+            let quad = comptime!(sums.chunk(octet, 4));
+            if is_cut {
+                #[unroll]
+                for i in 0..4usize {
+                    ptx::add_if(
+                        queries.has(comptime!((octet * 8 + i % 2) as i32)),
+                        address + comptime!(4 * i as u64),
+                        quad,
+                        i,
+                    );
+                }
+            } else {
+                ptx::add_quad(address, quad);
+            }
         }
     }
 }
 
-/// `block` numbers the step's tile of queries, if columns are queries.
+/// If columns are queries, `block` holds the number of their block of sums, and which they are.
 #[cube]
 #[allow(clippy::too_many_arguments)]
 pub(super) fn step(
@@ -124,7 +151,7 @@ pub(super) fn step(
     turn: u32,
     head: &Head,
     columns: Columns,
-    block: u32,
+    block: (u32, Run),
     #[comptime] tiles: BackwardTiles,
 ) {
     let (transposed, sums_q) = (comptime!(tiles.sweep.is_transposed()), comptime!(tiles.sweep == Sweep::Whole));
@@ -184,7 +211,7 @@ pub(super) fn step(
     start_row_gradient(to_scoring, packed_gradients, shared_gradients, scoring, group, tiles);
     if sums_q {
         ptx::wait_for_products(comptime!(1 + usize::from(weights_are_shared)));
-        add_q_gradient(args.blocks.q_sums(block, comptime!(tiles.q_sum_bytes())), group, tiles);
+        add_q_gradient(args.blocks.q_sums(block.0, comptime!(tiles.q_sum_bytes())), group, block.1, tiles);
     }
     ptx::wait_for_products(0usize);
     memory.ring.release(turn);

@@ -3,20 +3,20 @@
 use super::{loader::load, step::step};
 use crate::{
     DeviceTensor,
-    algorithm::{Columns, Job, Statistics, Task},
+    algorithm::{Columns, Item, Job, Run, Statistics, Task},
     blocks::{Span, TileLists, Walk},
     engine::{
         backward::{Backward, Side},
         hopper::{
             pipeline::{MAILBOX_BYTES, Mailbox, Ring, register_split},
             queue::Queue,
-            tile::{Source, key_window},
+            tile::{Source, end_scrubbing, key_window, scrub},
         },
         tensor_core::{
             blocks::Blocks,
-            head::{Head, statistic_pair},
+            head::{Head, scrub_deltas, statistic_pair},
             lanes::{self, Warp},
-            order::{Item, Work},
+            order::Work,
             prepare::Prepared,
             ptx,
             store::{Destination, store_gradients},
@@ -86,21 +86,48 @@ impl Memory {
     }
 }
 
-/// The row from which a cube's own tiles are loaded.
+/// The rows that a cube's own tiles are loaded from.
 #[cube]
-pub(super) fn first_row(span: Span, #[comptime] tiles: BackwardTiles) -> i32 {
-    if comptime!(tiles.sweep.is_transposed()) {
-        key_window(span.first_row, span.end_row, tiles.rows)
-    } else {
-        span.first_row
+pub(super) fn rows_of(item: Item, span: Span, #[comptime] tiles: BackwardTiles) -> Run {
+    let transposed = comptime!(tiles.sweep.is_transposed());
+    let first =
+        if transposed { key_window(item.segment, span.first_row, span.end_row, tiles.rows) } else { span.first_row };
+    item.segment.run(transposed, item.head, first, span.end_row)
+}
+
+/// The columns that a step's tiles are loaded from. `item` holds a query head.
+#[cube]
+pub(super) fn columns_of(task: &Task, item: Item, span: Span, tile: i32, #[comptime] tiles: BackwardTiles) -> Run {
+    let transposed = comptime!(tiles.sweep.is_transposed());
+    let start = span.first_column(tile, comptime!(tiles.tiling()));
+    let first = if transposed { start } else { key_window(item.segment, start, span.end_column, tiles.columns) };
+    item.segment.run(comptime!(!transposed), task.column_head(item.head, transposed), first, span.end_column)
+}
+
+/// Missing queries are never stored, but missing keys would add to the gradient of q.
+#[cube]
+fn scrub_keys(memory: &Memory, group: u32, keys: Run, #[comptime] tiles: BackwardTiles) {
+    if keys.is_cut(tiles.rows) {
+        scrub(memory.own_scoring, keys, comptime!((tiles.rows, tiles.width)));
+        scrub(memory.own_weighting, keys, comptime!((tiles.rows, tiles.width)));
+        end_scrubbing(group);
     }
 }
 
-/// The column from which a step's tiles are loaded.
 #[cube]
-pub(super) fn first_column(tile: i32, span: Span, #[comptime] tiles: BackwardTiles) -> i32 {
-    let first = tile * comptime!(tiles.columns as i32);
-    if comptime!(tiles.sweep.is_transposed()) { first } else { key_window(first, span.end_column, tiles.columns) }
+fn scrub_columns(memory: &Memory, group: u32, turn: u32, columns: Run, #[comptime] tiles: BackwardTiles) {
+    if columns.is_cut(tiles.columns) {
+        let (offset, size) =
+            (memory.ring.offset(turn, comptime!(tiles.column_bytes())), comptime!((tiles.columns, tiles.width)));
+        memory.ring.wait_full(turn);
+        scrub(memory.scoring + offset, columns, size);
+        scrub(memory.weighting + offset, columns, size);
+        if comptime!(tiles.sweep.is_transposed()) {
+            let block = memory.statistics + memory.ring.offset(turn, comptime!(tiles.statistics_bytes()));
+            scrub_deltas(block, columns, UNIT_POS_X % 128, tiles.columns);
+        }
+        end_scrubbing(group);
+    }
 }
 
 /// Computes and stores one item, whose first step is `first_turn` of the ring. Returns the next turn.
@@ -121,33 +148,35 @@ fn differentiate(
     let (row_half, other_half) =
         (group * comptime!(!tiles.shares_rows() as u32), group * comptime!(tiles.shares_rows() as u32));
     let (first_head, end_head) = task.query_heads(item.head, tiling.transposed);
-    let span = Span::new(task, &task.site::<Warp>(item.batch, first_head), item.tile, tiling);
-    let own_row = first_row(span, tiles) + lanes::first_row(row_half * 4 + lanes::warp());
+    let segment = item.segment;
+    let span = Span::new(segment, &task.site::<Warp>(segment, first_head), item.tile, tiling);
+    let rows = rows_of(item, span, tiles);
+    if comptime!(segment.is_packed && tiling.transposed) {
+        scrub_keys(memory, group, rows, tiles);
+    }
+    let own_row = rows.first + lanes::first_row(row_half * 4 + lanes::warp());
     let own_column = other_half as i32 * comptime!(tiles.own_columns() as i32) + lanes::first_column();
     ptx::clear(comptime!(sums.0));
     ptx::clear(comptime!(sums.1));
 
     let mut turn = first_turn;
     for number in first_head..end_head {
-        let walk = Walk::new(span, &args.lists, item.batch, number, item.tile, tiling);
-        let head = Head::new(task, &args.statistics, item.batch, number, span, own_row, layout);
+        let of_head = item.of_head(number);
+        let walk = Walk::new(span, &args.lists, of_head, tiling);
+        let head = Head::new(task, &args.statistics, segment, number, span, own_row, layout);
         for index in 0..walk.steps {
             let at = walk.step(&args.lists, index);
-            let columns = Columns {
-                own: first_column(at.tile, span, tiles) + own_column,
-                first: at.tile * comptime!(tiles.columns as i32),
-                partial: at.partial,
+            let run = columns_of(task, of_head, span, at.tile, tiles);
+            if comptime!(segment.is_packed) {
+                scrub_columns(memory, group, turn, run, tiles);
+            }
+            let columns = if comptime!(tiling.transposed) {
+                Columns::of(run, own_column, at.partial)
+            } else {
+                Columns { own: run.first + own_column, first: span.first_column(at.tile, tiling), partial: at.partial }
             };
-            step(
-                args,
-                memory,
-                group,
-                turn,
-                &head,
-                columns,
-                args.blocks.number(task, item.batch, number, at.tile),
-                tiles,
-            );
+            let block = args.blocks.number(task, of_head, at.tile, tiles.columns);
+            step(args, memory, group, turn, &head, columns, (block, run), tiles);
             turn += 1;
         }
         head.close();
@@ -161,8 +190,7 @@ fn differentiate(
         let loaded = own_row + comptime!(layout.row_offset(r));
         let row = select(loaded < span.first_row, loaded + comptime!(tiles.rows as i32), loaded);
         let channel = other_half * comptime!(tiles.width as u32 / 2);
-        let exists = row < task.rows(tiling.transposed);
-        let to = Destination { batch: item.batch, head: item.head, row, exists, channel };
+        let to = Destination::new(item, row, channel, tiling.transposed);
         store_gradients(task, &args.gradients, to, channel, sums, layout, r);
     }
     turn
@@ -174,9 +202,9 @@ fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] tiles: Backward
     let mut received = 0u32;
     let mut turn = 0u32;
     let mut number = memory.mailbox.receive(received);
-    while number < args.queue.order.items {
-        turn =
-            differentiate(args, memory, group, args.queue.order.item(number, comptime!(tiles.tiling())), turn, tiles);
+    while number < args.queue.order.items() {
+        let item = args.queue.order.item(&args.task, number, comptime!(tiles.tiling()));
+        turn = differentiate(args, memory, group, item, turn, tiles);
         received += 1;
         number = memory.mailbox.receive(received);
     }
@@ -223,7 +251,7 @@ pub(super) fn launch(
 ) {
     let tiling = tiles.tiling();
     // Two tensors in 16 bits, and perhaps the sums in 32.
-    let work = Work::new(&job.call.problem, tiling, tiles.width * if tiles.sweep == Sweep::Whole { 8 } else { 4 });
+    let work = Work::new(launcher, job, tiling, tiles.width * if tiles.sweep == Sweep::Whole { 8 } else { 4 });
     let sources = |[scoring, weighting]: [&DeviceTensor; 2], rows| {
         SourcesLaunch::new(Source::bind(scoring, rows), Source::bind(weighting, rows))
     };
@@ -232,7 +260,7 @@ pub(super) fn launch(
         sources(rows, tiles.rows),
         sources(columns, tiles.columns),
         job.task(),
-        TileLists::of(launcher, job, tiling),
+        work.lists(launcher, job),
         Queue::bind(launcher, &work, counter),
         prepared.blocks(),
         tensors.statistics(),

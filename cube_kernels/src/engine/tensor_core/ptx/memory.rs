@@ -76,6 +76,15 @@ pub fn store_shared_registers(address: u32, #[comptime] from: Registers) {
     })
 }
 
+/// Stores one word of zeros, or four.
+#[cube]
+pub fn clear_shared_if(condition: bool, address: u32, #[comptime] words: usize) {
+    intrinsic!(|scope| {
+        let text = if words == 1 { "st.shared.b32 [$1], 0;" } else { "st.shared.v4.b32 [$1], {0, 0, 0, 0};" };
+        run_if(scope, condition, text, &[address.expand])
+    })
+}
+
 /// Stores the warp's four 8 x 8 blocks of 16-bit values, each transposed. Lane `8 * b + i` gives the
 /// address of the 16 bytes that column `i` of block `b` becomes.
 #[cube]
@@ -121,6 +130,16 @@ pub fn add(address: u64, #[comptime] from: Registers, #[comptime] index: usize) 
         scope,
         Effect::Memory,
         format!("red.global.add.f32 [$0], {};", from.one(index)),
+        &[address.expand]
+    ))
+}
+
+#[cube]
+pub fn add_if(condition: bool, address: u64, #[comptime] from: Registers, #[comptime] index: usize) {
+    intrinsic!(|scope| run_if(
+        scope,
+        condition,
+        &format!("red.global.add.f32 [$1], {};", from.one(index)),
         &[address.expand]
     ))
 }

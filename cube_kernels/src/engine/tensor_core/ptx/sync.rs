@@ -50,6 +50,12 @@ pub fn pair_arrive(id: u32) {
     intrinsic!(|scope| run(scope, Effect::Memory, "bar.arrive $0, 256;", &[id.expand]))
 }
 
+/// Waits at hardware barrier `id` until the whole warpgroup has come to it.
+#[cube]
+pub fn group_sync(id: u32) {
+    intrinsic!(|scope| run(scope, Effect::Memory, "bar.sync $0, 128;", &[id.expand]))
+}
+
 /// Makes this thread's stores to shared memory visible to wgmma and to TMA.
 #[cube]
 pub fn fence_async() {

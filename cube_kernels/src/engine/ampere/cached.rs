@@ -1,0 +1,111 @@
+//! The Ampere pass over a cache. The four lanes that share rows hold one slot of a folded tile.
+
+use super::{
+    forward::{Memory, Pass},
+    tile::{copy_line, own_channel, own_line},
+};
+use crate::{
+    DeviceTensor, Outputs,
+    algorithm::{Item, Job, Layout, Rows, Softmax},
+    blocks::{TileLists, Walk},
+    engine::tensor_core::{
+        lanes::{self, Warp},
+        store::{Destination, store_row},
+    },
+    launch::{Launcher, Spec, real},
+    plan::Tiles,
+    sequences::{Entry, Fold, Parts, Schedule, Slot, Split},
+};
+use cubecl::prelude::*;
+
+impl Tiles {
+    fn fold(self) -> Fold {
+        Fold { slots: 8 * self.warps, queries: 2 * self.strips, keys: self.columns }
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    pass: Pass,
+    schedule: Schedule,
+    parts: Parts,
+    key_heads: u32,
+}
+
+/// Starts to load the tile's queries. Every eighth row of a warp's strips belongs to the same slot.
+#[cube]
+fn load_queries(pass: &Pass, memory: &Memory, entry: Entry, key_head: i32, #[comptime] tiles: Tiles) {
+    let (segment, size) = (entry.segment, comptime!((tiles.rows(), tiles.heads.scoring)));
+    let warp_rows = comptime!(16 * tiles.strips as u32);
+    #[unroll]
+    for round in 0..comptime!(tiles.rows().div_ceil(tiles.lines())) {
+        let row = own_line() + comptime!((round * tiles.lines()) as u32);
+        let slot = Slot::new(&pass.task, key_head, entry.tile, row / warp_rows * 8 + row % 8, comptime!(tiles.fold()));
+        let query = slot.query + (row % warp_rows / 8) as i32;
+        let from = pass.q.address(0i32, slot.head, segment.first_query + query, own_channel(tiles));
+        copy_line(&pass.q, from, query < segment.queries, memory.q, round, size, tiles);
+    }
+}
+
+/// Leaves the unit's rows unfinished, of which `live` exist.
+#[cube]
+fn store_part(parts: &Parts, entry: Entry, key_head: i32, live: i32, softmax: &Softmax, #[comptime] tiles: Tiles) {
+    let layout = comptime!(softmax.layout);
+    #[unroll]
+    for r in 0..layout.rows {
+        let row = (UNIT_POS_X / 4) as i32 * comptime!(layout.rows as i32) + comptime!(r as i32);
+        let to =
+            Destination { batch: entry.share, head: key_head, row, exists: comptime!(r as i32) < live, channel: 0u32 };
+        store_row(&parts.values, to, comptime!(tiles.output().result), layout, r, real(1.0));
+        let totals = softmax.so_far::<Warp>(r);
+        if to.exists && lanes::first_column() == 0 {
+            parts.store_totals(entry, key_head, row, totals);
+        }
+    }
+}
+
+#[cube]
+fn kernel(args: &Args, #[comptime] tiles: Tiles) {
+    let (pass, task, fold) = (&args.pass, &args.pass.task, comptime!(tiles.fold()));
+    let layout = comptime!(Layout { row_step: 1, ..lanes::layout(tiles.strips, tiles.columns, false) });
+    let memory = Memory::new(tiles);
+    let (number, key_head) = (CUBE_POS_X / args.key_heads, (CUBE_POS_X % args.key_heads) as i32);
+    if number < args.schedule.entries() {
+        let entry = args.schedule.entry(task, number);
+        let (segment, slot) = (entry.segment, Slot::new(task, key_head, entry.tile, UNIT_POS_X / 4, fold));
+        let site = task.site::<Warp>(segment, slot.head);
+        let span = Slot::span(task, segment, &site, entry.tile, fold);
+        let walk = Walk::part(span, &site, entry.part, entry.parts, comptime!(fold.tiling()));
+        let keys = segment.cached_keys(key_head, span.end_column);
+        if walk.steps > 0 {
+            pass.load_first_keys(&memory, keys, walk);
+            load_queries(pass, &memory, entry, key_head, tiles);
+        }
+        let rows = Rows::new::<Warp>(task, &site, span, slot.query, layout);
+        let softmax = pass.walk(&memory, &rows, keys, walk);
+        if entry.parts == 1 {
+            let item = Item { segment, head: slot.head, tile: entry.tile };
+            pass.results.store(task, &site, item, slot.query, &softmax, rows.scale, comptime!(tiles.output().result));
+        } else {
+            store_part(&args.parts, entry, key_head, segment.queries - slot.query, &softmax, tiles);
+        }
+    }
+}
+
+pub(crate) fn cached(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: Tiles, outputs: &Outputs<DeviceTensor>) {
+    let key_heads = job.call.problem.key_heads;
+    let split = Split::new(launcher, job, tiles.fold(), tiles.resident_cubes(&launcher.hardware));
+    let args = ArgsLaunch::new(
+        Pass::bind(launcher, job, tiles, TileLists::absent(), outputs),
+        Schedule::bind(Some(&split.scheduled)),
+        split.parts(),
+        key_heads as u32,
+    );
+    let spec = Spec {
+        name: "attention_ampere_cached",
+        units: tiles.units(),
+        cubes: split.scheduled.most_entries() * key_heads,
+    };
+    launcher.launch::<Args, Tiles>(spec, kernel::expand, args, tiles);
+    split.join(launcher, job, outputs);
+}

@@ -1,0 +1,64 @@
+//! Writing new keys and values into the pages of a cache.
+
+use crate::{
+    DeviceTensor,
+    launch::{Launcher, View},
+    sequences::Indices,
+};
+use cubecl::{ir::FloatKind, prelude::*};
+
+#[derive(CubeType, CubeLaunch)]
+struct Transfer {
+    pool: View,
+    new: View,
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    keys: Transfer,
+    values: Transfer,
+    places: Indices,
+    heads: usize,
+    page_size: i32,
+    capacity: i32,
+    len: usize,
+}
+
+#[cube]
+impl Transfer {
+    fn copy(&self, token: i32, head: i32, page: i32, row: i32, channel: usize) {
+        if channel < self.new.channels {
+            let to = self.pool.offset(page, head, row) + channel * self.pool.channel_stride;
+            let from = self.new.offset(0i32, head, token) + channel * self.new.channel_stride;
+            self.pool.buffer.copy_from(to, &self.new.buffer, from);
+        }
+    }
+}
+
+#[cube]
+fn kernel(args: &Args, #[comptime] _config: ()) {
+    if ABSOLUTE_POS < args.len {
+        let channels = max(args.keys.new.channels, args.values.new.channels);
+        let (line, channel) = (ABSOLUTE_POS / channels, ABSOLUTE_POS % channels);
+        let (token, head) = ((line / args.heads) as i32, (line % args.heads) as i32);
+        let place = args.places.at(0i32, token);
+        if place >= 0 && place < args.capacity {
+            args.keys.copy(token, head, place / args.page_size, place % args.page_size, channel);
+            args.values.copy(token, head, place / args.page_size, place % args.page_size, channel);
+        }
+    }
+}
+
+/// Queues a copy of each token of the `new` keys and values, `[1, heads, tokens, channels]`, into the
+/// `pools`, `[pages, heads, page size, channels]`. Its place counts the rows of all pages; a token
+/// whose place is not in the pools is skipped.
+pub fn append(client: &Client, pools: &[DeviceTensor; 2], new: &[DeviceTensor; 2], places: &DeviceTensor) {
+    let [pages, heads, page_size, _] = pools[0].shape[..] else { unreachable!("a pool has four axes") };
+    let len = new[0].len().max(new[1].len());
+    let mut launcher = Launcher::new(client, ElemType::Float(FloatKind::F32));
+    launcher.address(pools.iter().chain(new));
+    let [keys, values] = [0, 1].map(|side| TransferLaunch::new(View::write(&pools[side]), View::read(&new[side])));
+    let capacity = (pages * page_size) as i32;
+    let args = ArgsLaunch::new(keys, values, Indices::bind(Some(places)), heads, page_size as i32, capacity, len);
+    launcher.launch::<Args, ()>(launcher.elementwise("attention_append", len), kernel::expand, args, ());
+}

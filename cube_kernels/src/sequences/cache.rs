@@ -1,0 +1,73 @@
+//! The schedules that a set of sequences keeps, so that layers share them.
+
+use super::{Cut, Scheduled, survey::survey};
+use crate::{Band, algorithm::Job, in_place::Freshness, launch::Launcher};
+use std::sync::{
+    Mutex, PoisonError,
+    atomic::{AtomicU64, Ordering},
+};
+
+/// Enough for both passes of a model that has a few kinds of layer.
+const SCHEDULES_KEPT: usize = 8;
+
+/// Everything outside the sequences that a schedule depends on.
+#[derive(Debug, PartialEq)]
+struct Key {
+    cut: Cut,
+    wanted: usize,
+    queries: usize,
+    keys: usize,
+    group: usize,
+    band: Band,
+    overwrites: u64,
+}
+
+/// The schedules of one set of sequences. It must never serve a second.
+#[derive(Debug)]
+pub struct ScheduleCache {
+    /// Tells these sequences from all others.
+    pub(crate) serial: u64,
+    pub(crate) freshness: Freshness,
+    /// The latest comes last.
+    known: Mutex<Vec<(Key, Scheduled)>>,
+}
+
+impl Default for ScheduleCache {
+    fn default() -> Self {
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        Self {
+            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
+            freshness: Freshness::default(),
+            known: Mutex::default(),
+        }
+    }
+}
+
+impl Scheduled {
+    /// The schedule of a packed call, or `None` for a dense one.
+    pub fn packed(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut) -> Option<Self> {
+        job.call.schedules.as_ref().map(|_| Self::of(launcher, job, cut, 0))
+    }
+
+    /// Built now unless the sequences have it. Tiles are split until there are about `wanted` entries.
+    pub(super) fn of(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut, wanted: usize) -> Self {
+        let (problem, cache) = (&job.call.problem, job.call.schedules.as_ref().expect("the call is not dense"));
+        let Some(overwrites) = cache.freshness.stamp(launcher.client) else {
+            return survey(launcher, job, cut, wanted);
+        };
+        let group = problem.heads / problem.key_heads;
+        let key =
+            Key { cut, wanted, queries: problem.queries, keys: problem.keys, group, band: problem.band, overwrites };
+        let mut known = cache.known.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, scheduled)) = known.iter().find(|(known, _)| *known == key) {
+            launcher.address([&scheduled.entries]);
+            return scheduled.clone();
+        }
+        let scheduled = survey(launcher, job, cut, wanted);
+        if known.len() == SCHEDULES_KEPT {
+            known.remove(0);
+        }
+        known.push((key, scheduled.clone()));
+        scheduled
+    }
+}

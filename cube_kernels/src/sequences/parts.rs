@@ -1,0 +1,191 @@
+//! Splitting a tile's keys among cubes, and joining what they find.
+//!
+//! An entry that has a whole tile writes the results itself. One that has a part leaves its rows'
+//! maxima, sums and weighted values as they are, and a last launch joins those.
+
+use super::{Cut, Entry, Fold, Schedule, Scheduled, Slot, fold::slot_count};
+use crate::{
+    DeviceTensor, Outputs,
+    algorithm::{Job, Scale, Softmax, Task, Totals},
+    launch::{Binding, Buffer, Launcher, Real, Spec, View, real},
+    rule::Exact,
+};
+use cubecl::prelude::*;
+
+/// The unfinished results of the entries that share their tile.
+#[derive(CubeType, CubeLaunch)]
+pub(crate) struct Parts {
+    /// `[shares, key heads, rows of a tile, channels]`.
+    pub values: View,
+    /// The same, with a row's maximum and its sum for channels.
+    totals: View,
+}
+
+#[cube]
+impl Parts {
+    pub fn store_totals(&self, entry: Entry, key_head: i32, row: i32, totals: (Real, Real)) {
+        let offset = self.totals.offset(entry.share, key_head, row);
+        self.totals.store(offset, 0usize, totals.0);
+        self.totals.store(offset, 1usize, totals.1);
+    }
+}
+
+/// Some of the keys of one channel of one row.
+#[derive(CubeType)]
+struct Joined {
+    max: Real,
+    sum: Real,
+    value: Real,
+}
+
+#[cube]
+impl Joined {
+    fn add(&mut self, scale: Scale, other_max: Real, sum: Real, value: Real) {
+        let top = max(self.max, other_max);
+        let origin = select(top == real(f64::NEG_INFINITY), real(0.0), top);
+        let (own, other) =
+            (((self.max - origin) * scale.to_natural).exp(), ((other_max - origin) * scale.to_natural).exp());
+        self.sum = self.sum * own + sum * other;
+        self.value = self.value * own + value * other;
+        self.max = top;
+    }
+}
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    task: Task,
+    schedule: Schedule,
+    shared: Buffer,
+    parts: Parts,
+    out: View,
+    totals: Totals,
+    key_heads: usize,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+struct Config {
+    fold: Fold,
+    /// A cube takes this many channels of one row at a time.
+    channels: usize,
+    /// The units that have the same channel, and take the parts in turn.
+    turns: usize,
+}
+
+/// Joins all parts for one channel of a tile's row. Only the units of the first turn get the whole.
+#[cube]
+fn join(args: &Args, entry: Entry, at: (i32, i32), channel: usize, scale: Scale, #[comptime] config: Config) -> Joined {
+    let (unit, units) = (UNIT_POS as usize, comptime!(config.channels * config.turns));
+    let (values, totals) = (&args.parts.values, &args.parts.totals);
+    let mut joined = Joined { max: real(f64::NEG_INFINITY), sum: real(0.0), value: real(0.0) };
+    for part in range_stepped((unit / config.channels) as i32, entry.parts, comptime!(config.turns as i32)) {
+        let share = entry.share - entry.part + part;
+        let (of_totals, of_values) = (totals.offset(share, at.0, at.1), values.offset(share, at.0, at.1));
+        joined.add(
+            scale,
+            totals.load(of_totals, 0usize),
+            totals.load(of_totals, 1usize),
+            values.load(of_values, channel),
+        );
+    }
+    let mut others = Shared::<[Real]>::new_slice(comptime!(3 * units));
+    others[unit] = joined.max;
+    others[unit + units] = joined.sum;
+    others[unit + comptime!(2 * units)] = joined.value;
+    sync_cube();
+    if unit < config.channels {
+        #[unroll]
+        for turn in 1..config.turns {
+            let other = unit + comptime!(turn * config.channels);
+            joined.add(scale, others[other], others[other + units], others[other + comptime!(2 * units)]);
+        }
+    }
+    sync_cube();
+    joined
+}
+
+/// One cube for each part and key head. The cubes of a tile share out its rows and channels.
+#[cube]
+fn kernel(args: &Args, #[comptime] config: Config) {
+    let (task, fold) = (&args.task, comptime!(config.fold));
+    let (share, key_head) = (CUBE_POS / args.key_heads, (CUBE_POS % args.key_heads) as i32);
+    if share < args.shared.load::<u32>(0usize) as usize {
+        let entry = args.schedule.entry(task, args.shared.load::<u32>(1 + share));
+        let (segment, most) = (entry.segment, comptime!(fold.slots as i32));
+        let slots = min(slot_count(segment.queries, task.group, fold) - entry.tile * most, most);
+        let rows = slots * min(segment.queries, comptime!(fold.queries as i32));
+        let runs = args.out.channels.div_ceil(config.channels) as i32;
+        for piece in range_stepped(entry.part, rows * runs, entry.parts) {
+            let (place, member) = (piece / runs % slots, piece / runs / slots);
+            let slot = Slot::new(task, key_head, entry.tile, place as u32, fold);
+            let query = slot.query + member;
+            if query < segment.queries {
+                let channel = (piece % runs) as usize * config.channels + UNIT_POS as usize % config.channels;
+                let site = task.site::<Exact>(segment, slot.head);
+                let scale = Scale::new::<Exact>(task, site.has_score());
+                let at = (key_head, place * comptime!(fold.queries as i32) + member);
+                let joined = join(args, entry, at, min(channel, args.out.channels - 1), scale, config);
+                if (UNIT_POS as usize) < config.channels && channel < args.out.channels {
+                    let total = Softmax::of_row(joined.max, joined.sum).finish::<Exact>(&site, scale, 0usize);
+                    let offset = args.out.offset(0i32, slot.head, segment.first_query + query);
+                    args.out.store(offset, channel, joined.value * total.factor);
+                    if channel == 0 {
+                        args.totals.store(task, segment, slot.head, query, &total);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The host side of a pass over a cache.
+pub(crate) struct Split {
+    pub scheduled: Scheduled,
+    fold: Fold,
+    values: DeviceTensor,
+    totals: DeviceTensor,
+}
+
+impl Split {
+    /// For a kernel of which the device runs `cubes` at once.
+    pub fn new(launcher: &mut Launcher<'_>, job: Job<'_>, fold: Fold, cubes: usize) -> Self {
+        let problem = &job.call.problem;
+        let wanted = (cubes / problem.key_heads).max(1);
+        let [mut values, totals] = [problem.value_size.next_multiple_of(8), 2].map(|channels| {
+            DeviceTensor::empty(
+                launcher.client,
+                &[wanted, problem.key_heads, fold.tiling().rows, channels],
+                problem.real(),
+            )
+        });
+        // The rows stay padded, since the tensor-core kernels store whole octets.
+        values.shape[3] = problem.value_size;
+        launcher.address([&values]);
+        Self { scheduled: Scheduled::of(launcher, job, Cut::Cached(fold), wanted), fold, values, totals }
+    }
+
+    pub fn parts(&self) -> PartsLaunch {
+        PartsLaunch::new(View::write(&self.values), View::write(&self.totals))
+    }
+
+    /// Writes the results of the tiles that were split.
+    pub fn join(&self, launcher: &Launcher<'_>, job: Job<'_>, outputs: &Outputs<DeviceTensor>) {
+        let [wanted, key_heads, ..] = self.values.shape[..] else { unreachable!("the parts have four axes") };
+        if wanted == 1 {
+            return;
+        }
+        let units = launcher.hardware.units_per_cube(256);
+        let config = Config { fold: self.fold, channels: units.min(32), turns: (units / 32).max(1) };
+        let args = ArgsLaunch::new(
+            job.task(),
+            Schedule::bind(Some(&self.scheduled)),
+            Binding::read(&self.scheduled.shared),
+            PartsLaunch::new(View::read(&self.values), View::read(&self.totals)),
+            View::write(&outputs.out),
+            Totals::bind(outputs),
+            key_heads,
+        );
+        let spec =
+            Spec { name: "attention_join_parts", units: config.channels * config.turns, cubes: wanted * key_heads };
+        launcher.launch::<Args, Config>(spec, kernel::expand, args, config);
+    }
+}

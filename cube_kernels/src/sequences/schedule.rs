@@ -1,0 +1,124 @@
+//! The tiles of a call, as its kernels read them.
+
+use super::Fold;
+use crate::{
+    DeviceTensor, Problem,
+    algorithm::{Segment, Task},
+    blocks::Tiling,
+    launch::{Binding, Buffer},
+};
+use cubecl::prelude::*;
+
+/// The words of one entry.
+pub(super) const WORDS: usize = 9;
+
+/// How sequences are cut into entries.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Cut {
+    /// Each tile of a head's rows is an entry.
+    Packed { rows: usize, transposed: bool },
+    /// A tile's keys may be split among several entries.
+    Cached(Fold),
+}
+
+impl Cut {
+    pub fn of(tiling: Tiling) -> Self {
+        Self::Packed { rows: tiling.rows, transposed: tiling.transposed }
+    }
+
+    /// The most tiles that any offsets can make. The tokens on either side of the sequences count as two more.
+    pub(super) fn most_tiles(self, problem: &Problem) -> usize {
+        let tokens = if matches!(self, Self::Packed { transposed: true, .. }) { problem.keys } else { problem.queries };
+        let ends = (problem.sequences() + 2).min(tokens);
+        match self {
+            Self::Packed { rows, .. } => tokens / rows + ends,
+            Self::Cached(fold) => {
+                (tokens / fold.queries + ends) * (problem.heads / problem.key_heads) / fold.slots + ends
+            }
+        }
+    }
+}
+
+/// The host side of a [`Schedule`].
+#[derive(Debug, Clone)]
+pub(crate) struct Scheduled {
+    /// The number of entries, and then the entries.
+    pub(super) entries: DeviceTensor,
+    /// The number of entries that share their tile with others, and then which they are.
+    pub(super) shared: DeviceTensor,
+    /// How many entries to launch cubes for. Where there are more, cubes take several in turn.
+    pub likely_entries: usize,
+}
+
+impl Scheduled {
+    pub fn most_entries(&self) -> usize {
+        self.entries.len() / WORDS
+    }
+}
+
+/// Absent in a dense call.
+#[derive(CubeType, CubeLaunch)]
+pub(crate) struct Schedule {
+    pub(super) words: Buffer,
+}
+
+impl Schedule {
+    pub fn bind(scheduled: Option<&Scheduled>) -> ScheduleLaunch {
+        ScheduleLaunch::new(scheduled.map_or_else(Binding::absent, |scheduled| Binding::read(&scheduled.entries)))
+    }
+}
+
+/// One tile of one sequence, for every head.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(crate) struct Entry {
+    pub segment: Segment,
+    pub tile: i32,
+    /// It has this one of `parts` equal runs of the tile's steps.
+    pub part: i32,
+    pub parts: i32,
+    /// Its number among the entries that share their tile with others.
+    pub share: i32,
+}
+
+#[cube]
+impl Schedule {
+    pub fn is_bound(&self) -> comptime_type!(bool) {
+        self.words.is_bound()
+    }
+
+    pub fn entries(&self) -> u32 {
+        self.words.load::<u32>(0usize)
+    }
+
+    fn word(&self, entry: u32, #[comptime] word: usize) -> i32 {
+        self.words.load::<i32>(entry as usize * WORDS + comptime!(1 + word))
+    }
+
+    pub fn entry(&self, task: &Task, number: u32) -> Entry {
+        let (queries, keys) = (
+            (self.word(number, 1usize), self.word(number, 2usize)),
+            (self.word(number, 3usize), self.word(number, 4usize)),
+        );
+        Entry {
+            segment: Segment::packed(task, self.word(number, 0usize), queries, keys),
+            tile: self.word(number, 5usize),
+            part: self.word(number, 6usize),
+            parts: self.word(number, 7usize),
+            share: self.word(number, 8usize),
+        }
+    }
+
+    pub(super) fn store(&self, number: i32, entry: Entry) {
+        let (first, segment) = (number as usize * WORDS + 1, entry.segment);
+        self.words.store::<i32>(first, segment.number);
+        self.words.store::<i32>(first + 1, segment.first_query);
+        self.words.store::<i32>(first + 2, segment.queries);
+        self.words.store::<i32>(first + 3, segment.first_key);
+        self.words.store::<i32>(first + 4, segment.keys);
+        self.words.store::<i32>(first + 5, entry.tile);
+        self.words.store::<i32>(first + 6, entry.part);
+        self.words.store::<i32>(first + 7, entry.parts);
+        self.words.store::<i32>(first + 8, entry.share);
+    }
+}

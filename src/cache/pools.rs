@@ -1,0 +1,88 @@
+//! The pages of keys and values on the device, and writing into them in place.
+
+use super::{CacheError, KvCacheConfig};
+use crate::{axes::as_batch, check::check_devices, plan::hardware};
+use burn::tensor::{DType, Device, Int, Tensor, s};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+#[derive(Debug)]
+pub(super) struct Pools {
+    pub device: Device,
+    /// The keys and the values of each layer, `[pages, heads, page size, head size]`.
+    layers: Vec<Mutex<[Tensor<4>; 2]>>,
+    is_cubecl: bool,
+}
+
+impl Pools {
+    pub fn new(config: &KvCacheConfig, device: &Device) -> Result<Self, CacheError> {
+        let is_cubecl = hardware(device)?.is_some();
+        let pool =
+            |size| Tensor::zeros([config.pages, config.key_heads, config.page_size, size], (device, config.dtype));
+        let sizes = [config.head_size, config.value_size.unwrap_or(config.head_size)];
+        Ok(Self {
+            device: device.clone(),
+            layers: (0..config.layers).map(|_| Mutex::new(sizes.map(pool))).collect(),
+            is_cubecl,
+        })
+    }
+
+    /// Whether clones of a tensor see what is written into it.
+    pub fn shares_memory(&self) -> bool {
+        self.is_cubecl
+    }
+
+    pub fn layer(&self, layer: usize) -> Result<MutexGuard<'_, [Tensor<4>; 2]>, CacheError> {
+        let pools = self.layers.get(layer).ok_or(CacheError::NoSuchLayer { layer, layers: self.layers.len() })?;
+        Ok(pools.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    /// A token's place counts the rows of all pages. One with a negative place is skipped.
+    pub fn write(&self, layer: usize, new: [Tensor<3>; 2], places: Tensor<1, Int>) -> Result<(), CacheError> {
+        let mut pools = self.layer(layer)?;
+        for ((tensor, new), pool) in ["k", "v"].into_iter().zip(&new).zip(pools.iter()) {
+            let (expected, expected_dtype) = ([places.dims()[0], pool.dims()[1], pool.dims()[3]], pool.dtype());
+            if (new.dims(), new.dtype()) != (expected, expected_dtype) {
+                let (found, expected) = (new.dims().into(), expected.into());
+                return Err(CacheError::TensorMismatch { tensor, dtype: new.dtype(), found, expected_dtype, expected });
+            }
+            check_devices(&self.device, [(tensor, new.device())].into_iter())?;
+        }
+        if places.dims() != [0] {
+            self.store(&mut pools, new.map(Tensor::without_autodiff), places);
+        }
+        Ok(())
+    }
+
+    pub fn copy_page(&self, [from, to]: [usize; 2]) {
+        for layer in &self.layers {
+            let mut pools = layer.lock().unwrap_or_else(PoisonError::into_inner);
+            let size = pools[0].dims()[2];
+            let ints = |range: std::ops::Range<usize>| {
+                Tensor::<1, Int>::arange(range.start as i64..range.end as i64, (&self.device, DType::I32))
+            };
+            // A slice could be a view, and a backend that copies on write would then copy the pool.
+            let page = pools.each_ref().map(|pool| pool.clone().select(0, ints(from..from + 1)));
+            self.store(&mut pools, page, ints(to * size..(to + 1) * size));
+        }
+    }
+
+    /// `new` holds two packs, or two batches of one.
+    fn store<const D: usize>(&self, pools: &mut [Tensor<4>; 2], new: [Tensor<D>; 2], places: Tensor<1, Int>) {
+        #[cfg(feature = "cubecl")]
+        if self.is_cubecl {
+            *pools = crate::op::append(pools.clone(), new, places.into_dispatch());
+            return;
+        }
+        let (size, new) = (pools[0].dims()[2] as i32, new.map(as_batch));
+        let places: Vec<(usize, i32)> =
+            places.into_data().iter().enumerate().filter(|&(_, place)| place >= 0).collect();
+        for run in places.chunk_by(|a, b| (b.0, b.1) == (a.0 + 1, a.1 + 1) && b.1 % size != 0) {
+            let (token, page, row) = (run[0].0, run[0].1 / size, (run[0].1 % size) as usize);
+            for (pool, new) in pools.iter_mut().zip(&new) {
+                pool.inplace(|pool| {
+                    pool.slice_assign(s![page, .., row..row + run.len()], new.clone().narrow(2, token, run.len()))
+                });
+            }
+        }
+    }
+}

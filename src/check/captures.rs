@@ -1,0 +1,58 @@
+//! Whether the tensors that a rule reads fit the call.
+
+use crate::{
+    AttentionError,
+    rule::{Axis, Capture, Program},
+};
+use burn::{backend::TensorMetadata, tensor::DType};
+use burn_flash_attention_kernels::Arrangement;
+
+/// `sizes` is `[heads, queries, keys]`. Only the device may know the number of `sequences`.
+pub(crate) fn check_captures(
+    program: &Program,
+    arrangement: Arrangement,
+    sequences: Option<usize>,
+    sizes: [usize; 3],
+) -> Result<(), AttentionError> {
+    program.captures.iter().try_for_each(|capture| check_capture(capture, arrangement, sequences, sizes))
+}
+
+fn check_capture(
+    capture: &Capture,
+    arrangement: Arrangement,
+    sequences: Option<usize>,
+    [heads, queries, keys]: [usize; 3],
+) -> Result<(), AttentionError> {
+    let found = capture.tensor.shape().to_vec();
+    if matches!(capture.tensor.dtype(), DType::QFloat(_)) {
+        return Err(AttentionError::Quantized { tensor: capture.name });
+    }
+    let (is_dense, is_packed) = (arrangement == Arrangement::Dense, matches!(arrangement, Arrangement::Packed(_)));
+    // An axis that must be as long as the longest sequence cannot be checked without reading the lengths.
+    let size = |axis: &Axis| match axis {
+        Axis::Batch => sequences,
+        Axis::Heads => Some(heads),
+        Axis::Queries => is_dense.then_some(queries),
+        Axis::Keys => is_dense.then_some(keys),
+        Axis::Tokens => (is_dense || (is_packed && found[0] == 1)).then_some(keys),
+    };
+    let by_token = capture.axes.contains(&Axis::Tokens);
+    let axes = || capture.axes.iter().zip(&found).map(|(axis, &found)| (*axis, found, size(axis).unwrap_or(found)));
+    if !axes().all(|(axis, found, expected)| found == expected || (found == 1 && axis != Axis::Tokens)) {
+        return Err(AttentionError::CaptureShape {
+            tensor: capture.name,
+            expected: axes().map(|(.., expected)| expected).collect(),
+            found,
+            broadcast: if by_token { "the batch size" } else { "a size that is to broadcast" },
+        });
+    }
+    if by_token && is_dense && queries > keys {
+        return Err(AttentionError::QueriesWithoutDocument { queries, keys });
+    }
+    // Tokens outside every sequence still look up a length and a sink.
+    let is_read = heads > 0 && queries > 0 && (!is_dense || (keys > 0 && sequences != Some(0)));
+    if is_read && found.contains(&0) {
+        return Err(AttentionError::EmptyCapture { shape: found });
+    }
+    Ok(())
+}

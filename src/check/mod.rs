@@ -1,0 +1,155 @@
+//! From a user's call to a validated problem.
+
+mod captures;
+mod shapes;
+
+pub(crate) use captures::check_captures;
+pub(crate) use shapes::{check_cache_shapes, check_packed_shapes, check_page_size, check_size, check_sizes};
+
+use crate::{
+    Attention, AttentionError, Mask,
+    axes::batch_dims,
+    dropout::Dropout,
+    placement::Placement,
+    rule::{Builder, Expression, Program},
+};
+use burn::{
+    backend::{DispatchDevice, TensorMetadata},
+    tensor::{DType, Device, Tensor},
+};
+use burn_flash_attention_kernels::{
+    Arrangement, Band, Problem,
+    rule::{Leaf, Node},
+};
+use cubecl::ir::{ElemType, FloatKind};
+
+/// A call that every backend can run.
+pub(crate) struct Checked {
+    pub problem: Problem,
+    pub program: Program,
+}
+
+/// Each input is a batch or a pack.
+pub(crate) fn check<const Q: usize, const K: usize>(
+    attention: &Attention,
+    q: &Tensor<Q>,
+    [k, v]: [&Tensor<K>; 2],
+    placement: &Placement,
+) -> Result<Checked, AttentionError> {
+    let (arrangement, keys) = shapes::check_shapes(batch_dims(q), batch_dims(k), batch_dims(v), &placement.sequences)?;
+    let dtype = check_dtypes(q.dtype(), k.dtype(), v.dtype())?;
+    let ([batch, heads, queries, head_size], [_, key_heads, _, value_size]) = (batch_dims(q), batch_dims(v));
+    let scale = attention.scale.unwrap_or(1.0 / (head_size as f64).sqrt());
+    let real = real_dtype(q.dtype());
+    if !scale.is_finite() || (real == DType::F32 && !(scale as f32).is_finite()) {
+        return Err(AttentionError::NonFiniteScale { scale, dtype: real });
+    }
+
+    let device = q.device();
+    let is_training = q.is_autodiff() || k.is_autodiff() || v.is_autodiff();
+    let dropout = Dropout::new(attention.dropout)?.filter(|_| is_training);
+    let program = compose(attention, arrangement, dropout.map(|dropout| dropout.retain(&device)))?;
+    let inputs = [("q", device.clone()), ("k", k.device()), ("v", v.device())];
+    let captures = program.captures.iter().map(|capture| (capture.name, Device::new(capture.tensor.device())));
+    check_devices(&device, inputs.into_iter().chain(captures).chain(placement.devices()))?;
+    let sequences = match arrangement {
+        Arrangement::Dense => batch,
+        Arrangement::Packed(sequences) | Arrangement::Cached(sequences) => sequences,
+    };
+    let sequences = placement.is_counted().then_some(sequences);
+    check_captures(&program, arrangement, sequences, [heads, queries, keys])?;
+    if matches!(arrangement, Arrangement::Cached(_)) {
+        check_untracked([q.is_tracked(), k.is_tracked(), v.is_tracked()], &program)?;
+    }
+
+    let band = attention.mask.as_ref().map_or(Band::ALL, Mask::band);
+    let problem = Problem {
+        arrangement,
+        batch,
+        heads,
+        key_heads,
+        queries,
+        keys,
+        head_size,
+        value_size,
+        dtype,
+        scale,
+        band,
+        precision: attention.precision,
+        survivor_scale: dropout.map_or(1.0, Dropout::survivor_scale),
+        is_deterministic: attention.is_deterministic,
+    };
+    Ok(Checked { problem, program })
+}
+
+/// The type in which scores and sums are kept for tensors of type `dtype`.
+pub(crate) fn real_dtype(dtype: DType) -> DType {
+    if dtype == DType::F64 { dtype } else { DType::F32 }
+}
+
+fn check_dtypes(q: DType, k: DType, v: DType) -> Result<ElemType, AttentionError> {
+    if let Some((tensor, _)) =
+        [("q", q), ("k", k), ("v", v)].into_iter().find(|(_, dtype)| matches!(dtype, DType::QFloat(_)))
+    {
+        return Err(AttentionError::Quantized { tensor });
+    }
+    if q != k || k != v {
+        return Err(AttentionError::DtypeMismatch { q, k, v });
+    }
+    Ok(ElemType::Float(match q {
+        DType::BF16 => FloatKind::BF16,
+        DType::F16 => FloatKind::F16,
+        DType::F64 => FloatKind::F64,
+        _ => FloatKind::F32,
+    }))
+}
+
+/// A gradient that stopped at the cache would go unnoticed.
+fn check_untracked(are_tracked: [bool; 3], program: &Program) -> Result<(), AttentionError> {
+    let inputs = ["q", "k", "v"].into_iter().zip(are_tracked);
+    let captures = program.captures.iter().enumerate();
+    let captures = captures
+        .map(|(number, capture)| (capture.name, program.rule.is_differentiable_in(number) && capture.is_tracked()));
+    match inputs.chain(captures).find(|&(_, is_tracked)| is_tracked) {
+        Some((tensor, _)) => Err(AttentionError::GradientThroughCache { tensor }),
+        None => Ok(()),
+    }
+}
+
+/// As in Burn's own ops, tensors with and without autodiff mix freely.
+pub(crate) fn check_devices(
+    expected: &Device,
+    tensors: impl Iterator<Item = (&'static str, Device)>,
+) -> Result<(), AttentionError> {
+    let plain = |device: &Device| -> DispatchDevice { device.as_dispatch().clone().inner() };
+    let mut first_strategy = None;
+    for (tensor, device) in tensors {
+        if plain(&device) != plain(expected) {
+            let [found, expected] = [&device, expected].map(|device| format!("{:?}", plain(device)));
+            return Err(AttentionError::DeviceMismatch { tensor, found, expected });
+        }
+        if let Some(strategy) = device.gradient_checkpointing_strategy() {
+            let &mut (other, first) = first_strategy.get_or_insert((tensor, strategy));
+            if strategy != first {
+                return Err(AttentionError::CheckpointingMismatch { tensor, other });
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Joins the mask, the scores, the bias, the sinks and dropout into one rule.
+fn compose(
+    attention: &Attention,
+    arrangement: Arrangement,
+    retain: Option<Expression>,
+) -> Result<Program, AttentionError> {
+    let mut builder = Builder::for_call(arrangement);
+    let mut rule = attention.mask.as_ref().map(|mask| mask.compose(&mut builder)).unwrap_or_default();
+    for score in attention.scores.iter().chain(&attention.biases) {
+        rule.score = Some(builder.import(score.expression(), rule.score));
+    }
+    rule.score = rule.score.filter(|&score| *builder.node(score) != Node::Leaf(Leaf::Score));
+    rule.sink = attention.sinks.as_ref().map(|sinks| builder.import(sinks, None));
+    builder.finish(rule, retain.as_ref())
+}

@@ -1,0 +1,84 @@
+//! Where the sequences of a call lie, and reading that on the host.
+
+use crate::AttentionError;
+use burn::{
+    backend::{DispatchTensor, TensorMetadata},
+    tensor::{DType, Device, Int, Tensor},
+};
+use burn_flash_attention_kernels::{ScheduleCache, Sequences};
+use std::{ops::Range, sync::Arc};
+
+/// An int tensor of any rank.
+pub(crate) type Indices = DispatchTensor;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Placement {
+    pub sequences: Sequences<Indices>,
+    /// `None` for a dense call.
+    #[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
+    pub schedules: Option<Arc<ScheduleCache>>,
+}
+
+impl Placement {
+    pub const DENSE: Self = Self { sequences: Sequences::Dense, schedules: None };
+
+    pub fn new(sequences: Sequences<Indices>) -> Self {
+        Self { sequences, schedules: Some(Arc::default()) }
+    }
+
+    /// Whether the host knows the number of sequences.
+    pub fn is_counted(&self) -> bool {
+        !matches!(self.sequences, Sequences::Positions(_))
+    }
+
+    pub fn devices(&self) -> impl Iterator<Item = (&'static str, Device)> {
+        self.sequences
+            .iter()
+            .map(|tensor| ("a tensor of offsets, lengths, positions or pages", Device::new(tensor.device())))
+    }
+}
+
+/// Waits for the elements, row by row.
+pub(crate) fn read(indices: &Indices) -> Vec<i128> {
+    let data = match indices.shape().num_dims() {
+        _ if indices.shape().num_elements() == 0 => return Vec::new(),
+        1 => Tensor::<1, Int>::from_dispatch(indices.clone()).into_data(),
+        _ => Tensor::<2, Int>::from_dispatch(indices.clone()).into_data(),
+    };
+    match indices.dtype() {
+        DType::U64 => data.iter::<u64>().map(i128::from).collect(),
+        _ => data.iter::<i64>().map(i128::from).collect(),
+    }
+}
+
+pub(crate) fn clamped(value: i128, most: usize) -> usize {
+    value.clamp(0, most as i128) as usize
+}
+
+/// The rows of each sequence, with wrong offsets mended as the kernels mend them.
+pub(crate) fn ranges(offsets: &[i128], tokens: usize) -> Vec<Range<usize>> {
+    let mut start = clamped(offsets[0], tokens);
+    let next = |&end: &i128| {
+        let range = start..clamped(end, tokens).max(start);
+        start = range.end;
+        range
+    };
+    offsets[1..].iter().map(next).collect()
+}
+
+pub(crate) fn validate_offsets(tensor: &'static str, offsets: &[i128], tokens: usize) -> Result<(), AttentionError> {
+    let mut last = 0;
+    for (index, &value) in offsets.iter().enumerate() {
+        let fault = match value {
+            ..0 => "which is negative".to_owned(),
+            _ if value < last => format!("after {last}; offsets must not fall"),
+            _ if value > tokens as i128 => format!("which is past the {tokens} tokens"),
+            _ => {
+                last = value;
+                continue;
+            }
+        };
+        return Err(AttentionError::WrongIndex { tensor, index: vec![index], value, fault });
+    }
+    Ok(())
+}

@@ -1,0 +1,335 @@
+//! Attention to the keys of a cache, in the user's own tensors.
+
+use crate::harness::{
+    Array, Case, Meaning, Pack, Target, as_batch, as_pack, assert_equal, assert_rounds_to, launched, vector,
+};
+use burn::tensor::{DType, Device, Int, Tensor, capture};
+use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Precision, Score, lookup, overwrite};
+
+tests! {
+    Caches: nan_in_unused_slots, decoding, mixed_batches, group_and_head_sizes, rules, huge_scores_in_parts,
+        wrong_lengths_and_pages_are_clamped, nothing_to_attend, calls_that_are_refused;
+    FusedCaches: a_window_reads_only_its_keys, pools_are_read_in_place, replayed_with_other_tables;
+    Host: validation_names_the_fault;
+    TensorCores: hopper_hands_a_cache_over;
+}
+
+fn causal() -> Attention {
+    Attention::new().mask(Mask::causal())
+}
+
+/// A pack's keys and values in a cache whose other memory is NaN.
+struct Stored {
+    pools: [Array; 2],
+    /// Its rows are one page longer than the longest sequence needs.
+    table: Option<Vec<Vec<i64>>>,
+}
+
+impl Stored {
+    fn contiguous(case: &Case, pack: &Pack, capacity: usize) -> Self {
+        let sequences: Vec<_> = pack.sequences().collect();
+        let pools = [&case.k, &case.v].map(|array| {
+            Array::from_fn(
+                [sequences.len(), array.shape[1], capacity, array.shape[3]],
+                |[sequence, head, row, channel]| {
+                    sequences[sequence]
+                        .2
+                        .clone()
+                        .nth(row)
+                        .map_or(f64::NAN, |token| array.part(&[0, head, token])[channel])
+                },
+            )
+        });
+        Self { pools, table: None }
+    }
+
+    /// The pages are out of order, and page 0 is unused.
+    fn paged(case: &Case, pack: &Pack, size: usize) -> Self {
+        let counts: Vec<_> = pack.lengths().map(|length| (length as usize).div_ceil(size)).collect();
+        let (pages, width) = (counts.iter().sum::<usize>(), counts.iter().max().unwrap_or(&0) + 1);
+        let mut numbers = (1..=pages as i64).rev().step_by(2).chain((1..pages as i64).rev().step_by(2));
+        let row = |&count: &usize| numbers.by_ref().take(count).chain(std::iter::repeat(0)).take(width).collect();
+        let table: Vec<Vec<i64>> = counts.iter().map(row).collect();
+        let pools = [&case.k, &case.v].map(|array| {
+            let mut pool = Array::full(&[pages + 1, array.shape[1], size, array.shape[3]], f64::NAN);
+            for (sequence, _, keys) in pack.sequences() {
+                for (head, (key, token)) in
+                    (0..array.shape[1]).flat_map(|head| keys.clone().enumerate().map(move |key| (head, key)))
+                {
+                    let page = table[sequence][key / size] as usize;
+                    pool.part_mut(&[page, head, key % size]).copy_from_slice(array.part(&[0, head, token]));
+                }
+            }
+            pool
+        });
+        Self { pools, table: Some(table) }
+    }
+
+    fn table(&self, device: &Device) -> Option<Tensor<2, Int>> {
+        self.table
+            .as_ref()
+            .map(|table| vector(table.concat(), DType::I32, device).reshape([table.len(), table[0].len()]))
+    }
+
+    fn keys(&self, lengths: Tensor<1, Int>, dtype: DType) -> CachedKeys {
+        let device = lengths.device();
+        let [k, v] = self.pools.each_ref().map(|pool| pool.tensor(&device, dtype));
+        match self.table(&device) {
+            Some(table) => CachedKeys::paged(k, v, table, lengths),
+            None => CachedKeys::contiguous(k, v, lengths),
+        }
+    }
+
+    fn keys_of(&self, pack: &Pack, dtype: DType, device: &Device) -> CachedKeys {
+        self.keys(vector(pack.lengths(), DType::I32, device), dtype).query_offsets(pack.offsets(device)[0].clone())
+    }
+}
+
+fn attend(target: &Target, attention: &Attention, case: &Case, keys: &CachedKeys) -> (Tensor<4>, Tensor<3>) {
+    let q = as_pack(case.q.tensor(&target.plain_device(), case.dtype));
+    let attention = case.scale.into_iter().fold(target.forced(attention.clone()), Attention::scale);
+    as_batch(attention.forward_cached_with_lse(q, keys))
+}
+
+/// In a contiguous cache, and in pages of each of `page_sizes`.
+#[track_caller]
+fn verify<'a>(
+    target: &Target,
+    case: &Case,
+    pack: &'a Pack,
+    page_sizes: &[usize],
+    attention: &Attention,
+    meaning: Meaning<'a>,
+) {
+    let (meaning, capacity) = (meaning.within(pack), pack.lengths().max().unwrap() as usize + 3);
+    let paged = page_sizes.iter().map(|&size| Stored::paged(case, pack, size));
+    for stored in [Stored::contiguous(case, pack, capacity)].into_iter().chain(paged) {
+        let keys = stored.keys_of(pack, case.dtype, &target.plain_device());
+        case.assert_outputs_meet(target, attend(target, attention, case, &keys), &meaning);
+    }
+}
+
+fn nan_in_unused_slots(target: &Target) {
+    let pack = Pack::cross(&[1; 3], &[1, 33, 128]);
+    let positions: Vec<i64> = pack.position_ids().collect();
+    let v = Array::from_fn([1, 1, 162, 64], |[_, _, token, _]| positions[token] as f64 + 1.0);
+    let case = Case { v, ..pack.case([1, 1], 64, DType::F16).ramp() };
+    for stored in [Stored::contiguous(&case, &pack, 128), Stored::paged(&case, &pack, 16)] {
+        let keys = stored.keys(vector(pack.lengths(), DType::I64, &target.plain_device()), DType::F16);
+        let out = Array::of(attend(target, &Attention::new(), &case, &keys).0);
+        assert_rounds_to(&out.values, [1.0, 17.0, 64.5].into_iter().flat_map(|mean| [mean; 64]), DType::F16);
+    }
+}
+
+/// The long sequence is split among cubes, and the short ones are not.
+fn decoding(target: &Target) {
+    let pack = Pack::cross(&[1; 5], &[target.size(1500, 20_000), 1, 64, 0, 130]);
+    for &dtype in target.dtypes() {
+        verify(
+            target,
+            &pack.case([8, 2], target.size(32, 128), dtype),
+            &pack,
+            &[16, 256],
+            &causal(),
+            Meaning::causal(),
+        );
+    }
+}
+
+/// Decoding, speculation, a chunk of a prompt and a whole one, with spare queries.
+fn mixed_batches(target: &Target) {
+    for pack in [Pack::cross(&[1, 5, 0, 70, 131, 1], &[300, 21, 40, 200, 131, 1]), Pack::cross(&[40, 3], &[2500, 2])] {
+        let pack = pack.between(0, 3);
+        verify(target, &pack.case([4, 2], 32, target.dtype()), &pack, &[16, 32], &causal(), Meaning::causal());
+    }
+}
+
+fn group_and_head_sizes(target: &Target) {
+    let pack = Pack::cross(&[1, 3, 2], &[700, 50, 17]);
+    let shapes = [([3, 3], 8, 8), ([7, 1], 20, 36), ([32, 1], 192, 128), ([6, 2], 256, 256)];
+    for ([heads, key_heads], size, value_size) in shapes {
+        let case = Case::cross([1, heads, 6, size], [key_heads, 767, value_size], target.dtype());
+        verify(target, &case, &pack, &[16], &causal(), Meaning::causal());
+    }
+}
+
+fn rules(target: &Target) {
+    let device = target.plain_device();
+    for queries in [[1, 2, 1], [90, 1, 7]] {
+        let pack = Pack::cross(&queries, &[900, 70, 300]);
+        let case = pack.case([6, 2], 32, target.dtype()).learning_random(&[6]).learning_random(&[6, 11]);
+        let table = lookup(case.learned[1].tensor::<2>(&device, DType::F32));
+        let attention = Attention::new()
+            .mask(Mask::last_keys(600) & Mask::keep(|at| ((at.kv + at.head + at.batch + at.q_token) % 3).ne(0)))
+            .mask(Mask::key_lengths(vector([900, 0, 290], DType::I32, &device)))
+            .score(Score::softcap(3.0))
+            .score(Score::from_fn(|score, at| score + table.at((at.head, at.distance))))
+            .sinks(case.learned[0].tensor(&device, DType::F32));
+        let meaning = Meaning::keeping(|at| {
+            (0..600).contains(&at.distance)
+                && (at.kv + at.head + at.batch + at.q_token) % 3 != 0
+                && at.kv < [900, 0, 290][at.batch as usize]
+        })
+        .scoring(|score, at, read| 3.0 * (score / 3.0).tanh() + read.at(1, &[at.head, at.distance]));
+        verify(target, &case, &pack, &[16], &attention, meaning.with_sinks(0));
+    }
+}
+
+/// Parts are joined by their maxima, which are far apart here, or all equal.
+fn huge_scores_in_parts(target: &Target) {
+    let pack = Pack::cross(&[2], &[1500]);
+    for scale in [30.0, -0.5, 0.0] {
+        verify(target, &pack.case([16, 1], 32, target.dtype()).scale(scale), &pack, &[], &causal(), Meaning::causal());
+    }
+}
+
+/// A tile is read whole, so the keys just before the window are finite.
+fn a_window_reads_only_its_keys(target: &Target) {
+    let pack = Pack::cross(&[1, 2], &[2000, 700]);
+    let clean = pack.case([4, 1], 32, target.dtype());
+    let mut spoiled = clean.clone();
+    for token in (0..2000 - 100 - 128).chain(2000..2700 - 101 - 128) {
+        [&mut spoiled.k, &mut spoiled.v].into_iter().for_each(|array| array.part_mut(&[0, 0, token]).fill(f64::NAN));
+    }
+    let keys = Stored::paged(&spoiled, &pack, 16).keys_of(&pack, clean.dtype, &target.plain_device());
+    let results = attend(target, &Attention::new().mask(Mask::last_keys(100)), &clean, &keys);
+    clean.assert_outputs_meet(target, results, &Meaning::keeping(|at| (0..100).contains(&at.distance)).within(&pack));
+}
+
+/// They are stored `[pages, page size, heads, head size]`. Not even a lower precision copies them.
+fn pools_are_read_in_place(target: &Target) {
+    let (pack, device) = (Pack::cross(&[1, 1], &[100, 40]), target.plain_device());
+    let case = pack.case([4, 2], 32, DType::F32);
+    let stored = Stored::paged(&case, &pack, 16);
+    let [k, v] = stored.pools.each_ref().map(|pool| {
+        let swapped = Array::from_fn([pool.shape[0], 16, 2, 32], |[page, row, head, channel]| {
+            pool.part(&[page, head, row])[channel]
+        });
+        swapped.tensor::<4>(&device, DType::F32).swap_dims(1, 2)
+    });
+    let keys = stored.keys_of(&pack, DType::F32, &device).with_tensors(k, v);
+    let (attention, q) =
+        (target.forced(causal().precision(Precision::Bf16)), as_pack(case.q.tensor(&device, DType::F32)));
+    let (results, kernels) = launched(target, || [(); 2].map(|()| attention.forward_cached_with_lse(q.clone(), &keys)));
+    let count = |name: &str| kernels.iter().filter(|kernel| kernel.ends_with(name)).count();
+    assert_eq!([count("_survey"), count("_cached"), count("_join_parts"), kernels.len()], [1, 2, 2, 5], "{kernels:?}");
+    case.assert_outputs_meet(target, as_batch(results[1].clone()), &Meaning::causal().within(&pack));
+}
+
+fn wrong_lengths_and_pages_are_clamped(target: &Target) {
+    let device = target.plain_device();
+    let ints = |values: &[i64]| vector(values.iter().copied(), DType::I64, &device);
+    let [k, v] = [1, 2].map(|seed| Array::random(&[3, 2, 16, 32], seed).tensor::<4>(&device, target.dtype()));
+    let q = Array::random(&[5, 4, 32], 3).tensor::<3>(&device, target.dtype());
+    let run = |table: Option<[i64; 6]>, lengths: [i64; 3], offsets: [i64; 4]| {
+        let keys = match table {
+            Some(table) => CachedKeys::paged(k.clone(), v.clone(), ints(&table).reshape([3, 2]), ints(&lengths)),
+            None => CachedKeys::contiguous(k.clone(), v.clone(), ints(&lengths)),
+        };
+        Array::of(target.forced(causal()).forward_cached(q.clone(), &keys.query_offsets(ints(&offsets))))
+    };
+    let wrong = run(Some([-1, 3, 1 << 40, i64::MIN, 1, 99]), [1 << 35, 33, -7], [-2, 2, 4, 1000]);
+    assert_equal(&wrong, &run(Some([0, 2, 2, 0, 1, 2]), [32, 32, 0], [0, 2, 4, 5]));
+    assert_equal(&run(None, [17, i64::MAX, -1], [1, 4, 2, 5]), &run(None, [16, 16, 0], [1, 4, 4, 5]));
+}
+
+fn nothing_to_attend(target: &Target) {
+    let device = target.plain_device();
+    let ones = |shape: [usize; 4]| Tensor::<4>::ones(shape, (&device, target.dtype()));
+    let (lengths, table) =
+        (vector([5, 5], DType::I32, &device), |width: usize| Tensor::<2, Int>::zeros([2, width], &device));
+    let empty = [
+        (2, CachedKeys::contiguous(ones([2, 1, 0, 16]), ones([2, 1, 0, 16]), lengths.clone())),
+        (2, CachedKeys::paged(ones([0, 1, 16, 16]), ones([0, 1, 16, 16]), table(1), lengths.clone())),
+        (2, CachedKeys::paged(ones([1, 1, 16, 16]), ones([1, 1, 16, 16]), table(0), lengths.clone())),
+        (0, CachedKeys::contiguous(ones([2, 1, 8, 16]), ones([2, 1, 8, 16]), lengths)),
+    ];
+    for (tokens, keys) in empty {
+        let out =
+            target.forced(causal()).forward_cached(Tensor::ones([tokens, 2, 16], (&device, target.dtype())), &keys);
+        assert_equal(&Array::of(out), &Array::full(&[tokens, 2, 16], 0.0));
+    }
+}
+
+fn replayed_with_other_tables(target: &Target) {
+    let (device, dtype) = (target.plain_device(), target.dtype());
+    let [k, v] = [1, 2].map(|seed| Array::random(&[60, 2, 16, 32], seed).tensor::<4>(&device, dtype));
+    let q = Array::random(&[4, 8, 32], 3).tensor::<3>(&device, dtype);
+    let tables = |step: i64, lengths: [i64; 2], split: i64| {
+        let table = vector((0..90).map(|entry| entry * step % 60), DType::I32, &device).reshape([2, 45]);
+        (table, vector(lengths, DType::I32, &device), vector([0, split, 4], DType::I32, &device))
+    };
+    let keys =
+        |(table, lengths, offsets)| CachedKeys::paged(k.clone(), v.clone(), table, lengths).query_offsets(offsets);
+    let attend = |keys: &CachedKeys| target.forced(causal()).forward_cached(q.clone(), keys);
+    let held = tables(1, [20, 30], 2);
+    let recorded = keys(held.clone());
+    let mut graph = capture(&device, || attend(&recorded));
+    assert_eq!(graph.is_hardware(), target.is_gpu);
+    for new in [tables(7, [720, 3], 1), tables(11, [0, 400], 0)] {
+        overwrite(&held.0, new.0.clone()).unwrap();
+        overwrite(&held.1, new.1.clone()).unwrap();
+        overwrite(&held.2, new.2.clone()).unwrap();
+        // SAFETY: the tensors that the graph reads are alive, and nothing else uses the device.
+        let replayed = Array::of(unsafe { graph.replay() }.clone());
+        assert_equal(&replayed, &Array::of(attend(&keys(new))));
+    }
+}
+
+fn calls_that_are_refused(target: &Target) {
+    let device = &target.device;
+    let (pool, ints) =
+        (|shape: [usize; 4]| Tensor::<4>::empty(shape, (device, DType::F16)), |len| vector(0..len, DType::I32, device));
+    let contiguous =
+        |size, sequences| CachedKeys::contiguous(pool([2, 1, 9, size]), pool([2, 1, 9, size]), ints(sequences));
+    let paged = |page, rows: i64| {
+        CachedKeys::paged(pool([4, 1, page, 16]), pool([4, 1, page, 16]), ints(rows).unsqueeze_dim(1), ints(2))
+    };
+    let q = |tokens: usize| Tensor::<3>::empty([tokens, 2, 16], (device, DType::F16));
+    let calls = [
+        (q(2), contiguous(8, 2), "head sizes of q and k differ: q is [2, 2, 16], k is [2, 1, 9, 8]"),
+        (q(3), contiguous(16, 3), "the lengths number 3; pass 2"),
+        (q(3), contiguous(16, 2), "3 queries do not divide among 2 sequences"),
+        (q(3), contiguous(16, 2).query_offsets(ints(2)), "the query offsets number 2; pass 3"),
+        (q(2), paged(16, 3), "the rows of the block table number 3; pass 2"),
+        (q(2), paged(24, 2), "a page holds 24 keys"),
+        (q(2), paged(8, 2), "a power of two from 16 on"),
+        (q(2).require_grad(), paged(16, 2), "q is tracked by autodiff, but a cache has no gradient"),
+    ];
+    for (q, keys, expected) in calls {
+        let message = target.forced(causal()).try_forward_cached(q, &keys).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+fn validation_names_the_fault(target: &Target) {
+    let ints = |values: &[i64]| vector(values.iter().copied(), DType::I32, &target.device);
+    let pool = || Tensor::<4>::empty([3, 1, 16, 8], &target.device);
+    let paged =
+        |lengths: &[i64]| CachedKeys::paged(pool(), pool(), ints(&[0, -1, 2, 3]).reshape([2, 2]), ints(lengths));
+    assert_eq!(paged(&[16, 16]).validate(2), Ok(()));
+    let wrong = [
+        (paged(&[16, 17]), "the block table holds 3 at [1, 1], but there are 3 pages"),
+        (paged(&[33, 1]), "lengths holds 33 at [0], but a sequence has room for 0 to 32 keys"),
+        (paged(&[1, 1]).query_offsets(ints(&[0, 2, 1])), "query offsets holds 1 at [2], after 2"),
+        (
+            CachedKeys::contiguous(pool(), pool(), ints(&[1, -1, 1])).query_offsets(ints(&[0, 1, 2, 2])),
+            "holds -1 at [1]",
+        ),
+    ];
+    for (keys, expected) in wrong {
+        let message = keys.validate(2).unwrap_err().to_string();
+        assert!(message.contains(expected), "{message}");
+    }
+}
+
+fn hopper_hands_a_cache_over(target: &Target) {
+    let device = target.plain_device();
+    let pool = || Tensor::<4>::ones([1, 1, 8, 64], (&device, DType::F16));
+    let keys = CachedKeys::contiguous(pool(), pool(), vector([8], DType::I32, &device));
+    let call =
+        |attention: Attention| attention.try_forward_cached(Tensor::ones([1, 1, 64], (&device, DType::F16)), &keys);
+    assert!(call(causal().engine(Engine::Hopper)).unwrap_err().to_string().contains("it does not read a cache"));
+    let (_out, kernels) = launched(target, || call(causal()).unwrap());
+    assert!(kernels.contains(&"attention_ampere_cached"), "{kernels:?}");
+}
