@@ -1,7 +1,7 @@
 //! Short benchmarks that show whether a change made the op faster or slower. `BURN_DEVICE` chooses the
 //! device. The scoreboard is the one that compares with other libraries.
 
-#[path = "../examples/train_gpt/device.rs"]
+#[path = "../examples/common/device.rs"]
 mod device;
 
 use burn::tensor::{DType, Device, Distribution, Tensor};

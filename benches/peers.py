@@ -1,15 +1,16 @@
 """Times PyTorch's attention kernels on the scoreboard's cases, by the scoreboard's method.
 
-    peers.py dense|options|flex CASE...
+    peers.py dense|options|flex|packed|decode CASE...
 
 Prints CSV rows `suite,case,pass,who,ms`. `./dev bench` runs this and adds the ratios.
 """
 
+import itertools
 import multiprocessing
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from multiprocessing.synchronize import Barrier, Lock
 
 import torch
@@ -25,7 +26,9 @@ Rewrite = Callable[[Tensor, Tensor, Tensor, Tensor, Tensor], Tensor]
 Shape = tuple[int, int, int, int]
 
 WARM_UP_CALLS, REST_SECONDS, BATCHES, CALLS = 3, 0.3, 5, 10
+DECODE_CALLS = 50
 LARGEST_RELATIVE_ERROR = 1e-2
+HEADS, KEY_HEADS, HEAD_SIZE = 32, 8, 128
 FLEX_SHAPE: Shape = (2, 16, 8192, 128)
 DOCUMENTS = [300, 1748, 700, 2372, 72, 1000, 2000]
 BACKENDS = {
@@ -35,7 +38,7 @@ BACKENDS = {
 }
 
 
-def median_ms(call: Callable[[], object]) -> float:
+def median_ms(call: Callable[[], object], calls_per_batch: int = CALLS) -> float:
     def batch(calls: int) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
@@ -46,7 +49,7 @@ def median_ms(call: Callable[[], object]) -> float:
 
     batch(WARM_UP_CALLS)
     time.sleep(REST_SECONDS)
-    return statistics.median(batch(CALLS) for _ in range(BATCHES))
+    return statistics.median(batch(calls_per_batch) for _ in range(BATCHES))
 
 
 def unfused(inputs: list[Tensor], keep: Keep | None, rewrite: Rewrite | None) -> Tensor:
@@ -62,12 +65,17 @@ def unfused(inputs: list[Tensor], keep: Keep | None, rewrite: Rewrite | None) ->
     return scores.softmax(-1) @ v
 
 
+def assert_close(got: Tensor, wanted: Tensor) -> None:
+    error = ((got.float() - wanted.float()).norm() / wanted.float().norm()).item()
+    assert error < LARGEST_RELATIVE_ERROR, f"a peer is off by {error}"
+
+
 class Side:
     """One peer on one case."""
 
-    def __init__(self, shape: Shape, attend: Attend, dtype: torch.dtype = torch.bfloat16) -> None:
+    def __init__(self, shapes: Sequence[Sequence[int]], attend: Attend, dtype: torch.dtype = torch.bfloat16) -> None:
         self.attend = attend
-        self.inputs = [torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True) for _ in range(3)]
+        self.inputs = [torch.randn(shape, device="cuda", dtype=dtype, requires_grad=True) for shape in shapes]
         self.out = attend(*self.inputs)
         self.gradient = torch.randn_like(self.out)
 
@@ -75,8 +83,7 @@ class Side:
         expected = unfused(self.inputs, keep, rewrite)
         gradients = torch.autograd.grad(expected, self.inputs, self.gradient[0, 0].float())
         for got, wanted in zip([self.out, *self.backward()], [expected, *(each[0, 0] for each in gradients)]):
-            error = ((got[0, 0].float() - wanted).norm() / wanted.float().norm()).item()
-            assert error < LARGEST_RELATIVE_ERROR, f"a peer is off by {error}"
+            assert_close(got[0, 0], wanted)
         del expected, gradients
         torch.cuda.empty_cache()
 
@@ -104,11 +111,42 @@ def dense(suite: str, case: str) -> None:
     for who in peers:
         with sdpa_kernel(BACKENDS[who]):
             shape = (16384 // length, 2048 // size, length, size)
-            side = Side(shape, attend, torch.float32 if "f32" in options else torch.bfloat16)
+            side = Side([shape] * 3, attend, torch.float32 if "f32" in options else torch.bfloat16)
             # PyTorch does not show which weights it dropped.
             if not dropout:
                 side.check(causal if is_causal else None, None)
             side.report(suite, case, who)
+
+
+def packed(case: str) -> None:
+    lengths = DOCUMENTS * 2 if case == "mixed" else [12288] + [64] * 64
+    starts = [0, *itertools.accumulate(lengths)]
+    offsets, longest = torch.tensor(starts, device="cuda", dtype=torch.int32), max(lengths)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        return torch.ops.aten._flash_attention_forward(q, k, v, offsets, offsets, longest, longest, 0.0, True, False)[0]
+
+    side = Side([(starts[-1], heads, HEAD_SIZE) for heads in (HEADS, KEY_HEADS, KEY_HEADS)], attend)
+    second = slice(starts[1], starts[2])
+    expected = unfused([tensor[second].transpose(0, 1)[None] for tensor in side.inputs], causal, None)
+    assert_close(side.out[second, 0], expected)
+    (to_q,) = torch.autograd.grad(expected, side.inputs[0], side.gradient[second, 0].float())
+    assert_close(side.backward()[0][second, 0], to_q[second, 0])
+    side.report("packed", case, "fa2")
+
+
+def decode(case: str) -> None:
+    batch, length = map(int, case[1:].split("-kv"))
+    shapes = [(batch, HEADS, 1, HEAD_SIZE), *[(batch, KEY_HEADS, length, HEAD_SIZE)] * 2]
+    inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+
+    def attend() -> Tensor:
+        return scaled_dot_product_attention(*inputs, enable_gqa=True)
+
+    for who in ["cudnn", "fa2"]:
+        with sdpa_kernel(BACKENDS[who]):
+            assert_close(attend()[0, 0], unfused(inputs, None, None))
+            print(f"decode,{case},fwd,{who},{median_ms(attend, DECODE_CALLS):.4f}", flush=True)
 
 
 def flex_rules(case: str) -> tuple[Keep | None, Rewrite | None]:
@@ -136,7 +174,7 @@ def flex(case: str, all_compiled: Barrier, card: Lock) -> None:
         length = FLEX_SHAPE[2]
         blocks = create_block_mask(keep, None, None, length, length, device="cuda") if keep else None
         compiled = torch.compile(flex_attention, dynamic=False)
-        side = Side(FLEX_SHAPE, lambda q, k, v: compiled(q, k, v, score_mod=rewrite, block_mask=blocks))
+        side = Side([FLEX_SHAPE] * 3, lambda q, k, v: compiled(q, k, v, score_mod=rewrite, block_mask=blocks))
         side.check(keep, rewrite)
     except BaseException:
         all_compiled.abort()
@@ -150,7 +188,12 @@ def main(suite: str, cases: list[str]) -> int:
     print(f"PyTorch {torch.__version__}, cuDNN {torch.backends.cudnn.version()}", file=sys.stderr)
     if suite != "flex":
         for case in cases:
-            dense(suite, case)
+            if suite == "packed":
+                packed(case)
+            elif suite == "decode":
+                decode(case)
+            else:
+                dense(suite, case)
         return 0
     context = multiprocessing.get_context("spawn")
     all_compiled, card = context.Barrier(len(cases)), context.Lock()
@@ -163,6 +206,6 @@ def main(suite: str, cases: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3 or sys.argv[1] not in ("dense", "options", "flex"):
+    if len(sys.argv) < 3 or sys.argv[1] not in ("dense", "options", "flex", "packed", "decode"):
         sys.exit(__doc__)
     sys.exit(main(sys.argv[1], sys.argv[2:]))

@@ -7,7 +7,7 @@ usage() {
 gpu-checks.sh pack ARCHIVE                 builds the programs, and packs them as a .tar.xz
 gpu-checks.sh run ARCHIVE LOGS [CHECK...]  runs them, with the logs in the folder LOGS
 
-The checks are tests, memcheck, training and bench; all by default. TESTS holds a filter for the
+The checks are tests, memcheck, training, ddp and bench; all by default. TESTS holds a filter for the
 suite, and BENCH the arguments of the scoreboard.
 TEXT
   exit 2
@@ -17,7 +17,7 @@ pack() {
   local root programs
   root=$(dirname "$(realpath "${BASH_SOURCE[0]}")")/..
   programs=$("$root/dev" cargo build --manifest-path "$root/Cargo.toml" --features cpu --message-format json-render-diagnostics \
-    --test suite --bench scoreboard --example train_gpt | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+    --test suite --bench scoreboard --example train_gpt --example train_packed | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
   for program in $programs; do strip -o "$folder/$(basename "${program%-????????????????}")" "$program"; done
   # The programs are mostly the same, which a dictionary larger than one of them finds.
   tar -C "$folder" -c . | xz -T1 --lzma2=preset=1,dict=192MiB >"$1"
@@ -33,7 +33,7 @@ check_tests() {
     large=$!
   fi
   seq 0 $((shards - 1)) | xargs -P "$(nproc)" -I{} sh -c \
-    "TEST_SHARD={}/$shards timeout 300 '$folder/suite' --skip offsets_past --skip reference:: --skip null_driver:: ${TESTS:-} \
+    "TEST_SHARD={}/$shards timeout 400 '$folder/suite' --skip offsets_past --skip reference:: --skip null_driver:: ${TESTS:-} \
       >'$logs/shard-{}.log' 2>&1" || status=1
   [[ -z ${large:-} ]] || wait "$large" || status=1
   cat "$logs"/shard-*.log >"$logs/tests.log" && rm "$logs"/shard-*.log
@@ -53,6 +53,8 @@ memcheck_cases=(
   "layouts::incoming_gradient"
   "masks::rule_called_past_the_end"
   "scores::learned_by_query_key"
+  "packed::wrong_offsets,packed::tokens_outside,packed::empty_sequences,packed::nan_stays"
+  "cached::wrong_lengths,cached::nan_in_unused,cached::mixed_batches,kv_cache::refilled"
 )
 
 check_memcheck() {
@@ -83,9 +85,18 @@ check_training() {
   [[ $(grep -c '^loss .* -> ' "$logs/training.log") == 2 ]]
 }
 
+# With one GPU this is a single rank. NCCL comes with PyTorch, if the system has none.
+check_ddp() {
+  local nccl
+  nccl=$(python3 -c 'import nvidia.nccl as nccl; print(nccl.__path__[0])')/lib
+  mkdir "$folder/nccl" && ln -s "$nccl/libnccl.so.2" "$folder/nccl/libnccl.so"
+  LD_LIBRARY_PATH=$folder/nccl:${LD_LIBRARY_PATH:-} timeout 200 "$folder/train_packed" --strategy ddp --epochs 2 \
+    --out "$folder/ddp" >"$logs/ddp.log" 2>&1 && grep '| Loss' "$logs/ddp.log"
+}
+
 check_bench() {
   # shellcheck disable=SC2086
-  timeout 400 "$folder/scoreboard" ${BENCH:-} 2>&1 | tee "$logs/bench.log" | grep -v '^[a-z]*,.*,[0-9.]*$'
+  timeout 1200 "$folder/scoreboard" ${BENCH:-} 2>&1 | tee "$logs/bench.log" | grep -v '^[a-z]*,.*,[0-9.]*$'
 }
 
 run() {
@@ -94,7 +105,7 @@ run() {
   mkdir -p "$2"
   logs=$(realpath "$2")
   shift 2
-  (($# > 0)) || set -- tests memcheck training bench
+  (($# > 0)) || set -- tests memcheck training ddp bench
   for check; do
     start=$SECONDS
     if "check_$check"; then echo "== $check passed"; else echo "== $check FAILED" && status=1; fi
@@ -107,6 +118,6 @@ folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 case ${1:-}:$# in
 pack:2) pack "$2" ;;
-run:[3-7]) run "${@:2}" ;;
+run:[3-8]) run "${@:2}" ;;
 *) usage ;;
 esac

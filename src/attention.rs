@@ -19,6 +19,18 @@ use burn::tensor::{DType, Tensor};
 ///
 /// It is cheap to clone. Build it once for each batch and share it among the layers, so that they
 /// share its mask's tile tables.
+///
+/// ```
+/// # use burn::tensor::{Device, Distribution, Int, Tensor};
+/// # use burn_flash_attention::*;
+/// # let device = Device::flex();
+/// # let random = |shape: [usize; 4]| Tensor::<4>::random(shape, Distribution::Default, &device);
+/// let (q, k, v) = (random([2, 8, 10, 32]), random([2, 2, 50, 32]), random([2, 2, 50, 16]));
+/// let attn = Attention::new().mask(Mask::last_keys(20)).score(Score::softcap(30.0));
+/// println!("{}", attn.plan(&q, &k, &v)?);
+/// assert_eq!(attn.try_forward(q, k, v)?.dims(), [2, 8, 10, 16]);
+/// # Ok::<(), AttentionError>(())
+/// ```
 #[derive(Debug, Clone, Default)]
 #[must_use]
 pub struct Attention {

@@ -9,6 +9,19 @@ use burn::tensor::{Bool, Shape, Tensor, ops::AttentionModuleOptions};
 /// Each call builds the tile tables of `mask` anew. Layers that share a mask save that by sharing an
 /// [`Attention`].
 ///
+/// ```
+/// # use burn::tensor::{Device, Distribution, Int, Tensor};
+/// # use burn_flash_attention::*;
+/// # let device = Device::flex();
+/// # let random = |shape: [usize; 4]| Tensor::<4>::random(shape, Distribution::Default, &device);
+/// use burn::tensor::ops::AttentionModuleOptions;
+///
+/// let (x, options) = (random([1, 2, 8, 16]), AttentionModuleOptions { is_causal: true, ..Default::default() });
+/// let ours = attention(x.clone(), x.clone(), x.clone(), None, None, options);
+/// let burns = burn::tensor::module::attention(x.clone(), x.clone(), x, None, None, options);
+/// assert!(ours.all_close(burns, None, Some(1e-5)));
+/// ```
+///
 /// # Panics
 ///
 /// Where [`Attention::try_forward`] returns an error.

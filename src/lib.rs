@@ -22,7 +22,7 @@
 //!
 //! Start at [`Attention`]. [`Mask`] and [`Score`] hold the built-in rules, and [`rule`] the language
 //! in which to write your own. [`Packing`] describes sequences of different lengths in one tensor, and
-//! [`KvCache`] and [`CachedKeys`] the keys of decoding.
+//! [`KvCache`] and [`CachedKeys`] the keys of decoding. [`nn`] has ready modules.
 
 mod attention;
 mod axes;
@@ -33,6 +33,7 @@ mod dropout;
 mod error;
 mod mask;
 mod merge;
+pub mod nn;
 #[cfg(feature = "cubecl")]
 mod op;
 mod overwrite;
@@ -55,3 +56,7 @@ pub use packing::Packing;
 pub use plan::Plan;
 pub use rule::{lookup, param, select};
 pub use score::Score;
+
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;

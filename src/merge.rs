@@ -8,6 +8,17 @@ use burn::tensor::{DType, Tensor};
 ///
 /// A log-sum-exp includes its sinks, so give sinks to only one part.
 ///
+/// ```
+/// # use burn::tensor::{Device, Distribution, Int, Tensor};
+/// # use burn_flash_attention::*;
+/// # let device = Device::flex();
+/// # let random = |shape: [usize; 4]| Tensor::<4>::random(shape, Distribution::Default, &device);
+/// let (attn, q, keys) = (Attention::new(), random([1, 2, 4, 16]), random([1, 2, 20, 16]));
+/// let parts = keys.clone().chunk(2, 2).into_iter().map(|part| attn.forward_with_lse(q.clone(), part.clone(), part));
+/// let (out, _) = merge(parts);
+/// assert!(out.all_close(attn.forward(q, keys.clone(), keys), None, Some(1e-5)));
+/// ```
+///
 /// # Panics
 ///
 /// If there is no part, or the parts differ in shape or type.

@@ -9,6 +9,18 @@ use burn::tensor::Tensor;
 /// A rule that rewrites each scaled score before the softmax. It is cheap to clone.
 ///
 /// Gradients flow through it to q and k, and to every float tensor that it reads.
+///
+/// ```
+/// # use burn::tensor::{Device, Distribution, Int, Tensor};
+/// # use burn_flash_attention::*;
+/// # let device = Device::flex();
+/// # let random = |shape: [usize; 4]| Tensor::<4>::random(shape, Distribution::Default, &device);
+/// let temperatures = lookup(Tensor::<1>::from_data([0.5, 2.0], &device));
+/// let by_head = Score::from_fn(|score, at| score / temperatures.at(at.head));
+/// let x = random([1, 2, 8, 16]);
+/// let out = Attention::new().score(by_head).forward(x.clone(), x.clone(), x);
+/// # assert_eq!(out.dims(), [1, 2, 8, 16]);
+/// ```
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Score(Expression);

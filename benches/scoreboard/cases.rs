@@ -1,9 +1,10 @@
 //! The cases of the benchmark. `peers.py` builds the same ones from their names.
 
+use crate::report::Line;
 use burn::tensor::{DType, Device, Int, Tensor};
 use burn_flash_attention::{Attention, Mask, Score};
 
-const DOCUMENTS: [usize; 7] = [300, 1748, 700, 2372, 72, 1000, 2000];
+pub const DOCUMENTS: [usize; 7] = [300, 1748, 700, 2372, 72, 1000, 2000];
 pub const FLEX_SHAPE: [usize; 4] = [2, 16, 8192, 128];
 
 /// Builds an attention for the first batch entries and heads of a case, given how many of each.
@@ -22,9 +23,9 @@ pub struct Case {
 }
 
 impl Case {
-    pub fn forward_flops(&self) -> f64 {
+    pub fn line(&self) -> Line {
         let [batch, heads, _, size] = self.shape;
-        (4 * batch * heads * size * self.pairs) as f64
+        Line { name: self.name.clone(), work: (4 * batch * heads * size * self.pairs) as f64 }
     }
 }
 

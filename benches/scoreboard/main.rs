@@ -4,14 +4,16 @@
 mod backward_from;
 mod cases;
 mod costs;
+mod model;
 mod report;
+mod sequences;
 mod timing;
 
 use burn::tensor::{Device, DeviceType};
 use burn_flash_attention::{Attention, Engine};
 use cases::Case;
 use clap::{Parser, ValueEnum};
-use report::Times;
+use report::{Line, Times};
 use std::process::{Command, ExitCode, Stdio};
 use timing::Tensors;
 
@@ -23,6 +25,12 @@ enum Suite {
     Options,
     /// Masks and score rules, beside compiled FlexAttention.
     Flex,
+    /// Sequences of different lengths in a pack, beside FlashAttention-2's variable-length kernel.
+    Packed,
+    /// One query against a cache, contiguous and in shuffled pages, beside cuDNN and FlashAttention-2.
+    Decode,
+    /// A training step of a model of GPT-2 small's size, beside Burn's own attention.
+    Model,
     /// Memory, tile tables, compile time, head sizes and determinism.
     Costs,
 }
@@ -41,6 +49,9 @@ struct Options {
     /// A Python that has PyTorch with CUDA.
     #[arg(long, default_value = "python3")]
     python: String,
+    /// The model suite starts this program again for each of its cases.
+    #[arg(long, hide = true)]
+    model_case: Option<String>,
     /// `cargo bench` passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -65,7 +76,7 @@ fn time_ours(cases: &[Case], sides: Ours<'_>, device: &Device, times: &mut Times
 }
 
 /// The script travels inside this binary, so that the binary can be copied to another machine.
-fn time_peers(python: &str, suite: &str, cases: &[Case], times: &mut Times) -> Result<(), String> {
+fn time_peers(python: &str, suite: &str, cases: &[Line], times: &mut Times) -> Result<(), String> {
     let failed = |error: std::io::Error| format!("cannot run {python}: {error}");
     let folder = tempfile::tempdir().map_err(failed)?;
     let script = folder.path().join("peers.py");
@@ -86,39 +97,78 @@ fn time_peers(python: &str, suite: &str, cases: &[Case], times: &mut Times) -> R
     output.status.success().then_some(()).ok_or(format!("the peers failed under {python}"))
 }
 
+/// Adds the peers to our `times`, and prints a table for each of `ours`.
+fn compare(
+    options: &Options,
+    mut times: Times,
+    lines: &[Line],
+    [ours, peers]: [&[&str]; 2],
+    device: &Device,
+) -> Result<(), String> {
+    device.memory_cleanup();
+    timing::sync(device);
+    let outcome = if options.no_peers { Ok(()) } else { time_peers(&options.python, times.suite, lines, &mut times) };
+    ours.iter().for_each(|who| times.print_ratios(lines, who, if options.no_peers { &[] } else { peers }));
+    outcome.map_err(|error| format!("{error}; pass --python with one that has PyTorch, or --no-peers"))
+}
+
 fn run(options: &Options) -> Result<(), String> {
     let device =
         Device::enumerate(DeviceType::Cuda).into_vec().into_iter().next().ok_or("the benchmark needs an NVIDIA GPU")?;
-    eprintln!("{}", device.identity().map_or("an unknown card".into(), |card| card.name));
+    if let Some(case) = &options.model_case {
+        return model::measure(case, &device);
+    }
     let wanted = |suite| options.suites.is_empty() || options.suites.contains(&suite);
+    // It goes first, while this process holds none of the card's memory.
+    if wanted(Suite::Model) {
+        model::print_table(&options.filter)?;
+    }
+    eprintln!("{}", device.identity().map_or("an unknown card".into(), |card| card.name));
     if wanted(Suite::Costs) {
         costs::long_sequence_memory(&device);
         costs::rules(&device);
         costs::head_sizes_and_determinism(&device);
     }
+    let mut has_run = wanted(Suite::Costs) || wanted(Suite::Model);
+
     let both = [("ours", None), ("ours-ampere", Some(Engine::Ampere))];
-    let suites = [
+    let batched = [
         (Suite::Dense, "dense", cases::dense(), &both[..], &["cudnn", "fa2"][..]),
         (Suite::Options, "options", cases::options(), &both[..1], &["efficient", "fa2"][..]),
         (Suite::Flex, "flex", cases::flex(), &both[..1], &["flex"][..]),
     ];
-    let mut outcome = if wanted(Suite::Costs) { Ok(()) } else { Err(format!("no case contains `{}`", options.filter)) };
-    for (suite, name, mut cases, ours, peers) in suites {
+    for (suite, name, mut cases, ours, peers) in batched {
         cases.retain(|case| wanted(suite) && case.name.contains(&options.filter));
-        if cases.is_empty() {
-            continue;
+        if !cases.is_empty() {
+            let mut times = Times::new(name);
+            time_ours(&cases, ours, &device, &mut times);
+            let (lines, ours): (Vec<_>, Vec<_>) =
+                (cases.iter().map(Case::line).collect(), ours.iter().map(|side| side.0).collect());
+            compare(options, times, &lines, [&ours, peers], &device)?;
+            has_run = true;
         }
-        let mut times = Times::new(name);
-        time_ours(&cases, ours, &device, &mut times);
-        device.memory_cleanup();
-        timing::sync(&device);
-        outcome = if options.no_peers { Ok(()) } else { time_peers(&options.python, name, &cases, &mut times) };
-        for (who, _) in ours {
-            times.print_ratios(&cases, who, if options.no_peers { &[] } else { peers });
-        }
-        outcome.clone().map_err(|error| format!("{error}; pass --python with one that has PyTorch, or --no-peers"))?;
     }
-    outcome
+
+    let of_sequences: [(_, _, _, fn(&_, &_, &mut _), [&[&str]; 2]); 2] = [
+        (Suite::Packed, "packed", sequences::packed(), sequences::time_packed, [&["ours"], &["fa2"]]),
+        (
+            Suite::Decode,
+            "decode",
+            sequences::decode(),
+            sequences::time_decode,
+            [&["ours", "ours-paged"], &["cudnn", "fa2"]],
+        ),
+    ];
+    for (suite, name, mut cases, time, sides) in of_sequences {
+        cases.retain(|case| wanted(suite) && case.line.name.contains(&options.filter));
+        if !cases.is_empty() {
+            let mut times = Times::new(name);
+            cases.iter().for_each(|case| time(case, &device, &mut times));
+            compare(options, times, &cases.into_iter().map(|case| case.line).collect::<Vec<_>>(), sides, &device)?;
+            has_run = true;
+        }
+    }
+    if has_run { Ok(()) } else { Err(format!("no case contains `{}`", options.filter)) }
 }
 
 fn main() -> ExitCode {

@@ -1,14 +1,19 @@
 //! The measurements of a run, and the table of ratios.
 
-use crate::cases::Case;
 use std::collections::HashMap;
 
 /// The text of a table's cell, from its pass, that pass's work relative to forward, and its peer.
 type Cell<'a> = &'a dyn Fn(&'static str, f64, Option<&str>) -> Option<String>;
 
+/// A case, and the work of its forward pass in the unit of its suite's rate.
+pub struct Line {
+    pub name: String,
+    pub work: f64,
+}
+
 /// Milliseconds by case, pass and side, for one suite.
 pub struct Times {
-    suite: &'static str,
+    pub suite: &'static str,
     ms: HashMap<[String; 3], f64>,
 }
 
@@ -23,19 +28,20 @@ impl Times {
         self.ms.insert([case, pass, who].map(String::from), ms);
     }
 
-    fn get(&self, case: &Case, pass: &str, who: &str) -> Option<f64> {
+    fn get(&self, case: &Line, pass: &str, who: &str) -> Option<f64> {
         self.ms.get(&[&case.name, pass, who].map(String::from)).copied()
     }
 
-    /// Prints a Markdown table: our TFLOP/s, and how many times faster than each peer that is.
-    pub fn print_ratios(&self, cases: &[Case], ours: &str, peers: &[&str]) {
-        let passes = [("fwd", 1.0), ("bwd", 2.5)];
+    /// Prints a Markdown table: our rate, and how many times faster than each peer that is.
+    pub fn print_ratios(&self, cases: &[Line], ours: &str, peers: &[&str]) {
+        let is_decode = self.suite == "decode";
+        let (passes, rate, digits) = if is_decode { (1, "TB/s", 2) } else { (2, "TFLOP/s", 0) };
         let columns = || {
-            passes.into_iter().flat_map(|(pass, work)| {
+            [("fwd", 1.0), ("bwd", 2.5)].into_iter().take(passes).flat_map(|(pass, work)| {
                 [None].into_iter().chain(peers.iter().copied().map(Some)).map(move |peer| (pass, work, peer))
             })
         };
-        let ratio = |case: &Case, pass, peer| Some(self.get(case, pass, peer)? / self.get(case, pass, ours)?);
+        let ratio = |case: &Line, pass, peer| Some(self.get(case, pass, peer)? / self.get(case, pass, ours)?);
         let line = |first: &str, cell: Cell<'_>| {
             let cells: Vec<_> =
                 columns().map(|(pass, work, peer)| cell(pass, work, peer).unwrap_or_default()).collect();
@@ -43,13 +49,13 @@ impl Times {
         };
         println!();
         line(&format!("{}, {ours}", self.suite), &|pass, _, peer| {
-            Some(peer.map_or(format!("{pass} TFLOP/s"), |peer| format!("vs {peer}")))
+            Some(peer.map_or(format!("{pass} {rate}"), |peer| format!("vs {peer}")))
         });
         line("---", &|_, _, _| Some("---:".into()));
         for case in cases {
             line(&case.name, &|pass, work, peer| match peer {
                 Some(peer) => Some(format!("{:.2}x", self.get(case, pass, peer)? / self.get(case, pass, ours)?)),
-                None => Some(format!("{:.0}", case.forward_flops() * work / self.get(case, pass, ours)? / 1e9)),
+                None => Some(format!("{:.digits$}", case.work * work / self.get(case, pass, ours)? / 1e9)),
             });
         }
         let means: HashMap<_, _> = columns()

@@ -9,7 +9,7 @@ const WARM_UP_CALLS: usize = 3;
 /// The card throttles under sustained load, so each side starts from a rest.
 const REST: Duration = Duration::from_millis(300);
 const BATCHES: usize = 5;
-const CALLS: usize = 10;
+pub const CALLS: usize = 10;
 
 /// bf16 rounds to 2^-9, and a result passes through a few such roundings.
 const LARGEST_RELATIVE_ERROR: f32 = 1e-2;
@@ -19,7 +19,7 @@ pub fn sync(device: &Device) {
 }
 
 /// The median time of one `call`, in milliseconds. What `prepare` makes for each call is not timed.
-fn median_ms<P, R>(device: &Device, prepare: impl Fn() -> P, call: impl Fn(P) -> R) -> f64 {
+pub fn median_ms<P, R>(device: &Device, calls: usize, prepare: impl Fn() -> P, call: impl Fn(P) -> R) -> f64 {
     let batch = |calls: usize| {
         let prepared: Vec<P> = (0..calls).map(|_| prepare()).collect();
         sync(device);
@@ -33,9 +33,18 @@ fn median_ms<P, R>(device: &Device, prepare: impl Fn() -> P, call: impl Fn(P) ->
     };
     batch(WARM_UP_CALLS);
     std::thread::sleep(REST);
-    let mut times: Vec<f64> = (0..BATCHES).map(|_| batch(CALLS)).collect();
+    let mut times: Vec<f64> = (0..BATCHES).map(|_| batch(calls)).collect();
     times.sort_by(f64::total_cmp);
     times[BATCHES / 2]
+}
+
+fn norm<const D: usize>(tensor: Tensor<D>) -> f32 {
+    tensor.cast(DType::F32).square().sum().into_scalar::<f32>().sqrt()
+}
+
+pub fn assert_close<const D: usize>(what: &str, got: Tensor<D>, expected: Tensor<D>) {
+    let error = norm(got - expected.clone()) / norm(expected);
+    assert!(error < LARGEST_RELATIVE_ERROR, "{what} is off by {error}");
 }
 
 fn first_head(tensor: Tensor<4>) -> Tensor<4> {
@@ -99,22 +108,25 @@ impl Tensors {
     /// Compares the first head with what is `expected`, and makes sure that the others are finite.
     pub fn check(&self, case: &Case, attention: &Attention, expected: [Tensor<4>; 4]) {
         self.seed();
-        let norm = |tensor: Tensor<4>| tensor.cast(DType::F32).square().sum().into_scalar::<f32>().sqrt();
         for ((name, got), expected) in
             ["out", "dq", "dk", "dv"].into_iter().zip(self.results(|q, k, v| attention.forward(q, k, v))).zip(expected)
         {
             assert!(norm(got.clone()).is_finite(), "{}: {name} is not finite", case.name);
-            let error = norm(first_head(got) - expected.clone()) / norm(expected);
-            assert!(error < LARGEST_RELATIVE_ERROR, "{}: {name} is off by {error}", case.name);
+            assert_close(&format!("{}: {name}", case.name), first_head(got), expected);
         }
     }
 
     /// `attention` is called anew for each call.
     pub fn forward_ms(&self, attention: impl Fn() -> Attention) -> f64 {
-        median_ms(&self.device(), || (), |()| self.forward(&attention()))
+        median_ms(&self.device(), CALLS, || (), |()| self.forward(&attention()))
     }
 
     pub fn backward_ms(&self, attention: &Attention) -> f64 {
-        median_ms(&self.device(), || self.tracked(|q, k, v| attention.forward(q, k, v)).2, |loss| loss.backward())
+        median_ms(
+            &self.device(),
+            CALLS,
+            || self.tracked(|q, k, v| attention.forward(q, k, v)).2,
+            |loss| loss.backward(),
+        )
     }
 }

@@ -3,7 +3,10 @@
 //! `attention.rs` holds all that differs between the two.
 
 mod attention;
+#[path = "../common/device.rs"]
 mod device;
+#[path = "../common/exit.rs"]
+mod exit;
 mod model;
 mod sample;
 mod settings;
@@ -11,7 +14,7 @@ mod text;
 mod train;
 
 use attention::{CausalAttention, Choice};
-use burn::{module::Module, tensor::Device};
+use burn::module::Module;
 use clap::Parser;
 use model::Gpt;
 use rand::{SeedableRng, rngs::StdRng};
@@ -41,22 +44,13 @@ struct Arguments {
 }
 
 fn main() -> ExitCode {
-    match run(Arguments::parse()) {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            eprintln!("error: {error}");
-            ExitCode::FAILURE
-        }
-    }
+    exit::report(run(Arguments::parse()))
 }
 
 fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
     let chosen = device::choose()?;
-    // On CubeCL's CPU runtime Burn's matrix product takes seconds, so only the attention runs there.
-    let (mut settings, device) = match device::is_gpu(&chosen) {
-        true => (Settings::GPU, chosen.clone().autodiff()),
-        false => (Settings::CPU, Device::flex().autodiff()),
-    };
+    let device = device::for_linear_layers(&chosen).autodiff();
+    let mut settings = if device::is_gpu(&chosen) { Settings::GPU } else { Settings::CPU };
     settings.steps = arguments.steps.map_or(settings.steps, NonZeroUsize::get);
     let Settings { layers, heads, context, batch, attention_dtype, sample_length, .. } = settings;
 

@@ -1,7 +1,7 @@
 //! Draws each variant of the catalogue, and prints how sparse the masks are.
 
 mod catalogue;
-#[path = "../train_gpt/device.rs"]
+#[path = "../common/device.rs"]
 mod device;
 mod exhibits;
 mod picture;

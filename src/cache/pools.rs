@@ -8,6 +8,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 #[derive(Debug)]
 pub(super) struct Pools {
     pub device: Device,
+    pub dtype: DType,
     /// The keys and the values of each layer, `[pages, heads, page size, head size]`.
     layers: Vec<Mutex<[Tensor<4>; 2]>>,
     is_cubecl: bool,
@@ -21,6 +22,7 @@ impl Pools {
         let sizes = [config.head_size, config.value_size.unwrap_or(config.head_size)];
         Ok(Self {
             device: device.clone(),
+            dtype: config.dtype,
             layers: (0..config.layers).map(|_| Mutex::new(sizes.map(pool))).collect(),
             is_cubecl,
         })

@@ -123,6 +123,11 @@ impl Step {
         }
     }
 
+    /// Where the cache is, and in what type.
+    pub(crate) fn storage(&self) -> (&Device, DType) {
+        (&self.pools.device, self.pools.dtype)
+    }
+
     /// Each token's position in its sequence, `[tokens]`, as rotary or learned positions need it.
     pub fn positions(&self) -> Tensor<1, Int> {
         self.state().tables.positions.clone()

@@ -21,6 +21,16 @@ use std::{
 /// mask once and share it among the layers.
 ///
 /// Hidden keys and values must still be finite, except past [`key_lengths`](Self::key_lengths).
+///
+/// ```
+/// # use burn::tensor::{Device, Distribution, Int, Tensor};
+/// # use burn_flash_attention::*;
+/// # let device = Device::flex();
+/// let ids = Tensor::<2, Int>::from_data([[0, 0, 1, 1]], &device);
+/// let mask = Mask::causal() & Mask::documents(ids);
+/// assert_eq!(mask.sparsity([1, 1, 4, 4], &device)?.visible(), 6.0 / 16.0);
+/// # Ok::<(), AttentionError>(())
+/// ```
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct Mask {

@@ -1,6 +1,6 @@
 //! The op among Burn's others: autodiff, checkpointing, fusion and threads.
 
-use crate::harness::{Array, Case, Meaning, Target, assert_equal, launched};
+use crate::harness::{Array, Case, Meaning, Target, assert_equal, launched, relative_error};
 use burn::{
     module::Param,
     nn::Linear,
@@ -16,13 +16,6 @@ tests! {
 
 fn causal() -> Attention {
     Attention::new().mask(Mask::causal())
-}
-
-/// The distance between two arrays, relative to the second.
-fn relative_error(got: &Array, expected: &Array) -> f64 {
-    assert_eq!(got.shape, expected.shape);
-    let squares: f64 = got.values.iter().zip(&expected.values).map(|(got, expected)| (got - expected).powi(2)).sum();
-    (squares / expected.values.iter().map(|value| value * value).sum::<f64>()).sqrt()
 }
 
 /// A few roundings in `dtype`, or a long sum in f32.

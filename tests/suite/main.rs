@@ -36,14 +36,17 @@ mod kv_cache;
 mod language;
 mod layouts;
 mod masks;
+mod modules;
 mod null_driver;
 mod overwrite;
 mod packed;
 mod packing;
 mod precision;
+mod pretrained;
 mod random_rules;
 mod scores;
 mod tables;
+mod training;
 mod variants;
 
 use harness::{Scope, Target};
@@ -77,6 +80,9 @@ fn trials() -> Vec<Trial> {
         cached::tests,
         kv_cache::tests,
         overwrite::tests,
+        modules::tests,
+        training::tests,
+        pretrained::tests,
         errors::tests,
     ];
     let mut trials = Vec::new();

@@ -28,7 +28,7 @@ impl Backward<Cube, 1> for Seed {
 }
 
 /// A scalar whose `backward` hands `gradient`, exactly as it is, to `output`. For CubeCL devices.
-pub fn seeded(output: Tensor<4>, gradient: Tensor<4>) -> Tensor<1> {
+pub fn seeded<const D: usize>(output: Tensor<D>, gradient: Tensor<D>) -> Tensor<1> {
     let plain = "a CubeCL tensor without autodiff";
     let scalar = Tensor::<1>::zeros([1], &gradient.device()).try_into_primitive::<Cube>().expect(plain);
     let output = output.try_into_primitive::<Autodiff<Cube>>().expect("a CubeCL tensor with autodiff");

@@ -83,3 +83,10 @@ pub fn assert_equal(got: &Array, expected: &Array) {
         panic!("element {flat} of {:?} is {}, not {}", got.shape, got.values[flat], expected.values[flat]);
     }
 }
+
+/// The distance between two arrays, relative to the second.
+pub fn relative_error(got: &Array, expected: &Array) -> f64 {
+    assert_eq!(got.shape, expected.shape);
+    let squares: f64 = got.values.iter().zip(&expected.values).map(|(got, expected)| (got - expected).powi(2)).sum();
+    (squares / expected.values.iter().map(|value| value * value).sum::<f64>()).sqrt()
+}

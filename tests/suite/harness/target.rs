@@ -22,6 +22,12 @@ pub enum Scope {
     /// Hopper and Ampere.
     TensorCores,
     Portable,
+    /// As `Models`, if `TEST_PRETRAINED` allows downloads.
+    Pretrained,
+    /// The same, apart from CubeCL's CPU runtime, where Burn's matrix products would take minutes.
+    PretrainedWhole,
+    /// The reference, and under the name `portable` whichever engine a call gets that forces none.
+    Models,
     /// Once, on Burn's `Flex` backend.
     Host,
 }
@@ -36,13 +42,13 @@ pub struct Target {
     pub is_gpu: bool,
 }
 
+/// Burn's default device, which restores an optimiser's state, would be CUDA even without a GPU.
 fn engines_device(gpus: &[Device]) -> Device {
-    match gpus.first() {
-        Some(gpu) if std::env::var_os("BURN_DEVICE").is_none() => gpu.clone(),
-        #[cfg(feature = "cpu")]
-        None if std::env::var_os("BURN_DEVICE").is_none() => Device::cpu(),
-        _ => Device::default(),
+    if gpus.is_empty() && std::env::var_os("BURN_DEVICE").is_none() {
+        // SAFETY: no test has started and no device has been used, so this is the only thread.
+        unsafe { std::env::set_var("BURN_DEVICE", if cfg!(feature = "cpu") { "cpu" } else { "flex" }) };
     }
+    Device::default()
 }
 
 impl Target {
@@ -74,6 +80,7 @@ impl Target {
             Scope::FusedCaches => self.engine.is_some_and(|engine| engine != Engine::Hopper),
             Scope::TensorCores => self.has_tensor_cores(),
             Scope::Portable => self.engine == Some(Engine::Portable),
+            Scope::Pretrained | Scope::PretrainedWhole | Scope::Models => !self.has_tensor_cores(),
             Scope::Host => self.engine.is_none(),
         }
     }
@@ -90,7 +97,14 @@ impl Target {
     pub fn can_run(&self, scope: Scope) -> bool {
         let probe = Tensor::<4>::empty([1, 1, 1, 64], (&self.device, DType::F16));
         let plan = self.forced(Attention::new()).plan(&probe, &probe, &probe);
-        plan.is_ok_and(|plan| plan.engine() == self.engine) && (self.is_gpu || scope != Scope::Gpu)
+        let may_download = std::env::var_os("TEST_PRETRAINED").is_some();
+        let is_at_hand = match scope {
+            Scope::Gpu => self.is_gpu,
+            Scope::Pretrained => may_download,
+            Scope::PretrainedWhole => may_download && (self.is_gpu || self.engine.is_none()),
+            _ => true,
+        };
+        is_at_hand && plan.is_ok_and(|plan| plan.engine() == self.engine)
     }
 
     pub fn forced(&self, attention: Attention) -> Attention {

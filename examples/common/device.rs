@@ -1,4 +1,6 @@
-//! Choosing a device. The `variants` example and the `attention` bench use this too.
+//! Choosing a device.
+
+#![allow(dead_code)] // each program that includes this file needs a part of it
 
 use burn::tensor::Device;
 use std::env;
@@ -19,6 +21,21 @@ pub fn choose() -> Result<Device, String> {
     .map_err(|remedy| format!("cannot use BURN_DEVICE={}: {remedy}", name.display()))
 }
 
+/// As [`choose`], for a model whose attention cannot be on a device of its own. CubeCL's CPU runtime
+/// could take minutes for that, so it is used only if `BURN_DEVICE` names it.
+pub fn choose_for_whole_model() -> Result<Device, String> {
+    choose().map(|device| if is_named() { device } else { for_linear_layers(&device) })
+}
+
+fn is_named() -> bool {
+    env::var_os("BURN_DEVICE").is_some_and(|name| !name.is_empty())
+}
+
+/// Every GPU if `device` is one. Else `device` twice, which takes the same paths as two devices would.
+pub fn all_like(device: &Device) -> Vec<Device> {
+    if is_gpu(device) { gpus() } else { vec![device.clone(); 2] }
+}
+
 pub fn name(device: &Device) -> &'static str {
     if is_gpu(device) {
         "an NVIDIA GPU (cuda)"
@@ -29,15 +46,25 @@ pub fn name(device: &Device) -> &'static str {
     }
 }
 
+/// Where the rest of a model should be, if its attention runs on `device`. On CubeCL's CPU runtime,
+/// Burn's matrix product takes many seconds at some shapes.
+pub fn for_linear_layers(device: &Device) -> Device {
+    if is_gpu(device) { device.clone() } else { Device::flex() }
+}
+
 pub fn is_gpu(device: &Device) -> bool {
     gpu().is_some_and(|gpu| gpu == *device)
 }
 
 fn gpu() -> Option<Device> {
+    gpus().into_iter().next()
+}
+
+fn gpus() -> Vec<Device> {
     #[cfg(feature = "cuda")]
-    return Device::enumerate(burn::tensor::DeviceType::Cuda).into_iter().next();
+    return Device::enumerate(burn::tensor::DeviceType::Cuda).into_vec();
     #[cfg(not(feature = "cuda"))]
-    None
+    Vec::new()
 }
 
 fn cubecl_cpu() -> Option<Device> {

@@ -1,0 +1,246 @@
+//! The ready modules: against Burn's own, and against each other.
+
+use crate::harness::{
+    Array, Target, assert_equal, assert_models_agree, copy_into, gradients_of, launched, panic_message, relative_error,
+    vector, weights_of,
+};
+use burn::{
+    config::Config,
+    module::{Module, Param},
+    nn::{Linear, activation::ActivationConfig, attention as burns, transformer as burns_transformer},
+    tensor::{Bool, DType, Device, Tensor, TensorData},
+};
+use burn_flash_attention::{
+    Attention, KvCacheConfig, Mask, Packing,
+    nn::{
+        GroupedQueryAttentionConfig, MhaInput, MultiHeadAttention, MultiHeadAttentionConfig, TransformerEncoder,
+        TransformerEncoderConfig, TransformerEncoderInput,
+    },
+};
+
+tests! {
+    Models: multi_head_equals_burns, encoder_equals_burns, grouped_query_on_a_batch_a_pack_and_a_cache;
+    Host: configs_and_records_go_both_ways, dropout_follows_the_training_flag, row_with_no_key_gives_the_bias,
+        rotary_positions_turn_the_halves, cache_of_another_type, mistakes_are_named;
+}
+
+const WIDTH: usize = 16;
+
+fn input<const D: usize>(shape: [usize; D], seed: u64, device: &Device) -> Tensor<D> {
+    Array::random(&shape, seed).tensor(device, DType::F32)
+}
+
+fn hidden<const D: usize>(
+    shape: [usize; D],
+    is_hidden: impl Fn([usize; D]) -> bool,
+    device: &Device,
+) -> Tensor<D, Bool> {
+    let flags = Array::from_fn(shape, |index| f64::from(is_hidden(index))).values.into_iter().map(|flag| flag > 0.0);
+    Tensor::from_data(TensorData::new(flags.collect(), shape), device)
+}
+
+/// The output, and the gradients of all weights.
+fn results(module: &impl Module, out: Tensor<3>) -> [Array; 2] {
+    let gradients = (out.clone() * input(out.dims(), 9, &out.device())).backward();
+    [Array::of(out), gradients_of(module, &gradients)]
+}
+
+#[track_caller]
+fn assert_results_agree(target: &Target, got: [Array; 2], expected: [Array; 2]) {
+    got.iter().zip(&expected).for_each(|(got, expected)| assert_models_agree(target, got, expected));
+}
+
+/// Burn's module runs on Flex, and ours loads its record.
+fn multi_head_equals_burns(target: &Target) {
+    let host = Target::reference().device;
+    for is_quiet in [false, true] {
+        let tensors = |device: &Device| {
+            (input([2, 5, WIDTH], 1, device), input([2, 7, WIDTH], 2, device), input([2, 7, WIDTH], 3, device))
+        };
+        let masks = |device: &Device| {
+            (
+                hidden([2, 7], |[batch, key]| key >= 7 - 3 * batch, device),
+                hidden([2, 5, 7], |[batch, query, key]| key > query + batch, device),
+            )
+        };
+        let theirs = burns::MultiHeadAttentionConfig::new(WIDTH, 2)
+            .with_dropout(0.0)
+            .with_quiet_softmax(is_quiet)
+            .with_key_bias(false)
+            .init(&host);
+        let config =
+            MultiHeadAttentionConfig::new(WIDTH, 2).with_dropout(0.0).with_quiet_softmax(is_quiet).with_key_bias(false);
+        let ours = copy_into(config.init(&target.device), &theirs);
+
+        let ((q, k, v), (padding, pairs)) = (tensors(&host), masks(&host));
+        let expected = theirs.forward(burns::MhaInput::new(q, k, v).mask_pad(padding).mask_attn(pairs)).context;
+        let ((q, k, v), (padding, pairs)) = (tensors(&target.device), masks(&target.device));
+        let got = ours.forward(MhaInput::new(q, k, v).mask_pad(padding).mask_attn(pairs)).context;
+        assert_results_agree(target, results(&ours, got), results(&theirs, expected));
+    }
+}
+
+/// Ours is converted from a live module, and gets its causal mask as a rule. The activation is ReLU, since Burn's
+/// GELU differs between backends in the fourth digit.
+fn encoder_equals_burns(target: &Target) {
+    let host = Target::reference().device;
+    for norm_first in [false, true] {
+        let theirs = burns_transformer::TransformerEncoderConfig::new(WIDTH, 2 * WIDTH, 2, 2)
+            .with_dropout(0.0)
+            .with_norm_first(norm_first)
+            .with_activation(ActivationConfig::Relu)
+            .init(&host);
+        weights_of(&theirs);
+        let ours = TransformerEncoder::from(theirs.clone()).fork(&target.device);
+        let padding = |device: &Device| hidden([2, 8], |[batch, key]| key >= 8 - 3 * batch, device);
+
+        let causal = hidden([2, 8, 8], |[_, query, key]| key > query, &host);
+        let expected = theirs.forward(
+            burns_transformer::TransformerEncoderInput::new(input([2, 8, WIDTH], 1, &host))
+                .mask_pad(padding(&host))
+                .mask_attn(causal),
+        );
+        let own =
+            TransformerEncoderInput::new(input([2, 8, WIDTH], 1, &target.device)).mask_pad(padding(&target.device));
+        let (got, kernels) = launched(target, || ours.forward(own.attention(Attention::new().mask(Mask::causal()))));
+        assert_results_agree(target, results(&ours, got), results(&theirs, expected));
+        let count =
+            |end: &str| kernels.iter().filter(|name| name.starts_with("attention_") && name.ends_with(end)).count();
+        assert_eq!(
+            [count("_forward"), count("_classify_cells")],
+            if target.engine.is_some() { [2, 1] } else { [0, 0] }
+        );
+    }
+}
+
+fn configs_and_records_go_both_ways(target: &Target) {
+    assert_eq!(MultiHeadAttentionConfig::new(8, 2).to_string(), burns::MultiHeadAttentionConfig::new(8, 2).to_string());
+    let theirs = burns_transformer::TransformerEncoderConfig::new(8, 12, 2, 2);
+    assert_eq!(TransformerEncoderConfig::new(8, 12, 2, 2).to_string(), theirs.to_string());
+
+    let config =
+        TransformerEncoderConfig::load_binary(theirs.clone().with_norm_first(true).to_string().as_bytes()).unwrap();
+    assert!(config.init(&target.device).layers[1].norm_first);
+    let first = theirs.init(&target.device);
+    let back = copy_into(theirs.init(&target.device), &copy_into(config.init(&target.device), &first));
+    assert_equal(&weights_of(&back), &weights_of(&first));
+}
+
+fn dropout_follows_the_training_flag(target: &Target) {
+    let module = MultiHeadAttentionConfig::new(WIDTH, 2).with_dropout(0.5).init(&target.device);
+    let x = input([1, 20, WIDTH], 1, &target.device);
+    let run =
+        |module: &MultiHeadAttention, x: &Tensor<3>| Array::of(module.forward(MhaInput::self_attn(x.clone())).context);
+    assert_ne!(run(&module, &x), run(&module, &x));
+    assert_equal(&run(&module.clone().freeze(), &x), &run(&module.valid(), &x.inner()));
+}
+
+fn row_with_no_key_gives_the_bias(target: &Target) {
+    let module = MultiHeadAttentionConfig::new(WIDTH, 2).init(&target.device);
+    let out = module.forward(MhaInput::self_attn(input([1, 1, WIDTH], 1, &target.device)).mask_pad(hidden(
+        [1, 1],
+        |_| true,
+        &target.device,
+    )));
+    assert_eq!(Array::of(out.context).values, Array::of(module.output.bias.unwrap().val()).values);
+}
+
+fn causal() -> Attention {
+    Attention::new().mask(Mask::causal())
+}
+
+/// Two sequences: each alone on Flex, both in a pack, and both decoded after a prompt.
+fn grouped_query_on_a_batch_a_pack_and_a_cache(target: &Target) {
+    let (host, device) = (Target::reference().plain_device(), target.plain_device());
+    let config = GroupedQueryAttentionConfig::new(WIDTH, 4, 2).with_head_size(Some(8)).with_qkv_bias(true);
+    let on_host = config.init(&host);
+    let module = copy_into(config.init(&device), &on_host);
+    let x = input([24, WIDTH], 1, &host);
+    let alone = [(0, 5), (5, 19)].map(|(first, length)| {
+        on_host.forward(x.clone().narrow(0, first, length).unsqueeze(), &causal()).squeeze_dim(0)
+    });
+    let expected: Tensor<2> = Tensor::cat(alone.into(), 0);
+
+    let packing = Packing::lengths(vector([5, 19], DType::I32, &device));
+    let packed = module.forward_packed(x.clone().to_device(&device), packing.positions(24), &packing, &causal());
+    assert_models_agree(target, &Array::of(packed), &Array::of(expected.clone()));
+
+    let mut cache = KvCacheConfig::new(1, 2, 8, 3).init(&device).unwrap();
+    let (first, second) = (cache.open(), cache.open());
+    let steps: [(_, Vec<i64>); 3] =
+        [([3, 17], (0..3).chain(5..22).collect()), ([1, 1], vec![3, 22]), ([1, 1], vec![4, 23])];
+    for ([of_first, of_second], rows) in steps {
+        let (step, rows) =
+            (cache.reserve(&[(first, of_first), (second, of_second)]).unwrap(), vector(rows, DType::I32, &host));
+        let got = on_host.forward_cached(x.clone().select(0, rows.clone()), &step, 0, &causal()).unwrap();
+        assert_models_agree(target, &Array::of(got), &Array::of(expected.clone().select(0, rows)));
+    }
+}
+
+/// With identities for projections, the second token's weight on the first follows from one angle.
+fn rotary_positions_turn_the_halves(target: &Target) {
+    let device = target.plain_device();
+    let mut module = GroupedQueryAttentionConfig::new(4, 1, 1).with_rope_theta(4.0).init(&device);
+    let identity = Linear { weight: Param::from_tensor(Tensor::eye(4, &device)), bias: None };
+    [module.query, module.key, module.value, module.output] = [(); 4].map(|()| identity.clone());
+    // Channels 1 and 3 are a pair, which turns by 4^(-1/2) for each position.
+    let out = module
+        .forward(Tensor::from_data([[[0.0, 0.0, 0.0, 1.0], [0.0, 1.0, 0.0, 0.0]]], &device), &causal().scale(1.0));
+    let weight = 1.0 / (1.0 + (1.0 - 0.5f64.sin()).exp());
+    assert_models_agree(
+        target,
+        &Array::of(out),
+        &Array { shape: vec![1, 2, 4], values: vec![0.0, 0.0, 0.0, 1.0, 0.0, 1.0 - weight, 0.0, weight] },
+    );
+}
+
+fn cache_of_another_type(target: &Target) {
+    let device = target.plain_device();
+    let (module, x) = (GroupedQueryAttentionConfig::new(WIDTH, 2, 1).init(&device), input([6, WIDTH], 1, &device));
+    let mut cache = KvCacheConfig::new(1, 1, 8, 1).with_dtype(DType::F16).init(&device).unwrap();
+    let prompt = [(cache.open(), 6)];
+    let got = module.forward_cached(x.clone(), &cache.reserve(&prompt).unwrap(), 0, &causal()).unwrap();
+    assert_eq!(got.dtype(), DType::F32);
+    let error =
+        relative_error(&Array::of(got), &Array::of(module.forward(x.unsqueeze(), &causal()).squeeze_dim::<2>(0)));
+    assert!(error < 2f64.powi(-10), "off by {error}");
+}
+
+fn mistakes_are_named(target: &Target) {
+    let device = &target.device;
+    let (multi_head, grouped) = (
+        MultiHeadAttentionConfig::new(WIDTH, 2).init(device),
+        GroupedQueryAttentionConfig::new(WIDTH, 2, 1).init(device),
+    );
+    let mut cache = KvCacheConfig::new(1, 1, 8, 1).init(device).unwrap();
+    let prompt = [(cache.open(), 2)];
+    let step = cache.reserve(&prompt).unwrap();
+    let messages = [
+        (panic_message(|| MultiHeadAttentionConfig::new(10, 4).init(device)), "`n_heads` is 4 and `d_model` is 10"),
+        (panic_message(|| TransformerEncoderConfig::new(8, 8, 0, 1).init(device)), "`n_heads` is 0"),
+        (
+            panic_message(|| GroupedQueryAttentionConfig::new(12, 4, 3).init(device)),
+            "`n_kv_heads` is 3 and `n_heads` is 4",
+        ),
+        (panic_message(|| GroupedQueryAttentionConfig::new(12, 4, 2).init(device)), "the head size is 3"),
+        (
+            panic_message(|| GroupedQueryAttentionConfig::new(8, 2, 2).with_rope_theta(-1.0).init(device)),
+            "a positive `rope_theta`",
+        ),
+        (
+            panic_message(|| multi_head.forward(MhaInput::self_attn(input([1, 2, 8], 1, device)))),
+            "the query has shape [1, 2, 8], but the module's `d_model` is 16",
+        ),
+        (
+            panic_message(|| grouped.forward_cached(input([3, WIDTH], 1, device), &step, 0, &causal())),
+            "3 tokens, but there are 2 positions",
+        ),
+        (
+            grouped.forward_cached(input([2, WIDTH], 1, device), &step, 0, &causal()).unwrap_err().to_string(),
+            "run the model's `valid()`",
+        ),
+    ];
+    for (message, expected) in messages {
+        assert!(message.contains(expected), "{message}");
+    }
+}
