@@ -28,6 +28,7 @@ mod attention;
 mod axes;
 mod cache;
 mod check;
+mod count;
 mod drop_in;
 mod dropout;
 mod error;

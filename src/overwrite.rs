@@ -7,8 +7,9 @@ use burn::tensor::{DType, Tensor, kind::Basic};
 /// how the inputs of a captured graph are changed between replays: Burn's own `slice_assign` copies a
 /// tensor that is shared, and the graph would go on reading the old one.
 ///
-/// The two need the same shape, type and CubeCL device. The copy is queued behind all earlier work, and
-/// tile tables and schedules are built anew afterwards. Do not overwrite a tensor between a forward
+/// The two need the same shape, type and CubeCL device. The copy is queued behind this thread's earlier
+/// work; call `Device::sync` on either side of it if another thread uses the tensor. Tile tables and
+/// schedules are built anew afterwards. Do not overwrite a tensor between a forward
 /// pass and its backward pass, which would see the new values.
 ///
 /// ```

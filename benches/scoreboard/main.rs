@@ -149,7 +149,7 @@ fn run(options: &Options) -> Result<(), String> {
         }
     }
 
-    let of_sequences: [(_, _, _, fn(&_, &_, &mut _), [&[&str]; 2]); 2] = [
+    let of_sequences: [(_, _, _, sequences::Timer, [&[&str]; 2]); 2] = [
         (Suite::Packed, "packed", sequences::packed(), sequences::time_packed, [&["ours"], &["fa2"]]),
         (
             Suite::Decode,

@@ -22,6 +22,9 @@ pub struct Case {
     lengths: Vec<usize>,
 }
 
+/// Checks our side of a case, and records its times.
+pub type Timer = fn(&Case, &Device, &mut Times);
+
 pub fn packed() -> Vec<Case> {
     let case = |name: &str, lengths: Vec<usize>| {
         let pairs: usize = lengths.iter().map(|length| length * length / 2).sum();

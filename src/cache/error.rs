@@ -2,7 +2,6 @@
 
 use super::SequenceId;
 use crate::AttentionError;
-use burn::tensor::DType;
 
 /// Why a [`KvCache`](super::KvCache) or a [`Step`](super::Step) refused. The cache is as it was.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
@@ -50,17 +49,9 @@ pub enum CacheError {
     NoSuchLayer { layer: usize, layers: usize },
 
     /// New keys or values do not fit the step or the cache.
-    #[error(
-        "{tensor} is {dtype:?} {found:?}, but this step takes {expected_dtype:?} {expected:?}, as [tokens, heads, head size]"
-    )]
+    #[error("{tensor} is {found}, but this step takes {expected}, as [tokens, heads, head size]")]
     #[non_exhaustive]
-    TensorMismatch {
-        tensor: &'static str,
-        dtype: DType,
-        found: Vec<usize>,
-        expected_dtype: DType,
-        expected: Vec<usize>,
-    },
+    TensorMismatch { tensor: &'static str, found: String, expected: String },
 
     /// A setting of the cache is zero, or its type is not a float.
     #[error("the cache's `{setting}` is {value}; pass {expected}")]

@@ -1,8 +1,8 @@
 //! The pages of keys and values on the device, and writing into them in place.
 
 use super::{CacheError, KvCacheConfig};
-use crate::{axes::as_batch, check::check_devices, plan::hardware};
-use burn::tensor::{DType, Device, Int, Tensor, s};
+use crate::{AttentionError, axes::as_batch, check::check_devices, plan::hardware};
+use burn::tensor::{DType, Device, Int, StreamId, Tensor, s};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 #[derive(Debug)]
@@ -12,6 +12,8 @@ pub(super) struct Pools {
     /// The keys and the values of each layer, `[pages, heads, page size, head size]`.
     layers: Vec<Mutex<[Tensor<4>; 2]>>,
     is_cubecl: bool,
+    /// The stream of the thread that last used the cache.
+    stream: Mutex<StreamId>,
 }
 
 impl Pools {
@@ -25,12 +27,24 @@ impl Pools {
             dtype: config.dtype,
             layers: (0..config.layers).map(|_| Mutex::new(sizes.map(pool))).collect(),
             is_cubecl,
+            stream: Mutex::new(StreamId::current()),
         })
     }
 
     /// Whether clones of a tensor see what is written into it.
     pub fn shares_memory(&self) -> bool {
         self.is_cubecl
+    }
+
+    /// Each thread queues on a stream of its own, and CubeCL does not order writes in place across streams.
+    /// So the last thread's work must end before this one's begins.
+    pub fn take_over(&self) {
+        let (mut last, current) = (self.stream.lock().unwrap_or_else(PoisonError::into_inner), StreamId::current());
+        if self.is_cubecl && *last != current {
+            // An error here is the device's, and reading any result reports it.
+            let _ = last.executes(|| self.device.sync());
+            *last = current;
+        }
     }
 
     pub fn layer(&self, layer: usize) -> Result<MutexGuard<'_, [Tensor<4>; 2]>, CacheError> {
@@ -42,10 +56,13 @@ impl Pools {
     pub fn write(&self, layer: usize, new: [Tensor<3>; 2], places: Tensor<1, Int>) -> Result<(), CacheError> {
         let mut pools = self.layer(layer)?;
         for ((tensor, new), pool) in ["k", "v"].into_iter().zip(&new).zip(pools.iter()) {
-            let (expected, expected_dtype) = ([places.dims()[0], pool.dims()[1], pool.dims()[3]], pool.dtype());
-            if (new.dims(), new.dtype()) != (expected, expected_dtype) {
-                let (found, expected) = (new.dims().into(), expected.into());
-                return Err(CacheError::TensorMismatch { tensor, dtype: new.dtype(), found, expected_dtype, expected });
+            let forms = [(new.dtype(), new.dims()), (pool.dtype(), [places.dims()[0], pool.dims()[1], pool.dims()[3]])];
+            if forms[0] != forms[1] {
+                let [found, expected] = forms.map(|(dtype, shape)| format!("{dtype:?} {shape:?}"));
+                return Err(CacheError::TensorMismatch { tensor, found, expected });
+            }
+            if new.is_tracked() {
+                return Err(AttentionError::GradientThroughCache { tensor }.into());
             }
             check_devices(&self.device, [(tensor, new.device())].into_iter())?;
         }
@@ -56,6 +73,7 @@ impl Pools {
     }
 
     pub fn copy_page(&self, [from, to]: [usize; 2]) {
+        self.take_over();
         for layer in &self.layers {
             let mut pools = layer.lock().unwrap_or_else(PoisonError::into_inner);
             let size = pools[0].dims()[2];

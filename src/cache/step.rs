@@ -111,6 +111,7 @@ impl Step {
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
+        self.pools.take_over();
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 

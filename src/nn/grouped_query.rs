@@ -1,7 +1,7 @@
 //! The attention of a decoder.
 
 use super::{rotary::Rotation, with_dropout};
-use crate::{Attention, CacheError, Packing, Step};
+use crate::{Attention, CacheError, Packing, Step, count::count_to};
 use burn::{
     config::Config,
     module::{Initializer, Module},
@@ -143,7 +143,8 @@ impl GroupedQueryAttention {
     #[track_caller]
     pub fn forward(&self, x: Tensor<3>, attention: &Attention) -> Tensor<3> {
         let [batch, length, channels] = x.dims();
-        let positions = Tensor::arange(0..length as i64, (&x.device(), DType::I32)).repeat_dim(0, batch);
+        super::assert_channels("input", &x.dims(), self.d_model);
+        let positions = count_to(length, &x.device()).repeat_dim(0, batch);
         let [q, k, v] = self.project(x.reshape([batch * length, channels]), positions).map(|heads| {
             let [_, count, size] = heads.dims();
             heads.reshape([batch, length, count, size]).swap_dims(1, 2)

@@ -56,4 +56,5 @@ fn assert_channels(tensor: &str, shape: &[usize], d_model: usize) {
         shape.last() == Some(&d_model),
         "the {tensor} has shape {shape:?}, but the module's `d_model` is {d_model}"
     );
+    assert!(!shape.contains(&0), "the {tensor} has shape {shape:?}; pass at least one token");
 }

@@ -1,6 +1,7 @@
 //! Moving between a padded batch and a pack, in plain Burn ops that read nothing back to the host.
 
 use super::Packing;
+use crate::count::count_to;
 use burn::tensor::{Bool, DType, Int, Shape, Tensor, kind::Numeric};
 use burn_flash_attention_kernels::Sequences;
 
@@ -65,7 +66,7 @@ impl Packing {
         let offsets = self.mended_offsets(dims[0], batch);
         let [starts, ends] =
             [0, 1].map(|first| offsets.clone().narrow(0, first, batch).reshape([batch, 1]).expand([batch, length]));
-        let rows = starts + count_to(length, &offsets).reshape([1, length]);
+        let rows = starts + count_to(length, &offsets.device()).reshape([1, length]);
         let is_missing = rows.clone().greater_equal(ends);
         take(packed, rows.flatten(0, 1), is_missing.flatten(0, 1)).reshape(shape)
     }
@@ -108,8 +109,8 @@ impl Packing {
         };
         match &self.placement.sequences {
             Sequences::Positions(_) => {
-                let is_start = source.clone().equal_elem(0).bool_or(count_to(tokens, &source).equal_elem(0));
-                count_up_to(is_start.int().cast(DType::I32).cumsum(0), count_to(sequences + 1, &source))
+                let is_start = source.clone().equal_elem(0).bool_or(count_to(tokens, &source.device()).equal_elem(0));
+                count_up_to(is_start.int().cast(DType::I32).cumsum(0), count_to(sequences + 1, &source.device()))
             }
             Sequences::Lengths(_) if source.dims() == [0] => zero(),
             Sequences::Lengths(_) => within(Tensor::cat(vec![zero(), within(source.clone())], 0).cumsum(0)).cummax(0),
@@ -119,17 +120,12 @@ impl Packing {
 
     fn places(&self, tokens: usize) -> Places {
         let offsets = self.mended_offsets(tokens, tokens);
-        let (rows, last) = (count_to(tokens, &offsets), offsets.dims()[0] as i32 - 1);
+        let (rows, last) = (count_to(tokens, &offsets.device()), offsets.dims()[0] as i32 - 1);
         let started = count_up_to(offsets.clone(), rows.clone());
         let is_outside = started.clone().equal_elem(0).bool_or(started.clone().greater_elem(last));
         let sequence = (started - 1i32).clamp_min(0);
         Places { position: rows - offsets.select(0, sequence.clone()), sequence, is_outside }
     }
-}
-
-/// `0..len`, on the device of `beside`.
-fn count_to(len: usize, beside: &Ints) -> Ints {
-    Ints::arange(0..len as i64, (&beside.device(), DType::I32))
 }
 
 /// For each of `values`, how many of `sorted` are no larger, by binary search.

@@ -7,7 +7,7 @@ use burn_flash_attention::{Attention, CacheError, KvCache, KvCacheConfig, Mask, 
 tests! {
     Caches: decoding_equals_one_causal_pass, forks_share_their_prefix, running_out_of_pages_changes_nothing,
         refilled_step_ignores_spare_tokens;
-    FusedCaches: appends_in_place, decode_step_in_a_graph;
+    FusedCaches: appends_in_place, threads_take_turns, decode_step_in_a_graph;
     Host: freed_pages_are_handed_out_again, mistakes_are_named;
 }
 
@@ -130,6 +130,20 @@ fn appends_in_place(target: &Target) {
     assert_means(target.forced(Attention::new()).forward_cached(new, &earlier), &[7.0]);
 }
 
+/// Each write is left queued on a thread that has ended.
+fn threads_take_turns(target: &Target) {
+    let mut cache = cache(4, target.dtype(), &target.device);
+    let sequence = cache.open();
+    let step = cache.reserve(&[(sequence, 1)]).unwrap();
+    for value in [2.0, 4.0, 6.0] {
+        std::thread::scope(|scope| {
+            scope.spawn(|| step.write(1, tokens([0.0], target), tokens([value], target)).unwrap());
+        });
+        cache.reserve_into(&step, &[(sequence, 1)]).unwrap();
+    }
+    assert_means(means(target, &step, tokens([8.0], target)), &[5.0]);
+}
+
 /// It is replayed across the ends of pages, and for a sequence that came later.
 fn decode_step_in_a_graph(target: &Target) {
     let mut cache = cache(8, target.dtype(), &target.device);
@@ -193,6 +207,7 @@ fn mistakes_are_named(target: &Target) {
             step.write(0, one(), tokens([1.0, 2.0], target)).err(),
             "v is F32 [2, 1, 16], but this step takes F32 [1, 1, 16]",
         ),
+        (step.write(0, one(), one().autodiff().require_grad()).err(), "v is tracked by autodiff"),
         (step.write(0, one().cast(DType::F16), one()).err(), "k is F16"),
     ];
     for (error, expected) in mistakes {

@@ -216,6 +216,7 @@ fn mistakes_are_named(target: &Target) {
     let prompt = [(cache.open(), 2)];
     let step = cache.reserve(&prompt).unwrap();
     let messages = [
+        (panic_message(|| grouped.forward(Tensor::empty([2, 0, WIDTH], device), &causal())), "pass at least one token"),
         (panic_message(|| MultiHeadAttentionConfig::new(10, 4).init(device)), "`n_heads` is 4 and `d_model` is 10"),
         (panic_message(|| TransformerEncoderConfig::new(8, 8, 0, 1).init(device)), "`n_heads` is 0"),
         (

@@ -2,19 +2,19 @@
 
 use crate::{
     harness::{
-        Array, Case, Meaning, Pack, Results, Target, as_pack, assert_equal, assert_rounds_to, distinct_kernels,
-        launched, vector,
+        Array, Case, Meaning, Pack, Results, Target, as_batch, as_pack, assert_equal, assert_rounds_to,
+        distinct_kernels, launched, vector,
     },
     masks::ints,
 };
-use burn::tensor::{DType, Tensor, capture};
+use burn::tensor::{DType, Int, Tensor, capture};
 use burn_flash_attention::{Attention, Mask, Packing, Score, lookup, overwrite};
 use std::ops::Range;
 
 tests! {
     All: causal_in_a_pack, empty_sequences, tokens_outside_the_sequences, lengths_around_tile_edges,
         bands_follow_each_sequence, rules_see_a_sequence_and_its_tokens, built_in_rules, dropout,
-        nan_stays_in_its_sequence, wrong_offsets_are_mended, nothing_to_attend;
+        nan_stays_in_its_sequence, nan_reaches_no_other_tokens_gradient, neighbours_change_no_bit, wrong_offsets_are_mended, nothing_to_attend;
     Engines: many_short_sequences, deterministic_gradients, hidden_tiles_are_not_read, tables_follow_the_packing,
         layers_share_a_schedule_and_copy_nothing, new_lengths_compile_nothing, packed_without_a_host_read;
     TensorCores: every_tile_shape;
@@ -221,6 +221,35 @@ fn nan_stays_in_its_sequence(target: &Target) {
     verify_among_nan(target, &pack, [2, 1], 16, &Attention::new().mask(Mask::keep(|at| at.distance.ge(0))));
 }
 
+fn nan_reaches_no_other_tokens_gradient(target: &Target) {
+    let pack = Pack::of(&[5, 7, 4]);
+    let clean = pack.case([1, 1], 16, target.dtype()).learning_random(&[16]);
+    let v = with_rows(&clean.v, &clean.v.map(|_| f64::NAN), |row| (5..12).contains(&row));
+    let [clean, spoiled] = [clean.clone(), Case { v, ..clean }].map(|case| {
+        let results = case.run_packed(target, &pack.packing(&target.device), |learned| {
+            let by_token = lookup(learned.get::<1>(0));
+            Attention::new()
+                .score(Score::from_fn(|score, at| score * by_token.at(at.q_token) + by_token.at(at.kv_token)))
+        });
+        [&results.learned[0].values[..5], &results.learned[0].values[12..]].concat()
+    });
+    let largest = clean.iter().fold(0.0, |largest: f64, value| largest.max(value.abs()));
+    // Atomic adds may come in another order.
+    assert!(clean.iter().zip(&spoiled).all(|(clean, spoiled)| (clean - spoiled).abs() < largest * 1e-6), "{spoiled:?}");
+}
+
+fn neighbours_change_no_bit(target: &Target) {
+    let pack = Pack::cross(&[3, 70], &[400, 9]);
+    let case = pack.case([1, 1], 64, target.dtype());
+    let huge = Case { q: with_rows(&case.q, &case.q.map(|value| value * 1000.0), |row| row >= 3), ..case.clone() };
+    let [calm, loud] =
+        [case, huge].map(|case| case.run_packed(target, &pack.packing(&target.device), |_| Attention::new()));
+    assert_eq!(
+        (&calm.out.values[..3 * 64], &calm.lse.values[..3]),
+        (&loud.out.values[..3 * 64], &loud.lse.values[..3])
+    );
+}
+
 fn wrong_offsets_are_mended(target: &Target) {
     let (device, huge) = (&target.device, i64::from(i32::MAX));
     let mended = |offsets: &[usize]| Pack {
@@ -334,6 +363,9 @@ fn new_lengths_compile_nothing(target: &Target) {
     assert!(distinct_kernels(target, || (1..7).map(call).collect::<Vec<_>>()) <= 3);
 }
 
+/// A kind of packing, and the values of its tensor.
+type Way = (fn(Tensor<1, Int>) -> Packing, fn(&Pack) -> Vec<i64>);
+
 /// Both passes are captured once for each way of saying the sequences, and replayed for other lengths.
 fn packed_without_a_host_read(target: &Target) {
     let (heads, scale) = target.size(([4, 2], 1), ([32, 4], 4));
@@ -341,7 +373,7 @@ fn packed_without_a_host_read(target: &Target) {
     let (case, device) = (packs[0].case(heads, 64, DType::BF16), target.plain_device());
     let [q, k, v, incoming] =
         [&case.q, &case.k, &case.v, &case.out_gradient].map(|array| array.tensor::<4>(&device, DType::BF16));
-    let ways: [(fn(_) -> Packing, fn(&Pack) -> Vec<i64>); 3] = [
+    let ways: [Way; 3] = [
         (Packing::offsets, |pack| pack.query_offsets.iter().map(|&offset| offset as i64).collect()),
         (Packing::lengths, |pack| pack.lengths().collect()),
         (Packing::position_ids, |pack| pack.position_ids().collect()),
@@ -352,8 +384,7 @@ fn packed_without_a_host_read(target: &Target) {
         let mut graph = capture(&device, || {
             let leaves = [&q, &k, &v].map(|input| input.clone().autodiff().require_grad());
             let [q, k, v] = leaves.clone().map(as_pack);
-            let (out, lse) =
-                crate::harness::as_batch(target.forced(causal()).forward_packed_with_lse(q, k, v, &packing));
+            let (out, lse) = as_batch(target.forced(causal()).forward_packed_with_lse(q, k, v, &packing));
             let gradients = crate::backward_from::seeded(out.clone(), incoming.clone()).backward();
             (out.inner(), lse.inner(), leaves.map(|leaf| leaf.grad(&gradients).unwrap()))
         });

@@ -168,7 +168,8 @@ impl Weights {
                 let centred = to_weight - deltas[comptime!(layout.query(r, c))];
                 let to_score = weight * centred;
                 gradients[i] = if self.site.has_slope() { self.sloped[i] * centred } else { to_score };
-                to_scores.push(to_score);
+                // A masked pair may read the element of another sequence's token, which must get no NaN from this one.
+                to_scores.push(if self.site.reads_by_token() { weighted(weight, centred) } else { to_score });
             }
         }
         captures.add::<L>(&self.site, &to_scores, layout);

@@ -257,6 +257,14 @@ impl Site {
         intrinsic!(|_| self.bound.slope.is_some())
     }
 
+    /// Whether the score rule counts tokens from the start of a pack.
+    pub fn reads_by_token(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| {
+            let is_origin = |id| matches!(self.graph().node(id), Node::Leaf(Leaf::FirstQuery | Leaf::FirstKey));
+            self.graph().reachable(self.bound.rule.score).into_iter().any(is_origin)
+        })
+    }
+
     pub fn has_keep(&self) -> comptime_type!(bool) {
         intrinsic!(|_| self.bound.rule.keep.is_some())
     }

@@ -197,6 +197,15 @@ fn columns(args: &Args, segment: Segment, walk: Walk, index: i32, span: Span, #[
     }
 }
 
+/// Another sequence's queries are never stored, but huge ones would change how their warp rounds.
+#[cube]
+fn scrub_queries(memory: &Memory, group: u32, queries: Run, #[comptime] tiles: ForwardTiles) {
+    if queries.is_cut(tiles.queries()) {
+        scrub(memory.q, queries, comptime!((tiles.queries(), tiles.width)));
+        end_scrubbing(group);
+    }
+}
+
 /// Only a walk's last step can reach past the sequence. The mask hides those keys' scores, but their
 /// values would still be multiplied by zero.
 #[cube]
@@ -230,6 +239,9 @@ fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32,
     ptx::clear(output);
 
     if walk.steps > 0 {
+        if comptime!(segment.is_packed) {
+            scrub_queries(memory, group, segment.run(false, item.head, span.first_row, span.end_row), tiles);
+        }
         let first_columns = columns(args, segment, walk, 0i32, span, tiles.keys);
         memory.keys.wait_full(first_turn);
         start_scores(memory, group, first_turn, config);
