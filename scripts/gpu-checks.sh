@@ -7,8 +7,8 @@ usage() {
 gpu-checks.sh pack ARCHIVE                 builds the programs, and packs them as a .tar.xz
 gpu-checks.sh run ARCHIVE LOGS [CHECK...]  runs them, with the logs in the folder LOGS
 
-The checks are tests, memcheck, training, ddp and bench; all by default. TESTS holds a filter for the
-suite, and BENCH the arguments of the scoreboard.
+The checks are tests, sweep, memcheck, synccheck, racecheck, training, ddp and bench; all by default.
+TESTS holds a filter for the suite, and BENCH the arguments of the scoreboard.
 TEXT
   exit 2
 }
@@ -42,8 +42,19 @@ check_tests() {
   return $status
 }
 
+# 704 seeds for each engine.
+check_sweep() {
+  local status=0
+  printf '%s\n' {hopper,ampere,portable}\ {0..15} | xargs -P "$(nproc)" -L1 sh -c \
+    "SWEEP_SEEDS=\$1..704/16 timeout 300 '$folder/suite' \$0::sweep >'$logs'/sweep-\$0-\$1.log 2>&1" || status=1
+  cat "$logs"/sweep-*.log >"$logs/sweep.log" && rm "$logs"/sweep-*.log
+  echo "$(grep -c '^test result: ok. 1 passed' "$logs/sweep.log") of 48 runs of 44 seeds passed"
+  grep -A1 '^seed ' "$logs/sweep.log" || true
+  return $status
+}
+
 # Each line is a process for each engine.
-memcheck_cases=(
+sanitized_cases=(
   "dense::ragged_tile,dense::f16_overflow,dense::padding_is_not"
   "dense::causal_alignment,dense::every_head_is,dense::grouped_heads_backward"
   "head_sizes::odd_sizes,dense::grid_limit"
@@ -57,23 +68,27 @@ memcheck_cases=(
   "cached::wrong_lengths,cached::nan_in_unused,cached::mixed_batches,kv_cache::refilled"
 )
 
-check_memcheck() {
-  local engine status=0 jobs=()
+sanitize() {
+  local tool=$1 engine status=0 jobs=()
   # Gives each tensor an allocation of its own. Within CubeCL's large pools an overrun would go unseen.
-  mkdir "$folder/unpooled"
+  mkdir -p "$folder/unpooled"
   printf '[memory]\npersistent_memory = "enforced"\n' >"$folder/unpooled/cubecl.toml"
   for engine in hopper ampere portable; do
-    for cases in "${memcheck_cases[@]}"; do
-      env -C "$folder/unpooled" timeout 150 compute-sanitizer --tool memcheck --padding 1024 --error-exitcode 1 \
-        "$folder/suite" "$engine::${cases//,/,$engine::}" >"$logs/memcheck-${#jobs[@]}.log" 2>&1 &
+    for cases in "${sanitized_cases[@]}"; do
+      env -C "$folder/unpooled" timeout 150 compute-sanitizer --tool "$@" --error-exitcode 1 \
+        "$folder/suite" "$engine::${cases//,/,$engine::}" >"$logs/$tool-${#jobs[@]}.log" 2>&1 &
       jobs+=($!)
     done
   done
   for job in "${jobs[@]}"; do wait "$job" || status=1; done
-  cat "$logs"/memcheck-*.log >"$logs/memcheck.log" && rm "$logs"/memcheck-*.log
-  grep -h 'ERROR SUMMARY\|^test result' "$logs/memcheck.log"
+  cat "$logs/$tool"-*.log >"$logs/$tool.log" && rm "$logs/$tool"-*.log
+  grep -h ' SUMMARY\|^test result' "$logs/$tool.log"
   return $status
 }
+
+check_memcheck() { sanitize memcheck --padding 1024; }
+check_synccheck() { sanitize synccheck; }
+check_racecheck() { TEST_SIZE=small sanitize racecheck; }
 
 check_training() {
   timeout 150 "$folder/train_gpt" --attention burn >"$folder/burn.log" 2>&1 &
@@ -105,7 +120,7 @@ run() {
   mkdir -p "$2"
   logs=$(realpath "$2")
   shift 2
-  (($# > 0)) || set -- tests memcheck training ddp bench
+  (($# > 0)) || set -- tests sweep memcheck synccheck racecheck training ddp bench
   for check; do
     start=$SECONDS
     if "check_$check"; then echo "== $check passed"; else echo "== $check FAILED" && status=1; fi
@@ -118,6 +133,6 @@ folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 case ${1:-}:$# in
 pack:2) pack "$2" ;;
-run:[3-8]) run "${@:2}" ;;
+run:[3-9] | run:1[01]) run "${@:2}" ;;
 *) usage ;;
 esac

@@ -2,7 +2,7 @@
 
 use crate::{
     cases::{FLEX_SHAPE, dense_shape, document_ids},
-    timing::{Tensors, sync},
+    timing::{Tensors, median_ms, sync},
 };
 use burn::tensor::{DType, Device, Tensor};
 use burn_flash_attention::{Attention, Engine, Mask, Score, lookup};
@@ -98,4 +98,14 @@ pub fn head_sizes_and_determinism(device: &Device) {
             println!("{engine}, head size {size}: {forward:.2}x the time of 128 forward, {backward:.2}x backward");
         }
     }
+}
+
+/// On tensors so small that the device keeps up with the host.
+pub fn host_time(device: &Device) {
+    let tensors = Tensors::random([1, 1, 64, 64], DType::BF16, device);
+    let attention = Attention::new().mask(Mask::causal());
+    let ours = median_ms(device, 1000, || (), |()| tensors.forward(&attention)) * 1e3;
+    // Fusion would join a run of elementwise ops into one launch.
+    let plain = median_ms(device, 1000, || (), |()| tensors.0[0].clone().flip([3])) * 1e3;
+    println!("a small call takes {ours:.1} microseconds, and Burn's `flip` {plain:.1}");
 }

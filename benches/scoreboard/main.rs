@@ -31,7 +31,7 @@ enum Suite {
     Decode,
     /// A training step of a model of GPT-2 small's size, beside Burn's own attention.
     Model,
-    /// Memory, tile tables, compile time, head sizes and determinism.
+    /// Memory, tile tables, compile time, host time, head sizes and determinism.
     Costs,
 }
 
@@ -126,6 +126,7 @@ fn run(options: &Options) -> Result<(), String> {
     eprintln!("{}", device.identity().map_or("an unknown card".into(), |card| card.name));
     if wanted(Suite::Costs) {
         costs::long_sequence_memory(&device);
+        costs::host_time(&device);
         costs::rules(&device);
         costs::head_sizes_and_determinism(&device);
     }

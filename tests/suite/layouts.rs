@@ -13,7 +13,7 @@ tests! {
 }
 
 /// Views of the same values in other strides.
-fn views() -> [fn(Tensor<4>) -> Tensor<4>; 5] {
+pub fn views() -> [fn(Tensor<4>) -> Tensor<4>; 5] {
     fn stored_as(tensor: Tensor<4>, a: usize, b: usize) -> Tensor<4> {
         let swapped = tensor.swap_dims(a, b);
         let shape = swapped.dims();

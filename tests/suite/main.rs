@@ -29,6 +29,7 @@ mod dense;
 mod determinism;
 mod drop_in;
 mod dropout;
+mod endurance;
 mod errors;
 mod head_sizes;
 mod integration;
@@ -45,6 +46,7 @@ mod precision;
 mod pretrained;
 mod random_rules;
 mod scores;
+mod sweep;
 mod tables;
 mod training;
 mod variants;
@@ -80,6 +82,8 @@ fn trials() -> Vec<Trial> {
         cached::tests,
         kv_cache::tests,
         overwrite::tests,
+        sweep::tests,
+        endurance::tests,
         modules::tests,
         training::tests,
         pretrained::tests,

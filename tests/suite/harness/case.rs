@@ -179,23 +179,27 @@ impl Case {
 
     #[track_caller]
     pub fn assert_meets(&self, results: &Results, meaning: &Meaning<'_>) {
-        let faults = self.faults(results, meaning);
-        assert!(
-            faults.is_empty(),
-            "{:?} q {:?}, v {:?}:\n{}",
-            self.dtype,
-            self.q.shape,
-            self.v.shape,
-            faults.join("\n")
-        );
+        self.assert_none(self.faults(results, meaning));
     }
 
     /// For a call that has no backward pass.
-    #[track_caller]
-    pub fn assert_outputs_meet(&self, target: &Target, (out, lse): (Tensor<4>, Tensor<3>), meaning: &Meaning<'_>) {
+    pub fn output_faults(
+        &self,
+        target: &Target,
+        (out, lse): (Tensor<4>, Tensor<3>),
+        meaning: &Meaning<'_>,
+    ) -> Vec<String> {
         let truths = solve(self, meaning, target.rounding(self.dtype, self.precision));
-        let faults: Vec<_> =
-            truths.iter().zip([Array::of(out), Array::of(lse)]).filter_map(|(truth, got)| truth.fault(&got)).collect();
+        truths.iter().zip([Array::of(out), Array::of(lse)]).filter_map(|(truth, got)| truth.fault(&got)).collect()
+    }
+
+    #[track_caller]
+    pub fn assert_outputs_meet(&self, target: &Target, outputs: (Tensor<4>, Tensor<3>), meaning: &Meaning<'_>) {
+        self.assert_none(self.output_faults(target, outputs, meaning));
+    }
+
+    #[track_caller]
+    fn assert_none(&self, faults: Vec<String>) {
         assert!(
             faults.is_empty(),
             "{:?} q {:?}, v {:?}:\n{}",

@@ -7,6 +7,7 @@ mod device;
 mod module;
 mod oracle;
 mod pack;
+mod stored;
 mod target;
 
 pub use accuracy::{assert_equal, assert_rounds_to, relative_error};
@@ -16,4 +17,5 @@ pub use device::{distinct_kernels, launched, panic_message};
 pub use module::{assert_models_agree, copy_into, gradients_of, weights_of};
 pub use oracle::{At, Meaning, Reader};
 pub use pack::{Pack, as_batch, as_pack, vector};
+pub use stored::Stored;
 pub use target::{SMALL_CARD_BYTES, Scope, Target};

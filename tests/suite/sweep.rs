@@ -1,0 +1,165 @@
+//! Random problems of every kind against the oracle. `SWEEP_SEEDS=A..B/STEP` draws other seeds.
+//!
+//! Whatever needs a kernel of its own follows from the seed modulo 64, so a process that takes every
+//! sixteenth seed compiles four sets. Lengths, strides, heads and windows are drawn freely.
+
+use crate::{
+    harness::{Array, Case, Meaning, Pack, Stored, Target, as_batch, as_pack},
+    layouts::views,
+};
+use burn::tensor::{DType, Tensor};
+use burn_flash_attention::{Attention, Engine, Mask, Score, lookup, param};
+use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+
+tests! {
+    All: random_problems;
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Call {
+    Batch,
+    Pack,
+    Cache,
+    Pages,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Rule {
+    Band,
+    Deterministic,
+    BlocksAndSoftcap,
+    TableAndSinks,
+}
+
+#[derive(Debug)]
+struct Problem {
+    call: Call,
+    rule: Rule,
+    dtype: DType,
+    size: usize,
+    /// Of q, and of k and v.
+    heads: [usize; 2],
+    /// A batch has as many entries as this has sequences, each like the first.
+    pack: Pack,
+    window: [usize; 2],
+    block: i32,
+}
+
+impl Problem {
+    fn draw(target: &Target, seed: u64, rng: &mut StdRng) -> Self {
+        let kind = seed as usize % 64;
+        let calls = if target.engine == Some(Engine::Hopper) { 2 } else { 4 };
+        let call = [Call::Batch, Call::Pack, Call::Cache, Call::Pages][kind % calls];
+        let is_cached = matches!(call, Call::Cache | Call::Pages);
+        let (sequences, key_heads) = (rng.random_range(1..=4), rng.random_range(1..=2));
+        let mut lengths = |longest: &[usize]| -> Vec<usize> {
+            let length = |_| {
+                let longest = *longest.choose(rng).unwrap();
+                rng.random_range(usize::from(call == Call::Batch)..=longest)
+            };
+            (0..sequences).map(length).collect()
+        };
+        let (queries, keys) = match is_cached {
+            true => (lengths(&[1, 1, 4, 90]), lengths(&[20, 300, 1200])),
+            false => (lengths(&[4, 70, 200]), lengths(&[4, 70, 200])),
+        };
+        let is_self_attention = !is_cached && rng.random_bool(0.5);
+        Self {
+            call,
+            rule: [Rule::Band, Rule::Deterministic, Rule::BlocksAndSoftcap, Rule::TableAndSinks][(kind + kind / 4) % 4],
+            dtype: target.dtypes()[kind % 5 % target.dtypes().len()],
+            size: [24, 64, 128, 200][kind / 16],
+            heads: [key_heads * rng.random_range(1..=if is_cached { 9 } else { 3 }), key_heads],
+            pack: Pack::cross(&queries, if is_self_attention { &queries } else { &keys })
+                .between(rng.random_range(0..3) * 33, 1),
+            window: [[30, 150, 5000], [0, 0, 5000]].map(|reaches| *reaches.choose(rng).unwrap()),
+            block: rng.random_range(1..200),
+        }
+    }
+
+    fn case(&self) -> Case {
+        let (_, queries, keys) = self.pack.sequences().next().unwrap();
+        let q = [self.pack.sequences().count(), self.heads[0], queries.len(), self.size];
+        let case = match self.call {
+            Call::Batch => Case::cross(q, [self.heads[1], keys.len(), self.size], self.dtype),
+            _ => self.pack.case(self.heads, self.size, self.dtype),
+        };
+        case.learning_random(&[self.heads[0]]).learning_random(&[41])
+    }
+
+    /// `learned` gives the case's learned arrays.
+    fn attention(&self, learned: impl Fn(usize) -> Tensor<1>) -> Attention {
+        let banded = Attention::new().mask(Mask::window(self.window[0], self.window[1]));
+        match self.rule {
+            Rule::Band => banded,
+            Rule::Deterministic => banded.deterministic(true),
+            Rule::BlocksAndSoftcap => banded
+                .mask(Mask::keep(|at| ((at.kv / param(self.block) + at.batch) % 3).ne(1)))
+                .score(Score::softcap(4.0)),
+            Rule::TableAndSinks => {
+                let table = lookup(learned(1));
+                banded.sinks(learned(0)).score(Score::from_fn(|score, at| score + table.at(at.distance + 20)))
+            }
+        }
+    }
+
+    fn meaning(&self) -> Meaning<'_> {
+        let band = -(self.window[1] as i32)..=self.window[0] as i32;
+        let has_blocks = self.rule == Rule::BlocksAndSoftcap;
+        let kept = Meaning::keeping(move |at| {
+            band.contains(&at.distance) && !(has_blocks && (at.kv / self.block + at.batch) % 3 == 1)
+        });
+        let scored = match self.rule {
+            Rule::Band | Rule::Deterministic => kept,
+            Rule::BlocksAndSoftcap => kept.scoring(|score, _, _| 4.0 * (score / 4.0).tanh()),
+            Rule::TableAndSinks => {
+                kept.scoring(|score, at, read| score + read.at(1, &[at.distance + 20])).with_sinks(0)
+            }
+        };
+        if self.call == Call::Batch { scored } else { scored.within(&self.pack) }
+    }
+
+    fn faults(&self, target: &Target, rng: &mut StdRng) -> Vec<String> {
+        let (case, device) = (self.case(), target.plain_device());
+        let stored = match self.call {
+            Call::Cache => Stored::contiguous(&case, &self.pack, self.pack.lengths().max().unwrap() as usize + 1),
+            Call::Pages => Stored::paged(&case, &self.pack, 16 << rng.random_range(0..4)),
+            Call::Batch | Call::Pack => {
+                let results = case.run_with(target, |learned, inputs| {
+                    let attention = target.forced(self.attention(|number| learned.get(number)));
+                    let [q, k, v] = inputs.map(|input| views().choose(rng).unwrap()(input));
+                    match self.call {
+                        Call::Batch => attention.forward_with_lse(q, k, v),
+                        _ => as_batch(attention.forward_packed_with_lse(
+                            as_pack(q),
+                            as_pack(k),
+                            as_pack(v),
+                            &self.pack.packing(&device),
+                        )),
+                    }
+                });
+                return case.faults(&results, &self.meaning());
+            }
+        };
+        let attention =
+            target.forced(self.attention(|number| Array::tensor(&case.learned[number], &device, DType::F32)));
+        let (q, keys) = (as_pack(case.q.tensor(&device, self.dtype)), stored.keys_of(&self.pack, self.dtype, &device));
+        case.output_faults(target, as_batch(attention.forward_cached_with_lse(q, &keys)), &self.meaning())
+    }
+}
+
+fn random_problems(target: &Target) {
+    let text = std::env::var("SWEEP_SEEDS").unwrap_or("0..8/1".into());
+    let numbers: Option<Vec<u64>> = text.replace("..", "/").split('/').map(|number| number.parse().ok()).collect();
+    let Some(&[first, end, step @ (1..)]) = numbers.as_deref() else {
+        panic!("SWEEP_SEEDS is A..B/STEP, not `{text}`")
+    };
+    let fault = |seed: u64| {
+        let rng = &mut StdRng::seed_from_u64(seed);
+        let problem = Problem::draw(target, seed, rng);
+        let faults = problem.faults(target, rng);
+        (!faults.is_empty()).then(|| format!("seed {seed}: {problem:?}\n{}", faults.join("\n")))
+    };
+    let faults: Vec<String> = (first..end).step_by(step as usize).filter_map(fault).collect();
+    assert!(faults.is_empty(), "{}", faults.join("\n\n"));
+}
