@@ -15,6 +15,8 @@ tests! {
     All: random_problems;
 }
 
+const FEWEST_ROWS: usize = 48;
+
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Call {
     Batch,
@@ -63,6 +65,9 @@ impl Problem {
             true => (lengths(&[1, 1, 4, 90]), lengths(&[20, 300, 1200])),
             false => (lengths(&[4, 70, 200]), lengths(&[4, 70, 200])),
         };
+        // The yardstick is the largest unfused error, which over a few rows can be small by luck.
+        let rows = if call == Call::Batch { sequences * queries[0] } else { queries.iter().sum() };
+        let key_heads = FEWEST_ROWS.div_ceil(rows.max(1)).clamp(key_heads, if is_cached { 4 } else { FEWEST_ROWS });
         let is_self_attention = !is_cached && rng.random_bool(0.5);
         Self {
             call,
