@@ -296,7 +296,7 @@ fn with_packed_lse((out, lse): (Tensor<3>, Tensor<3>)) -> (Tensor<3>, Tensor<2>)
 }
 
 #[track_caller]
-pub(crate) fn or_panic<T>(result: Result<T, AttentionError>) -> T {
+fn or_panic<T>(result: Result<T, AttentionError>) -> T {
     match result {
         Ok(value) => value,
         Err(error) => panic!("attention: {error}"),

@@ -52,15 +52,6 @@ pub(crate) fn check<const Q: usize, const K: usize>(
     let inputs = [("q", device.clone()), ("k", k.device()), ("v", v.device())];
     let captures = program.captures.iter().map(|capture| (capture.name, Device::new(capture.tensor.device())));
     check_devices(&device, inputs.into_iter().chain(captures).chain(placement.devices()))?;
-    let sequences = match arrangement {
-        Arrangement::Dense => batch,
-        Arrangement::Packed(sequences) | Arrangement::Cached(sequences) => sequences,
-    };
-    let sequences = placement.is_counted().then_some(sequences);
-    check_captures(&program, arrangement, sequences, [heads, queries, keys])?;
-    if matches!(arrangement, Arrangement::Cached(_)) {
-        check_untracked([q.is_tracked(), k.is_tracked(), v.is_tracked()], &program)?;
-    }
 
     let band = attention.mask.as_ref().map_or(Band::ALL, Mask::band);
     let problem = Problem {
@@ -79,6 +70,15 @@ pub(crate) fn check<const Q: usize, const K: usize>(
         survivor_scale: dropout.map_or(1.0, Dropout::survivor_scale),
         is_deterministic: attention.is_deterministic,
     };
+    check_captures(
+        &program,
+        arrangement,
+        placement.is_counted().then_some(problem.sequences()),
+        [heads, queries, keys],
+    )?;
+    if matches!(arrangement, Arrangement::Cached(_)) {
+        check_untracked([q.is_tracked(), k.is_tracked(), v.is_tracked()], &program)?;
+    }
     Ok(Checked { problem, program })
 }
 

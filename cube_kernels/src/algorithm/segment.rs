@@ -104,6 +104,11 @@ impl Run {
         Run { batch: self.batch, head: self.head, origin: self.origin, first, end: self.end, may_start_early }
     }
 
+    /// The tensor's row that lies `offset` past the first.
+    pub fn row(&self, offset: i32) -> i32 {
+        self.origin + self.first + offset
+    }
+
     /// Whether the row that lies `offset` past the first belongs to the sequence.
     pub fn has(&self, offset: i32) -> bool {
         let row = self.first + offset;

@@ -1,7 +1,7 @@
 //! The schedules that a set of sequences keeps, so that layers share them.
 
 use super::{Cut, Scheduled, survey::survey};
-use crate::{Band, algorithm::Job, in_place::Freshness, launch::Launcher};
+use crate::{Band, algorithm::Job, blocks::Tiling, in_place::Freshness, launch::Launcher};
 use std::sync::{
     Mutex, PoisonError,
     atomic::{AtomicU64, Ordering},
@@ -45,7 +45,8 @@ impl Default for ScheduleCache {
 
 impl Scheduled {
     /// The schedule of a packed call, or `None` for a dense one.
-    pub fn packed(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut) -> Option<Self> {
+    pub fn packed(launcher: &mut Launcher<'_>, job: Job<'_>, tiling: Tiling) -> Option<Self> {
+        let cut = Cut::Packed { rows: tiling.rows, transposed: tiling.transposed };
         job.call.schedules.as_ref().map(|_| Self::of(launcher, job, cut, 0))
     }
 

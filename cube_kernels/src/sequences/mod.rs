@@ -19,7 +19,8 @@ pub(crate) use fold::{Fold, Slot};
 pub(crate) use indices::Indices;
 pub(crate) use pages::Pages;
 pub(crate) use parts::{Parts, Split};
-pub(crate) use schedule::{Cut, Entry, Schedule, Scheduled};
+use schedule::Cut;
+pub(crate) use schedule::{Entry, Schedule, Scheduled};
 
 /// The integer tensors that say where the sequences of a call lie.
 #[derive(Debug, Clone)]

@@ -4,7 +4,6 @@ use super::Fold;
 use crate::{
     DeviceTensor, Problem,
     algorithm::{Segment, Task},
-    blocks::Tiling,
     launch::{Binding, Buffer},
 };
 use cubecl::prelude::*;
@@ -22,10 +21,6 @@ pub(crate) enum Cut {
 }
 
 impl Cut {
-    pub fn of(tiling: Tiling) -> Self {
-        Self::Packed { rows: tiling.rows, transposed: tiling.transposed }
-    }
-
     /// The most tiles that any offsets can make. The tokens on either side of the sequences count as two more.
     pub(super) fn most_tiles(self, problem: &Problem) -> usize {
         let tokens = if matches!(self, Self::Packed { transposed: true, .. }) { problem.keys } else { problem.queries };

@@ -12,7 +12,7 @@ use crate::{
     launch::{Binding, Buffer, Launcher, Real, View, real},
     plan::PortablePlan,
     rule::Exact,
-    sequences::{Cut, Pages, Scheduled},
+    sequences::{Pages, Scheduled},
 };
 use cubecl::prelude::*;
 
@@ -183,7 +183,7 @@ pub(in crate::engine) fn backward(
             false => ("attention_portable_backward_q", [problem.heads, problem.queries, problem.head_size]),
             true => ("attention_portable_backward_kv", [problem.key_heads, problem.keys, problem.widest_head()]),
         };
-        let scheduled = Scheduled::packed(launcher, job, Cut::of(shape.tiling()));
+        let scheduled = Scheduled::packed(launcher, job, shape.tiling());
         let (spec, grid) = shape.grid(name, [problem.batch, owned[0], owned[1], owned[2]], scheduled.as_ref());
         let job = job.of_sweep(transposed);
         let [rows, columns] = oriented([&inputs.q, &incoming.out], [&inputs.k, &inputs.v], transposed).map(Side::read);

@@ -11,7 +11,7 @@ use crate::{
     launch::{Launcher, View},
     plan::PortablePlan,
     rule::{Exact, Site},
-    sequences::{Cut, Pages, Scheduled},
+    sequences::{Pages, Scheduled},
 };
 use cubecl::prelude::*;
 
@@ -136,7 +136,7 @@ fn kernel(args: &Args, #[comptime] shape: Shape) {
 
 pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePlan, outputs: &Outputs<DeviceTensor>) {
     let shape = Shape { plan, transposed: false };
-    let scheduled = Scheduled::packed(launcher, job, Cut::of(shape.tiling()));
+    let scheduled = Scheduled::packed(launcher, job, shape.tiling());
     let (spec, grid) = shape.grid("attention_portable_forward", job.call.problem.output_shape(), scheduled.as_ref());
     let lists = TileLists::of(launcher, job, shape.tiling(), scheduled.as_ref());
     launcher.launch::<Args, Shape>(spec, kernel::expand, ArgsLaunch::new(Pass::bind(job, lists, outputs), grid), shape);

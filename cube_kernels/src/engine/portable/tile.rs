@@ -52,7 +52,7 @@ impl Shape {
 fn element(view: &View, pages: &Pages, rows: Run, offset: i32, channel: usize) -> Real {
     let mut value = real(0.0);
     if rows.has(offset) {
-        let (batch, row) = pages.locate(rows.batch, rows.origin + rows.first + offset);
+        let (batch, row) = pages.locate(rows.batch, rows.row(offset));
         value = view.load(view.offset(batch, rows.head, row), channel);
     }
     value
@@ -97,8 +97,7 @@ impl Held {
                 let offset = comptime!(r as i32);
                 let mut value = real(0.0);
                 if rows.has(offset) {
-                    let row = rows.origin + rows.first + offset;
-                    value = view.load(view.offset(rows.batch, rows.head, row), first_channel + channel);
+                    value = view.load(view.offset(rows.batch, rows.head, rows.row(offset)), first_channel + channel);
                 }
                 self.values[channel * plan.rows + r] = value;
             }
@@ -107,7 +106,7 @@ impl Held {
 
     /// Writes the unit's row `r` times `factor`, as row `r` of `to`.
     pub fn store(&self, view: &View, to: Run, first_channel: usize, #[comptime] r: usize, factor: Real) {
-        let offset = view.offset(to.batch, to.head, to.origin + to.first + comptime!(r as i32));
+        let offset = view.offset(to.batch, to.head, to.row(comptime!(r as i32)));
         for channel in 0..part_width(view, first_channel, self.plan) {
             view.store(offset, first_channel + channel, self.values[channel * self.plan.rows + r] * factor);
         }

@@ -7,7 +7,7 @@ use crate::{
     algorithm::{Item, Job, Segment, Task},
     blocks::{TileLists, Tiling},
     launch::Launcher,
-    sequences::{Cut, Schedule, Scheduled},
+    sequences::{Schedule, Scheduled},
 };
 use cubecl::prelude::*;
 
@@ -46,7 +46,7 @@ impl Work {
             true => (problem.key_heads, problem.queries * column_bytes * group),
             false => (problem.heads, (problem.keys * column_bytes).div_ceil(group)),
         };
-        let scheduled = Scheduled::packed(launcher, job, Cut::of(tiling));
+        let scheduled = Scheduled::packed(launcher, job, tiling);
         let tiles = scheduled.as_ref().map_or(tiling.counts(problem).0, Scheduled::most_entries);
         Self { tiling, scheduled, batch: problem.batch, heads, tiles, bytes_per_head }
     }
