@@ -142,7 +142,7 @@ impl Attention {
     /// Like any Burn op this only queues work, so a launch that fails later, for want of memory say,
     /// is reported when its result is read.
     pub fn try_forward(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Result<Tensor<4>, AttentionError> {
-        self.run(q, [k, v], &Placement::DENSE).map(|(out, _)| out)
+        self.run(q, [k, v], &Placement::DENSE, false).map(|(out, _)| out)
     }
 
     /// The output and the natural log-sum-exp of each row, `[B, Hq, Sq]` in f32. It includes the
@@ -153,8 +153,7 @@ impl Attention {
     /// Where [`try_forward`](Self::try_forward) returns an error.
     #[track_caller]
     pub fn forward_with_lse(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> (Tensor<4>, Tensor<3>) {
-        let (out, lse) = or_panic(self.run(q, [k, v], &Placement::DENSE));
-        (out, lse.cast(DType::F32))
+        with_lse(self.run(q, [k, v], &Placement::DENSE, true))
     }
 
     /// Attention within each sequence of a pack, with no work on padding and no read by the host.
@@ -179,7 +178,7 @@ impl Attention {
         v: Tensor<3>,
         packing: &Packing,
     ) -> Result<Tensor<3>, AttentionError> {
-        self.run_packed([q, k, v], packing).map(|(out, _)| out)
+        self.run_packed([q, k, v], packing, false).map(|(out, _)| out)
     }
 
     /// As [`forward_packed`](Self::forward_packed), and the log-sum-exp of each row, `[Tq, Hq]` in f32.
@@ -195,7 +194,7 @@ impl Attention {
         v: Tensor<3>,
         packing: &Packing,
     ) -> (Tensor<3>, Tensor<2>) {
-        with_packed_lse(or_panic(self.run_packed([q, k, v], packing)))
+        with_packed_lse(self.run_packed([q, k, v], packing, true))
     }
 
     /// Attention of each sequence's newest queries to its keys in a cache, with no read by the host.
@@ -214,7 +213,7 @@ impl Attention {
 
     /// As [`forward_cached`](Self::forward_cached), with bad input as an error.
     pub fn try_forward_cached(&self, q: Tensor<3>, keys: &CachedKeys) -> Result<Tensor<3>, AttentionError> {
-        self.run_cached(q, keys).map(|(out, _)| out)
+        self.run_cached(q, keys, false).map(|(out, _)| out)
     }
 
     /// As [`forward_cached`](Self::forward_cached), and the log-sum-exp of each row, `[tokens, Hq]` in f32.
@@ -224,7 +223,7 @@ impl Attention {
     /// Where [`try_forward_cached`](Self::try_forward_cached) returns an error.
     #[track_caller]
     pub fn forward_cached_with_lse(&self, q: Tensor<3>, keys: &CachedKeys) -> (Tensor<3>, Tensor<2>) {
-        with_packed_lse(or_panic(self.run_cached(q, keys)))
+        with_packed_lse(self.run_cached(q, keys, true))
     }
 
     /// The same function as [`forward`](Self::forward) in plain Burn ops, computed in f32 or wider. It stores the score matrix.
@@ -255,44 +254,52 @@ impl Attention {
         Ok((checked, plan))
     }
 
-    /// The output, and the log-sum-exp with the axes of a batch. Each input is a batch or a pack.
+    /// Each input is a batch or a pack.
     fn run<const Q: usize, const K: usize>(
         &self,
         q: Tensor<Q>,
         [k, v]: [Tensor<K>; 2],
         placement: &Placement,
-    ) -> Result<(Tensor<Q>, Tensor<3>), AttentionError> {
+        wants_lse: bool,
+    ) -> Attended<Q> {
         let (mut checked, plan) = self.prepare(&q, [&k, &v], placement)?;
         draw_seed(&mut checked.program);
         Ok(match plan.fused {
             #[cfg(feature = "cubecl")]
             Some(plan) => {
                 let tables = self.mask.as_ref().map(Mask::tables).unwrap_or_default();
-                crate::op::attend(checked, plan, tables, placement, q, [k, v])
+                crate::op::attend(checked, plan, tables, placement, q, [k, v], wants_lse)
             }
             _ => {
                 let (out, lse) = reference::attend(&checked, placement, [as_batch(q), as_batch(k), as_batch(v)]);
-                (with_axes(out), lse)
+                (with_axes(out), wants_lse.then_some(lse))
             }
         })
     }
 
-    fn run_packed(
-        &self,
-        [q, k, v]: [Tensor<3>; 3],
-        packing: &Packing,
-    ) -> Result<(Tensor<3>, Tensor<3>), AttentionError> {
+    fn run_packed(&self, [q, k, v]: [Tensor<3>; 3], packing: &Packing, wants_lse: bool) -> Attended<3> {
         packing.check_tokens(q.dims()[0], k.dims()[0])?;
-        self.run(q, [k, v], &packing.placement)
+        self.run(q, [k, v], &packing.placement, wants_lse)
     }
 
-    fn run_cached(&self, q: Tensor<3>, keys: &CachedKeys) -> Result<(Tensor<3>, Tensor<3>), AttentionError> {
-        self.run(q, [keys.k.clone(), keys.v.clone()], &keys.placement)
+    fn run_cached(&self, q: Tensor<3>, keys: &CachedKeys, wants_lse: bool) -> Attended<3> {
+        self.run(q, [keys.k.clone(), keys.v.clone()], &keys.placement, wants_lse)
     }
 }
 
-fn with_packed_lse((out, lse): (Tensor<3>, Tensor<3>)) -> (Tensor<3>, Tensor<2>) {
-    (out, packed_lse(lse).cast(DType::F32))
+/// The output and, if it is wanted, the log-sum-exp with the axes of a batch.
+type Attended<const Q: usize> = Result<(Tensor<Q>, Option<Tensor<3>>), AttentionError>;
+
+#[track_caller]
+fn with_lse<const Q: usize>(attended: Attended<Q>) -> (Tensor<Q>, Tensor<3>) {
+    let (out, lse) = or_panic(attended);
+    (out, lse.expect("the log-sum-exp was asked for").cast(DType::F32))
+}
+
+#[track_caller]
+fn with_packed_lse(attended: Attended<3>) -> (Tensor<3>, Tensor<2>) {
+    let (out, lse) = with_lse(attended);
+    (out, packed_lse(lse))
 }
 
 #[track_caller]

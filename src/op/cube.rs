@@ -65,6 +65,11 @@ impl FusedAttention for CubeBackend {
         Outputs { out: raise_like(out, &q), lse: raise(lse, real, &q), normalizer: raise(normalizer, real, &q) }
     }
 
+    fn attend_for_output(call: &Arc<Call>, inputs: Inputs<CubeTensor>) -> CubeTensor {
+        let q = inputs.q.clone();
+        raise_like(kernels::forward(&q.client, call, &lower_inputs(inputs)).out, &q)
+    }
+
     fn attend_backward(
         call: &Arc<Call>,
         inputs: Inputs<CubeTensor>,

@@ -22,7 +22,7 @@ fn queue<B: FusionBackend>(
     inputs: Vec<TensorIr>,
     outputs: Vec<(Shape, DType)>,
     run: impl Fn(&mut Handles<B>) -> Vec<B::FloatTensorPrimitive> + Send + Sync + 'static,
-) -> impl Iterator<Item = FusionTensor<B::FusionRuntime>> {
+) -> std::vec::IntoIter<FusionTensor<B::FusionRuntime>> {
     let outputs: Vec<_> = outputs
         .into_iter()
         .map(|(shape, dtype)| TensorIr::uninit(client.create_empty_handle(), shape, dtype))
@@ -41,6 +41,24 @@ fn queue<B: FusionBackend>(
     results.into_iter()
 }
 
+/// Queues `run`, which makes the output and then tensors of the shapes and types `others`.
+fn queue_forward<B: FusionBackend>(
+    call: &Arc<Call>,
+    inputs: Inputs<FusionTensor<B::FusionRuntime>>,
+    mut others: Vec<(Shape, DType)>,
+    run: impl Fn(&Arc<Call>, Inputs<B::FloatTensorPrimitive>) -> Vec<B::FloatTensorPrimitive> + Send + Sync + 'static,
+) -> std::vec::IntoIter<FusionTensor<B::FusionRuntime>> {
+    let (call, client, mut out_shape) = (call.clone(), inputs.q.client.clone(), inputs.q.shape.clone());
+    let last_axis = out_shape.num_dims() - 1;
+    out_shape[last_axis] = call.problem.value_size;
+    others.insert(0, (out_shape, inputs.q.dtype));
+    let inputs = inputs.map(FusionTensor::into_ir);
+    let (is_urgent, described) = (call.problem.is_worth_hurrying(), inputs.iter().cloned().collect());
+    queue::<B>(&client, "flash_attention", is_urgent, described, others, move |handles| {
+        run(&call, inputs.clone().map(|tensor| handles.get_float_tensor::<B>(&tensor)))
+    })
+}
+
 fn next<T>(results: &mut impl Iterator<Item = T>) -> T {
     results.next().expect("an operation gives the outputs that it declared")
 }
@@ -52,27 +70,20 @@ impl<B: FusionBackend + FusedAttention> FusedAttention for Fusion<B> {
         call: &Arc<Call>,
         inputs: Inputs<FusionTensor<B::FusionRuntime>>,
     ) -> Outputs<FusionTensor<B::FusionRuntime>> {
-        let (call, client, dtype) = (call.clone(), inputs.q.client.clone(), inputs.q.dtype);
-        let (problem, real) = (call.problem, real_dtype(dtype));
-        let mut out_shape = inputs.q.shape.clone();
-        let last_axis = out_shape.num_dims() - 1;
-        out_shape[last_axis] = problem.value_size;
-        let outputs =
-            vec![(out_shape, dtype), (problem.row_shape().into(), real), (problem.normalizer_shape().into(), real)];
-        let inputs = inputs.map(FusionTensor::into_ir);
-        let mut results = queue::<B>(
-            &client,
-            "flash_attention",
-            problem.is_worth_hurrying(),
-            inputs.iter().cloned().collect(),
-            outputs,
-            move |handles| {
-                let Outputs { out, lse, normalizer } =
-                    B::attend(&call, inputs.clone().map(|tensor| handles.get_float_tensor::<B>(&tensor)));
-                vec![out, lse, normalizer]
-            },
-        );
+        let (problem, real) = (&call.problem, real_dtype(inputs.q.dtype));
+        let totals = vec![(problem.row_shape().into(), real), (problem.normalizer_shape().into(), real)];
+        let mut results = queue_forward::<B>(call, inputs, totals, |call, inputs| {
+            let Outputs { out, lse, normalizer } = B::attend(call, inputs);
+            vec![out, lse, normalizer]
+        });
         Outputs { out: next(&mut results), lse: next(&mut results), normalizer: next(&mut results) }
+    }
+
+    fn attend_for_output(
+        call: &Arc<Call>,
+        inputs: Inputs<FusionTensor<B::FusionRuntime>>,
+    ) -> FusionTensor<B::FusionRuntime> {
+        next(&mut queue_forward::<B>(call, inputs, Vec::new(), |call, inputs| vec![B::attend_for_output(call, inputs)]))
     }
 
     fn attend_backward(

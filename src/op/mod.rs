@@ -25,6 +25,9 @@ use std::sync::Arc;
 trait FusedAttention: Backend {
     fn attend(call: &Arc<Call>, inputs: Inputs<FloatTensor<Self>>) -> Outputs<FloatTensor<Self>>;
 
+    /// The output alone. Under fusion, each result that is dropped costs as much host time as a small op.
+    fn attend_for_output(call: &Arc<Call>, inputs: Inputs<FloatTensor<Self>>) -> FloatTensor<Self>;
+
     /// `learned` numbers the captures whose gradients are wanted.
     fn attend_backward(
         call: &Arc<Call>,
@@ -51,6 +54,13 @@ enum Operand<B: Backend> {
 }
 
 impl<B: Backend> Operand<B> {
+    fn into_plain(self) -> FloatTensor<B> {
+        match self {
+            Self::Plain(tensor) => tensor,
+            Self::Graphed(tensor) => tensor.primitive().clone(),
+        }
+    }
+
     fn plain(&self) -> FloatTensor<B> {
         match self {
             Self::Plain(tensor) => tensor.clone(),
@@ -70,7 +80,7 @@ fn unwrap(kind: DispatchTensorKind) -> Operand<Cube> {
     }
 }
 
-/// The output and the log-sum-exp.
+/// The output, and the log-sum-exp if it is wanted.
 pub(crate) fn attend<const Q: usize, const K: usize>(
     checked: Checked,
     plan: Plan,
@@ -78,7 +88,8 @@ pub(crate) fn attend<const Q: usize, const K: usize>(
     placement: &Placement,
     q: Tensor<Q>,
     [k, v]: [Tensor<K>; 2],
-) -> (Tensor<Q>, Tensor<3>) {
+    wants_lse: bool,
+) -> (Tensor<Q>, Option<Tensor<3>>) {
     let Checked { problem, program } = checked;
     let captures = program.captures.iter().map(|capture| capture.tensor.clone()).collect();
     let [q, k, v] = [q.into_dispatch(), k.into_dispatch(), v.into_dispatch()];
@@ -95,9 +106,14 @@ pub(crate) fn attend<const Q: usize, const K: usize>(
         schedules: placement.schedules.clone(),
     });
 
+    let wrap = |kind| DispatchTensor { kind, autodiff: context };
     let [out, lse] = match context {
+        DispatchAutodiffContext::Disabled if !wants_lse => {
+            let out = Cube::attend_for_output(&call, inputs.map(Operand::into_plain));
+            return (Tensor::from_dispatch(wrap(DispatchTensorKind::Cube(BackendTensor::Float(out)))), None);
+        }
         DispatchAutodiffContext::Disabled => {
-            let Outputs { out, lse, .. } = Cube::attend(&call, inputs.map(|operand| operand.plain()));
+            let Outputs { out, lse, .. } = Cube::attend(&call, inputs.map(Operand::into_plain));
             [out, lse].map(|tensor| DispatchTensorKind::Cube(BackendTensor::Float(tensor)))
         }
         DispatchAutodiffContext::Enabled(strategy) => {
@@ -112,8 +128,7 @@ pub(crate) fn attend<const Q: usize, const K: usize>(
             })
         }
     };
-    let wrap = |kind| DispatchTensor { kind, autodiff: context };
-    (Tensor::from_dispatch(wrap(out)), Tensor::from_dispatch(wrap(lse)))
+    (Tensor::from_dispatch(wrap(out)), wants_lse.then(|| Tensor::from_dispatch(wrap(lse))))
 }
 
 /// The pools have no autodiff.

@@ -4,7 +4,7 @@ use super::{Columns, Lanes, Layout, NO_SEQUENCE, Rows, Scale, Segment, Task};
 use crate::{
     DeviceTensor, Outputs,
     launch::{Binding, Buffer, Real, real},
-    rule::Site,
+    rule::{Site, Unary},
 };
 use cubecl::prelude::*;
 
@@ -142,8 +142,8 @@ impl Softmax {
         let sum = L::row_sum(self.sum[row]);
         let empty = sum == real(0.0);
         let top = origin(self.max[row]);
-        let mut log_sum = sum.ln();
-        let mut factor = scale.survivor / sum;
+        let mut log_sum = L::apply(comptime!(Unary::Ln), sum);
+        let mut factor = scale.survivor * L::apply(comptime!(Unary::Recip), sum);
         let mut lse = top * scale.to_natural + log_sum;
         if site.has_sink() {
             let with_sink = log_add_exp(log_sum, site.sink() - top * scale.to_natural);

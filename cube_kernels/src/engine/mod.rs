@@ -14,7 +14,9 @@ use crate::{
     rule::{Node, Rule},
 };
 use backward::Backward;
-use cubecl::prelude::Client;
+use cubecl::{prelude::Client, server::ProfilingToken};
+use cubecl_environment::stream::StreamId;
+use cubecl_runtime::client::ProfileWindow;
 use std::{borrow::Cow, sync::Arc};
 
 /// Queues the forward pass. A failed launch shows when a result is read.
@@ -104,11 +106,12 @@ fn row_multiple(call: &Call) -> usize {
     if call.plan.engine() == Engine::Portable { 1 } else { tensor_core::OCTET }
 }
 
-/// Waits until the queued launches have been handed to the driver, but not for the device.
+/// Sends the queued launches on to the device's thread, and does not wait for it.
 fn hurry(client: &Client, problem: &Problem) {
     if problem.is_worth_hurrying() {
-        // An error here is the device's, and reading any result reports it.
-        let _ = client.exclusive(|| ());
+        // CubeCL has no other call that flushes its queue without blocking. No window has this token.
+        let token = ProfilingToken { id: u64::MAX };
+        client.profile_abandon(ProfileWindow { stream_id: StreamId::current(), token });
     }
 }
 

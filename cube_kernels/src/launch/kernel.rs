@@ -68,10 +68,7 @@ impl<'a> Launcher<'a> {
         let cube = *CubeDim::new_1d(spec.units as u32);
         let settings = KernelSettings::new(cube, ExecutionMode::Unchecked, self.address_type).kernel_name(spec.name);
         let mut launcher = KernelLauncher::new(settings.clone());
-        launcher.with_scope(|scope| {
-            scope.device_properties(self.client.properties());
-            self.address_type.register(scope.state_mut());
-        });
+        launcher.with_scope(|scope| self.address_type.register(scope.state_mut()));
         let kernel = Kernel {
             name: spec.name,
             args: A::register(args, &mut launcher),

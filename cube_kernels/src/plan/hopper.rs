@@ -20,6 +20,8 @@ pub struct ForwardTiles {
     pub(crate) groups: usize,
     /// Keys in one step.
     pub(crate) keys: usize,
+    /// Items whose queries can be in shared memory at once.
+    pub(crate) items: usize,
     /// Steps that can be in shared memory at once.
     pub(crate) stages: usize,
 }
@@ -35,7 +37,7 @@ impl ForwardTiles {
             _ if rule.keep.is_some() => (2, 64),
             _ => (2, 80),
         };
-        Self { heads, width, groups, keys, stages: 2 }
+        Self { heads, width, groups, keys, items: if width < 256 { 2 } else { 1 }, stages: 2 }
     }
 
     /// Whether the warpgroups take turns at the tensor cores. At the widest heads the softmax is too
@@ -62,7 +64,7 @@ impl ForwardTiles {
     }
 
     pub(crate) fn shared_bytes(&self) -> usize {
-        self.query_bytes() + 2 * self.stages * self.key_bytes() + BARRIER_BYTES
+        self.items * self.query_bytes() + 2 * self.stages * self.key_bytes() + BARRIER_BYTES
     }
 }
 
@@ -76,8 +78,6 @@ pub struct BackwardTiles {
     pub(crate) rows: usize,
     /// In one step.
     pub(crate) columns: usize,
-    /// Steps that can be in shared memory at once.
-    pub(crate) stages: usize,
 }
 
 impl BackwardTiles {
@@ -89,7 +89,17 @@ impl BackwardTiles {
             (64, _) | (_, Sweep::Queries) if is_light => (128, 128),
             _ => (128, 64),
         };
-        Self { heads, sweep, width, rows, columns, stages: 2 }
+        Self { heads, sweep, width, rows, columns }
+    }
+
+    /// Whether each step's share of the gradient of q waits for the next step, so that the warpgroups need not meet.
+    pub(crate) fn lags(&self) -> bool {
+        self.sweep == Sweep::Whole && !self.shares_rows()
+    }
+
+    /// Steps that can be in shared memory at once. Warpgroups that do not meet drift apart, and hold on to two.
+    pub(crate) fn stages(&self) -> usize {
+        if self.lags() { 3 } else { 2 }
     }
 
     /// Whether the warpgroups split the channels of the same rows, for want of registers.
@@ -131,7 +141,7 @@ impl BackwardTiles {
 
     pub(crate) fn shared_bytes(&self) -> usize {
         let stage = 2 * self.column_bytes() + self.statistics_bytes();
-        2 * self.row_bytes() + self.stages * stage + 2 * self.exchange_bytes() + BARRIER_BYTES
+        2 * self.row_bytes() + self.stages() * stage + 2 * self.exchange_bytes() + BARRIER_BYTES
     }
 }
 

@@ -62,75 +62,85 @@ struct Args {
     key_heads: usize,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-struct Config {
-    fold: Fold,
-    /// A cube takes this many channels of one row at a time.
-    channels: usize,
-    /// The units that have the same channel, and take the parts in turn.
-    turns: usize,
+/// The parts that a unit asks for at once. The kernel is a short chain of waits for memory, and little else.
+const BURST: usize = 8;
+/// The most units that share one channel of one row, and take its parts in turn.
+const MOST_TURNS: usize = 16;
+
+/// Joins every `turns`-th part from `turn` on, for one channel of the row `at`: a key head and a row of the tile.
+#[cube]
+fn gather(parts: &Parts, entry: Entry, at: (i32, i32), channel: usize, turn: i32, turns: i32, scale: Scale) -> Joined {
+    let mut joined = Joined { max: real(f64::NEG_INFINITY), sum: real(0.0), value: real(0.0) };
+    for first in range_stepped(turn, entry.parts, turns * comptime!(BURST as i32)) {
+        let mut burst = Sequence::<Joined>::new();
+        #[unroll]
+        for i in 0..BURST {
+            let part = first + comptime!(i as i32) * turns;
+            let (exists, share) = (part < entry.parts, entry.share - entry.part + min(part, entry.parts - 1));
+            let (totals, values) = (parts.totals.offset(share, at.0, at.1), parts.values.offset(share, at.0, at.1));
+            burst.push(Joined {
+                max: select(exists, parts.totals.load(totals, 0usize), real(f64::NEG_INFINITY)),
+                sum: select(exists, parts.totals.load(totals, 1usize), real(0.0)),
+                value: select(exists, parts.values.load(values, channel), real(0.0)),
+            });
+        }
+        #[unroll]
+        for i in 0..BURST {
+            let other = &burst[i];
+            joined.add(scale, other.max, other.sum, other.value);
+        }
+    }
+    joined
 }
 
-/// Joins all parts for one channel of a tile's row. Only the units of the first turn get the whole.
+/// Adds to each of the first `width` units what the units of the other turns have gathered.
 #[cube]
-fn join(args: &Args, entry: Entry, at: (i32, i32), channel: usize, scale: Scale, #[comptime] config: Config) -> Joined {
-    let (unit, units) = (UNIT_POS as usize, comptime!(config.channels * config.turns));
-    let (values, totals) = (&args.parts.values, &args.parts.totals);
-    let mut joined = Joined { max: real(f64::NEG_INFINITY), sum: real(0.0), value: real(0.0) };
-    for part in range_stepped((unit / config.channels) as i32, entry.parts, comptime!(config.turns as i32)) {
-        let share = entry.share - entry.part + part;
-        let (of_totals, of_values) = (totals.offset(share, at.0, at.1), values.offset(share, at.0, at.1));
-        joined.add(
-            scale,
-            totals.load(of_totals, 0usize),
-            totals.load(of_totals, 1usize),
-            values.load(of_values, channel),
-        );
-    }
+fn join_turns(joined: &mut Joined, width: i32, turns: i32, scale: Scale, #[comptime] units: usize) {
+    let unit = UNIT_POS as usize;
     let mut others = Shared::<[Real]>::new_slice(comptime!(3 * units));
     others[unit] = joined.max;
     others[unit + units] = joined.sum;
     others[unit + comptime!(2 * units)] = joined.value;
     sync_cube();
-    if unit < config.channels {
-        #[unroll]
-        for turn in 1..config.turns {
-            let other = unit + comptime!(turn * config.channels);
+    if unit < width as usize {
+        for turn in 1..turns {
+            let other = unit + (turn * width) as usize;
             joined.add(scale, others[other], others[other + units], others[other + comptime!(2 * units)]);
         }
     }
     sync_cube();
-    joined
 }
 
 /// One cube for each part and key head. The cubes of a tile share out its rows and channels.
 #[cube]
-fn kernel(args: &Args, #[comptime] config: Config) {
-    let (task, fold) = (&args.task, comptime!(config.fold));
+fn kernel(args: &Args, #[comptime] config: (Fold, usize)) {
+    let (task, fold, units) = (&args.task, comptime!(config.0), comptime!(config.1));
     let (share, key_head) = (CUBE_POS / args.key_heads, (CUBE_POS % args.key_heads) as i32);
     if share < args.shared.load::<u32>(0usize) as usize {
         let entry = args.schedule.entry(task, args.shared.load::<u32>(1 + share));
-        let (segment, most) = (entry.segment, comptime!(fold.slots as i32));
+        let (segment, most, channels) = (entry.segment, comptime!(fold.slots as i32), args.out.channels as i32);
         let slots = min(slot_count(segment.queries, task.group, fold) - entry.tile * most, most);
-        let rows = slots * min(segment.queries, comptime!(fold.queries as i32));
-        let runs = args.out.channels.div_ceil(config.channels) as i32;
-        for piece in range_stepped(entry.part, rows * runs, entry.parts) {
-            let (place, member) = (piece / runs % slots, piece / runs / slots);
+        let values = slots * min(segment.queries, comptime!(fold.queries as i32)) * channels;
+        let turns = min((entry.parts - 1) / comptime!(BURST as i32) + 1, comptime!(MOST_TURNS.min(units) as i32));
+        let width = comptime!(units as i32) / turns;
+        let (turn, own) = (UNIT_POS as i32 / width, UNIT_POS as i32 % width);
+        for first in range_stepped(entry.part * width, values, entry.parts * width) {
+            let value = min(first + own, values - 1);
+            let (row, channel) = (value / channels, (value % channels) as usize);
+            let (place, member) = (row % slots, row / slots);
             let slot = Slot::new(task, key_head, entry.tile, place as u32, fold);
+            let site = task.site::<Exact>(segment, slot.head);
+            let scale = Scale::new::<Exact>(task, site.has_score());
+            let at = (key_head, place * comptime!(fold.queries as i32) + member);
+            let mut joined = gather(&args.parts, entry, at, channel, turn, turns, scale);
+            join_turns(&mut joined, width, turns, scale, units);
             let query = slot.query + member;
-            if query < segment.queries {
-                let channel = (piece % runs) as usize * config.channels + UNIT_POS as usize % config.channels;
-                let site = task.site::<Exact>(segment, slot.head);
-                let scale = Scale::new::<Exact>(task, site.has_score());
-                let at = (key_head, place * comptime!(fold.queries as i32) + member);
-                let joined = join(args, entry, at, min(channel, args.out.channels - 1), scale, config);
-                if (UNIT_POS as usize) < config.channels && channel < args.out.channels {
-                    let total = Softmax::of_row(joined.max, joined.sum).finish::<Exact>(&site, scale, 0usize);
-                    let offset = args.out.offset(0i32, slot.head, segment.first_query + query);
-                    args.out.store(offset, channel, joined.value * total.factor);
-                    if channel == 0 {
-                        args.totals.store(task, segment, slot.head, query, &total);
-                    }
+            if turn == 0 && first + own < values && query < segment.queries {
+                let total = Softmax::of_row(joined.max, joined.sum).finish::<Exact>(&site, scale, 0usize);
+                let offset = args.out.offset(0i32, slot.head, segment.first_query + query);
+                args.out.store(offset, channel, joined.value * total.factor);
+                if channel == 0 {
+                    args.totals.store(task, segment, slot.head, query, &total);
                 }
             }
         }
@@ -174,7 +184,6 @@ impl Split {
             return;
         }
         let units = launcher.hardware.units_per_cube(256);
-        let config = Config { fold: self.fold, channels: units.min(32), turns: (units / 32).max(1) };
         let args = ArgsLaunch::new(
             job.task(),
             Schedule::bind(Some(&self.scheduled)),
@@ -184,8 +193,7 @@ impl Split {
             Totals::bind(outputs),
             key_heads,
         );
-        let spec =
-            Spec { name: "attention_join_parts", units: config.channels * config.turns, cubes: wanted * key_heads };
-        launcher.launch::<Args, Config>(spec, kernel::expand, args, config);
+        let spec = Spec { name: "attention_join_parts", units, cubes: wanted * key_heads };
+        launcher.launch::<Args, (Fold, usize)>(spec, kernel::expand, args, (self.fold, units));
     }
 }

@@ -156,7 +156,7 @@ struct Args {
 #[cube]
 fn attend(args: &Args, memory: &Memory, number: u32, #[comptime] tiles: Tiles) {
     let (pass, task, tiling) = (&args.pass, &args.pass.task, comptime!(tiles.tiling(false)));
-    let item = args.order.item(task, number, tiling);
+    let item = args.order.item(task, args.order.place(number, tiling));
     let site = task.site::<Warp>(item.segment, item.head);
     let span = Span::new(item.segment, &site, item.tile, tiling);
     let walk = Walk::new(span, &pass.lists, item, tiling);

@@ -1,23 +1,24 @@
 //! The Hopper forward pass.
 //!
 //! Each warpgroup owns 64 queries. While the tensor cores add one step's values, it takes the
-//! softmax of the next step's scores.
+//! softmax of the next step's scores. That goes on from one item to the next: an item's last values
+//! are added, and its output stored, in the first step of the following one.
 
 use super::{
-    pipeline::{MAILBOX_BYTES, Mailbox, Ring, STAGE_BYTES, register_split},
+    pipeline::{Baton, MAILBOX_BYTES, Mailbox, Ring, STAGE_BYTES, register_split},
     queue::Queue,
     tile::{Source, end_scrubbing, key_window, scrub},
 };
 use crate::{
     DeviceTensor, Outputs,
-    algorithm::{Columns, Item, Job, Rows, Run, Segment, Softmax, Task},
+    algorithm::{Columns, Job, Rows, Run, Segment, Softmax, Task},
     blocks::{Span, TileLists, Tiling, Walk},
     engine::tensor_core::{
         lanes::{self, Warp},
         octet::readable,
-        order::Work,
+        order::{Place, Work},
         ptx::{self, Product, ROW_BYTES, Registers, Sum},
-        store::Results,
+        store::{Closed, Results},
     },
     launch::{Launcher, real},
     plan::ForwardTiles,
@@ -84,18 +85,23 @@ impl Memory {
     fn new(#[comptime] tiles: ForwardTiles) -> Memory {
         let ring_bytes = comptime!((tiles.stages * tiles.key_bytes()) as u32);
         let q = ptx::shared_arena(comptime!(tiles.shared_bytes()));
-        let k = q + comptime!(tiles.query_bytes() as u32);
+        let k = q + comptime!((tiles.items * tiles.query_bytes()) as u32);
         let mailbox = k + 2 * ring_bytes;
-        let keys = mailbox + comptime!(MAILBOX_BYTES as u32);
+        let keys = mailbox + comptime!((tiles.items * MAILBOX_BYTES) as u32);
         let values = keys + comptime!((tiles.stages * STAGE_BYTES) as u32);
         Memory {
             q,
             k,
             v: k + ring_bytes,
-            mailbox: Mailbox::new(mailbox),
+            mailbox: Mailbox::new(mailbox, tiles.items),
             keys: Ring::new(keys, tiles.stages),
             values: Ring::new(values, tiles.stages),
         }
+    }
+
+    /// The buffer for the queries of the cube's item number `count`.
+    fn queries(&self, count: u32, #[comptime] tiles: ForwardTiles) -> u32 {
+        self.q + self.mailbox.ring.offset(count, comptime!(tiles.query_bytes()))
     }
 }
 
@@ -117,49 +123,65 @@ fn window(args: &Args, segment: Segment, walk: Walk, index: i32, span: Span, #[c
     key_window(segment, walk.step(&args.lists, index).tile * comptime!(keys as i32), span.end_column, keys)
 }
 
-/// The loading warp. Values trail keys by one step, as their uses do.
+/// Keys that lie before the tensor, and so arrive as zeros.
+#[cube]
+fn blank(keys: Run, #[comptime] tiles: ForwardTiles) -> i32 {
+    -keys.origin - comptime!(tiles.keys as i32)
+}
+
+#[cube]
+fn post_queries(args: &Args, memory: &Memory, count: u32, place: Place, queries: Run, #[comptime] tiles: ForwardTiles) {
+    let barrier = memory.mailbox.post(count, place, comptime!(tiles.query_bytes()));
+    args.q.load(memory.queries(count, tiles), queries, comptime!((tiles.queries(), tiles.width)), barrier);
+}
+
+/// The loading warp. Each turn has the keys of one step and the values of the step before, as their uses do.
 #[cube]
 fn load(args: &Args, memory: &Memory, #[comptime] config: Config) {
     let (tiles, tiling) = (comptime!(config.tiles), comptime!(config.tiling()));
     let mut number = CUBE_POS_X;
-    let mut posted = 0u32;
+    let mut count = 0u32;
     let mut turn = 0u32;
+    let mut batch = 0i32;
+    let mut head = 0i32;
+    let mut row = comptime!(-(tiles.keys as i32)).runtime();
     while number < args.queue.order.items() {
-        let item = args.queue.order.item(&args.task, number, tiling);
+        let place = args.queue.order.place(number, tiling);
+        let item = args.queue.order.item(&args.task, place);
         let segment = item.segment;
         let span = Span::new(segment, &args.task.site::<Warp>(segment, item.head), item.tile, tiling);
         let walk = Walk::new(span, &args.lists, item, tiling);
-        let keys = segment.run(true, args.task.column_head(item.head, false), 0i32, span.end_column);
-        // The first keys go ahead of the queries, whose buffer is the last to become free.
-        let mut key = 0i32;
-        if walk.steps > 0 {
-            key = window(args, segment, walk, 0i32, span, tiles.keys);
-            load_step(&args.k, memory.keys, memory.k, turn, keys.from(key), tiles);
-        }
-        let barrier = memory.mailbox.post(posted, number, comptime!(tiles.query_bytes()));
         let queries = segment.run(false, item.head, span.first_row, span.end_row);
-        args.q.load(memory.q, queries, comptime!((tiles.queries(), tiles.width)), barrier);
-        posted += 1;
-        for index in 1..walk.steps {
-            let next = window(args, segment, walk, index, span, tiles.keys);
-            load_step(&args.k, memory.keys, memory.k, turn + 1, keys.from(next), tiles);
-            load_step(&args.v, memory.values, memory.v, turn, keys.from(key), tiles);
-            key = next;
+        let keys = segment.run(true, args.task.column_head(item.head, false), 0i32, span.end_column);
+        if comptime!(tiles.items > 1) {
+            post_queries(args, memory, count, place, queries, tiles);
+        } else {
+            args.q.prefetch(queries, tiles.width);
+        }
+        for index in 0..max(walk.steps, 1i32) {
+            let first =
+                select(walk.steps > 0, window(args, segment, walk, index, span, tiles.keys), blank(keys, tiles));
+            load_step(&args.k, memory.keys, memory.k, turn, keys.from(first), tiles);
+            load_step(&args.v, memory.values, memory.v, turn, Run::at(batch, head, row), tiles);
+            // A single buffer for the queries is the last to become free.
+            if comptime!(tiles.items == 1) && index == 0 {
+                post_queries(args, memory, count, place, queries, tiles);
+            }
+            batch = keys.batch;
+            head = keys.head;
+            row = keys.row(first);
             turn += 1;
         }
+        count += 1;
         number = args.queue.take();
-        if walk.steps > 0 {
-            load_step(&args.v, memory.values, memory.v, turn, keys.from(key), tiles);
-            turn += 1;
-        }
     }
-    memory.mailbox.post(posted, number, 0usize);
+    load_step(&args.v, memory.values, memory.v, turn, Run::at(batch, head, row), tiles);
+    memory.mailbox.close(count);
 }
 
 #[cube]
-fn start_scores(memory: &Memory, group: u32, turn: u32, #[comptime] config: Config) {
+fn start_scores(memory: &Memory, q: u32, turn: u32, #[comptime] config: Config) {
     let tiles = comptime!(config.tiles);
-    let q = memory.q + group * comptime!(64 * ROW_BYTES as u32);
     let k = memory.k + memory.keys.offset(turn, comptime!(tiles.key_bytes()));
     ptx::begin_products();
     ptx::multiply_tiles(
@@ -199,9 +221,9 @@ fn columns(args: &Args, segment: Segment, walk: Walk, index: i32, span: Span, #[
 
 /// Another sequence's queries are never stored, but huge ones would change how their warp rounds.
 #[cube]
-fn scrub_queries(memory: &Memory, group: u32, queries: Run, #[comptime] tiles: ForwardTiles) {
+fn scrub_queries(tile: u32, group: u32, queries: Run, #[comptime] tiles: ForwardTiles) {
     if queries.is_cut(tiles.queries()) {
-        scrub(memory.q, queries, comptime!((tiles.queries(), tiles.width)));
+        scrub(tile, queries, comptime!((tiles.queries(), tiles.width)));
         end_scrubbing(group);
     }
 }
@@ -221,104 +243,113 @@ fn scrub_values(memory: &Memory, group: u32, turn: u32, keys: Run, #[comptime] t
     }
 }
 
-/// Computes and stores one item, whose first step is `first_turn` of the rings. Returns its steps.
+/// Starts this step's scores, and adds the values of the step before.
 #[cube]
-fn attend(args: &Args, memory: &Memory, group: u32, item: Item, first_turn: u32, #[comptime] config: Config) -> u32 {
-    let (tiles, tiling, layout) =
-        (comptime!(config.tiles), comptime!(config.tiling()), comptime!(lanes::layout(1, config.tiles.keys, false)));
-    let (scores, weights, output) =
-        (comptime!(config.scores().result), comptime!(config.weights()), comptime!(config.output().result));
-    let task = &args.task;
-    let segment = item.segment;
-    let site = task.site::<Warp>(segment, item.head);
-    let span = Span::new(segment, &site, item.tile, tiling);
-    let walk = Walk::new(span, &args.lists, item, tiling);
-    let query = span.first_row + group as i32 * 64 + lanes::first_row(lanes::warp());
-    let rows = Rows::new::<Warp>(task, &site, span, query, layout);
-    let mut softmax = Softmax::new(layout);
-    ptx::clear(output);
-
-    if walk.steps > 0 {
-        if comptime!(segment.is_packed) {
-            scrub_queries(memory, group, segment.run(false, item.head, span.first_row, span.end_row), tiles);
-        }
-        let first_columns = columns(args, segment, walk, 0i32, span, tiles.keys);
-        memory.keys.wait_full(first_turn);
-        start_scores(memory, group, first_turn, config);
-        ptx::wait_for_products(0usize);
-        memory.keys.release(first_turn);
-        memory.mailbox.ring.release_if(walk.steps == 1, 0u32);
-        let mut first_scores = lanes::read(scores);
-        softmax.step::<Warp>(&rows, first_columns, &mut first_scores);
-        lanes::write_rounded(weights, &first_scores, tiles.heads.operand);
-
-        for index in 1..walk.steps {
-            let turn = first_turn + index as u32;
-            let step_columns = columns(args, segment, walk, index, span, tiles.keys);
-            memory.keys.wait_full(turn);
-            if comptime!(tiles.takes_turns()) {
-                ptx::pair_sync(1 + group);
-            }
-            start_scores(memory, group, turn, config);
-            start_output(memory, turn - 1, config);
-            if comptime!(tiles.takes_turns()) {
-                ptx::pair_arrive(select(group == comptime!(tiles.groups as u32 - 1), 1u32, group + 2));
-            }
-            ptx::wait_for_products(1usize);
-            memory.keys.release(turn);
-            memory.mailbox.ring.release_if(index + 1 == walk.steps, 0u32);
-            let mut step_scores = lanes::read(scores);
-            softmax.step::<Warp>(&rows, step_columns, &mut step_scores);
-            if comptime!(tiles.rescales_lazily()) {
-                // It returns at once, but keeps ptxas from moving the next wait ahead of the softmax.
-                memory.values.wait_full(turn - 1);
-            }
-            ptx::wait_for_products(0usize);
-            memory.values.release(turn - 1);
-            lanes::write_rounded(weights, &step_scores, tiles.heads.operand);
-            if comptime!(tiles.rescales_lazily()) {
-                if plane_any(softmax.correction[0usize] != real(1.0) || softmax.correction[1usize] != real(1.0)) {
-                    ptx::scale_rows(output, &softmax.correction, 2usize);
-                }
-            } else {
-                ptx::scale_rows(output, &softmax.correction, 2usize);
-            }
-        }
-
-        let last_turn = first_turn + walk.steps as u32 - 1;
-        if comptime!(segment.is_packed) {
-            let first = window(args, segment, walk, walk.steps - 1, span, tiles.keys);
-            scrub_values(memory, group, last_turn, segment.run(true, 0i32, first, span.end_column), tiles);
-        }
-        start_output(memory, last_turn, config);
-        ptx::wait_for_products(0usize);
-        memory.values.release(last_turn);
-    } else {
-        memory.mailbox.ring.release(0u32);
-    }
-
-    args.results.store(task, &site, item, query, &softmax, rows.scale, output);
-    walk.steps as u32
+fn start_step(memory: &Memory, baton: Baton, q: u32, turn: u32, #[comptime] config: Config) {
+    memory.keys.wait_full(turn);
+    baton.take();
+    start_scores(memory, q, turn, config);
+    start_output(memory, turn, config);
+    baton.pass();
 }
 
-/// A computing warpgroup.
+/// Turns the scores into the weights of the next turn. `last` holds whether this step ends its item, and which that is.
+#[cube]
+fn end_step(
+    memory: &Memory,
+    turn: u32,
+    last: (bool, u32),
+    rows: &Rows,
+    columns: Columns,
+    softmax: &mut Softmax,
+    #[comptime] config: Config,
+) {
+    ptx::wait_for_products(1usize);
+    memory.keys.release(turn);
+    memory.mailbox.ring.release_if(last.0, last.1);
+    let mut scores = lanes::read(comptime!(config.scores().result));
+    softmax.step::<Warp>(rows, columns, &mut scores);
+    if comptime!(config.tiles.rescales_lazily()) {
+        // It returns at once, but keeps ptxas from moving the next wait ahead of the softmax.
+        memory.values.wait_full(turn);
+    }
+    ptx::wait_for_products(0usize);
+    memory.values.release(turn);
+    lanes::write_rounded(comptime!(config.weights()), &scores, config.tiles.heads.operand);
+}
+
+#[cube]
+fn rescale(softmax: &Softmax, #[comptime] config: Config) {
+    let output = comptime!(config.output().result);
+    if comptime!(config.tiles.rescales_lazily()) {
+        if plane_any(softmax.correction[0usize] != real(1.0) || softmax.correction[1usize] != real(1.0)) {
+            ptx::scale_rows(output, &softmax.correction, 2usize);
+        }
+    } else {
+        ptx::scale_rows(output, &softmax.correction, 2usize);
+    }
+}
+
+/// A computing warpgroup. An item with no key takes one step all the same, over blank keys that are all masked.
 #[cube]
 fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] config: Config) {
-    // The right to start products goes round the warpgroups, across items too. The last gives it to the first.
-    if comptime!(config.tiles.takes_turns()) {
-        if group == comptime!(config.tiles.groups as u32 - 1) {
-            ptx::pair_arrive(1u32);
-        }
-    }
-    let mut received = 0u32;
+    let (tiles, tiling, output) =
+        (comptime!(config.tiles), comptime!(config.tiling()), comptime!(config.output().result));
+    let (task, layout) = (&args.task, comptime!(lanes::layout(1, tiles.keys, false)));
+    let baton = Baton::new(group, tiles.groups, comptime!(tiles.takes_turns()));
+    let mut closed = Closed::none(layout);
+    ptx::clear(comptime!(config.weights()));
+    ptx::clear(output);
+    let mut count = 0u32;
     let mut turn = 0u32;
-    let mut number = memory.mailbox.receive(received);
-    while number < args.queue.order.items() {
-        let item = args.queue.order.item(&args.task, number, comptime!(config.tiling()));
-        turn += attend(args, memory, group, item, turn, config);
-        received += 1;
-        number = memory.mailbox.receive(received);
+    while memory.mailbox.has_item(count) {
+        let item = args.queue.order.item(task, memory.mailbox.place(count));
+        let segment = item.segment;
+        let site = task.site::<Warp>(segment, item.head);
+        let span = Span::new(segment, &site, item.tile, tiling);
+        let q = memory.queries(count, tiles) + group * comptime!(64 * ROW_BYTES as u32);
+        if comptime!(segment.is_packed) {
+            let queries = segment.run(false, item.head, span.first_row, span.end_row);
+            scrub_queries(memory.queries(count, tiles), group, queries, tiles);
+        }
+
+        start_step(memory, baton, q, turn, config);
+        let walk = Walk::new(span, &args.lists, item, tiling);
+        let query = span.first_row + group as i32 * 64 + lanes::first_row(lanes::warp());
+        let rows = Rows::new::<Warp>(task, &site, span, query, layout);
+        let mut softmax = Softmax::new(layout);
+        let first = columns(args, segment, walk, 0i32, span, tiles.keys);
+        let has_keys = walk.steps > 0;
+        let first = Columns {
+            own: select(has_keys, first.own, 0i32),
+            first: select(has_keys, first.first, span.end_column),
+            partial: first.partial || !has_keys,
+        };
+        end_step(memory, turn, (walk.steps <= 1, count), &rows, first, &mut softmax, config);
+        args.results.store_closed(&closed, output);
+        ptx::clear(output);
+        turn += 1;
+
+        for index in 1..walk.steps {
+            let next = columns(args, segment, walk, index, span, tiles.keys);
+            start_step(memory, baton, q, turn, config);
+            end_step(memory, turn, (index + 1 == walk.steps, count), &rows, next, &mut softmax, config);
+            rescale(&softmax, config);
+            turn += 1;
+        }
+
+        if comptime!(segment.is_packed) {
+            if has_keys {
+                let last = window(args, segment, walk, walk.steps - 1, span, tiles.keys);
+                scrub_values(memory, group, turn, segment.run(true, 0i32, last, span.end_column), tiles);
+            }
+        }
+        args.results.close(task, &site, item, query, &softmax, rows.scale, &mut closed);
+        count += 1;
     }
+    start_output(memory, turn, config);
+    ptx::wait_for_products(0usize);
+    args.results.store_closed(&closed, output);
 }
 
 #[cube]

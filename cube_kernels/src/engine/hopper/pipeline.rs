@@ -1,6 +1,6 @@
 //! Handing shared memory back and forth between the loading warp and the computing warps.
 
-use crate::engine::tensor_core::{lanes::lane, ptx};
+use crate::engine::tensor_core::{lanes::lane, order::Place, ptx};
 use cubecl::prelude::*;
 
 /// The barriers of a ring of buffers. Both sides number their uses of it 0, 1, 2, and so on.
@@ -65,33 +65,89 @@ impl Ring {
     }
 }
 
-/// Tells the computing warps which piece of work is next, together with the tiles that stay in
-/// shared memory throughout it.
+/// Tells the computing warps which item is next, together with the tiles that stay in shared memory
+/// throughout it. The loader has time to spare, so it works out where the item lies.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub(super) struct Mailbox {
     pub ring: Ring,
-    slot: u32,
+    slots: u32,
 }
 
-pub(super) const MAILBOX_BYTES: usize = 2 * STAGE_BYTES;
+const SLOT_BYTES: usize = 16;
+/// For each stage.
+pub(super) const MAILBOX_BYTES: usize = STAGE_BYTES + SLOT_BYTES;
+/// Stands for a tile when there are no more.
+const NO_TILE: u32 = u32::MAX;
 
 #[cube]
 impl Mailbox {
-    pub fn new(address: u32) -> Mailbox {
-        Mailbox { ring: Ring::new(address, 1usize), slot: address + comptime!(STAGE_BYTES as u32) }
+    pub fn new(address: u32, #[comptime] stages: usize) -> Mailbox {
+        Mailbox { ring: Ring::new(address, stages), slots: address + comptime!((stages * STAGE_BYTES) as u32) }
     }
 
-    /// As [`Ring::promise`], after waiting until the last piece's tiles are free.
-    pub fn post(&self, turn: u32, item: u32, #[comptime] bytes: usize) -> u32 {
+    /// As [`Ring::promise`], after waiting until the buffer is free.
+    pub fn post(&self, turn: u32, place: Place, #[comptime] bytes: usize) -> u32 {
+        let slot = self.slots + self.ring.offset(turn, SLOT_BYTES);
         self.ring.wait_empty(turn);
-        ptx::store_shared(self.slot, item);
+        ptx::store_shared(slot, place.tile);
+        ptx::store_shared(slot + 4, place.head);
+        ptx::store_shared(slot + 8, place.batch);
         self.ring.promise(turn, bytes)
     }
 
-    pub fn receive(&self, turn: u32) -> u32 {
+    pub fn close(&self, turn: u32) {
+        self.post(turn, Place { batch: 0u32, head: 0u32, tile: NO_TILE }, 0usize);
+    }
+
+    fn word(&self, turn: u32, #[comptime] word: u32) -> u32 {
+        ptx::uniform(ptx::load_shared::<u32>(self.slots + self.ring.offset(turn, SLOT_BYTES) + comptime!(4 * word)))
+    }
+
+    /// Waits for the next post, and tells if it is an item.
+    pub fn has_item(&self, turn: u32) -> bool {
         self.ring.wait_full(turn);
-        ptx::uniform(ptx::load_shared::<u32>(self.slot))
+        self.word(turn, 0u32) != NO_TILE
+    }
+
+    pub fn place(&self, turn: u32) -> Place {
+        Place { batch: self.word(turn, 2u32), head: self.word(turn, 1u32), tile: self.word(turn, 0u32) }
+    }
+}
+
+/// The right to start products goes round the computing warpgroups, so that one's softmax falls beside
+/// another's products. It keeps going from item to item.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub(super) struct Baton {
+    group: u32,
+    #[cube(comptime)]
+    groups: u32,
+    #[cube(comptime)]
+    is_used: bool,
+}
+
+#[cube]
+impl Baton {
+    /// The last warpgroup gives it to the first.
+    pub fn new(group: u32, #[comptime] groups: usize, #[comptime] is_used: bool) -> Baton {
+        let baton = Baton { group, groups: comptime!(groups as u32), is_used };
+        if group == comptime!(groups as u32 - 1) {
+            baton.pass();
+        }
+        baton
+    }
+
+    pub fn take(&self) {
+        if comptime!(self.is_used) {
+            ptx::pair_sync(1 + self.group);
+        }
+    }
+
+    pub fn pass(&self) {
+        if comptime!(self.is_used) {
+            ptx::pair_arrive(select(self.group == comptime!(self.groups - 1), 1u32, self.group + 2));
+        }
     }
 }
 

@@ -8,7 +8,7 @@ use crate::{
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
-/// The first of the hardware barriers at which a warpgroup meets by itself.
+/// The first of the hardware barriers at which a warpgroup meets by itself. The baton has those before it.
 const GROUP_BARRIERS: u32 = 4;
 
 /// A tensor of 16-bit values whose box is one panel.
@@ -53,6 +53,15 @@ impl Source {
                 rows.batch,
                 barrier,
             );
+        }
+    }
+
+    /// For a tile of `channels` whose buffer is not free yet.
+    pub fn prefetch(&self, rows: Run, #[comptime] channels: usize) {
+        let map = tensor_map_address(&self.map);
+        #[unroll]
+        for panel in 0..comptime!(channels / PANEL) {
+            ptx::tensor_prefetch(map, comptime!((panel * PANEL) as i32), rows.row(0i32), rows.head, rows.batch);
         }
     }
 }

@@ -21,9 +21,19 @@ pub struct Order {
     items: u32,
     tiles: u32,
     heads: u32,
+    all_heads: u32,
     section_heads: u32,
-    /// The first section takes the remainder: a short last one would leave cubes idle.
-    first_section_heads: u32,
+    last_section_heads: u32,
+}
+
+/// Where an item lies.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Place {
+    pub batch: u32,
+    pub head: u32,
+    /// In a pack, an entry of the schedule.
+    pub tile: u32,
 }
 
 /// The host side of an [`Order`].
@@ -35,6 +45,7 @@ pub struct Work {
     tiles: usize,
     /// What the tiles of one head all stream through.
     bytes_per_head: usize,
+    multiprocessors: usize,
 }
 
 impl Work {
@@ -48,7 +59,8 @@ impl Work {
         };
         let scheduled = Scheduled::packed(launcher, job, tiling);
         let tiles = scheduled.as_ref().map_or(tiling.counts(problem).0, Scheduled::most_entries);
-        Self { tiling, scheduled, batch: problem.batch, heads, tiles, bytes_per_head }
+        let multiprocessors = launcher.hardware.multiprocessors;
+        Self { tiling, scheduled, batch: problem.batch, heads, tiles, bytes_per_head, multiprocessors }
     }
 
     /// The most items that there can be.
@@ -68,11 +80,13 @@ impl Work {
     pub fn order(&self) -> OrderLaunch {
         let all_heads = self.batch * self.heads;
         let section = (SECTION_BYTES / self.bytes_per_head).clamp(1, all_heads);
-        let first_section = (all_heads - 1) % section + 1;
-        let [items, tiles, heads, section, first_section] =
-            [self.items(), self.tiles, self.heads, section, first_section]
+        // Under a causal mask the longest tile is twice the mean. It must not outlast the rest of the last section.
+        let likely_tiles = self.cubes() / all_heads;
+        let last_section = (2 * self.multiprocessors).div_ceil(likely_tiles).clamp(section, all_heads);
+        let [items, tiles, heads, all_heads, section, last_section] =
+            [self.items(), self.tiles, self.heads, all_heads, section, last_section]
                 .map(|count| u32::try_from(count).expect("there are fewer tiles than rows, which fit in memory"));
-        OrderLaunch::new(Schedule::bind(self.scheduled.as_ref()), items, tiles, heads, section, first_section)
+        OrderLaunch::new(Schedule::bind(self.scheduled.as_ref()), items, tiles, heads, all_heads, section, last_section)
     }
 }
 
@@ -87,24 +101,29 @@ impl Order {
         if comptime!(is_packed) { self.schedule.entries() * self.heads } else { self.items }
     }
 
-    pub fn item(&self, task: &Task, number: u32, #[comptime] tiling: Tiling) -> Item {
+    /// Of item `number`. Sections are laid out from the end, so the first takes the remainder.
+    pub fn place(&self, number: u32, #[comptime] tiling: Tiling) -> Place {
         let is_packed = self.is_packed();
         let tiles = if comptime!(is_packed) { self.schedule.entries() } else { self.tiles };
-        let first_items = self.first_section_heads * tiles;
-        let in_first = number < first_items;
-        let heads = select(in_first, self.first_section_heads, self.section_heads);
-        let rest = select(in_first, number, number - first_items);
-        let line = rest / heads;
-        let section = line / tiles;
-        let rank = line - section * tiles;
-        let head = select(in_first, 0u32, self.first_section_heads) + section * heads + (rest - line * heads);
-        let tile = if comptime!(tiling.transposed) { rank } else { tiles - 1 - rank };
+        let from_end = self.all_heads * tiles - 1 - number;
+        let in_last = from_end < self.last_section_heads * tiles;
+        let between = (from_end / tiles - self.last_section_heads) / self.section_heads;
+        let later_heads = select(in_last, 0u32, self.last_section_heads + between * self.section_heads);
+        let heads = select(in_last, self.last_section_heads, min(self.section_heads, self.all_heads - later_heads));
+        let within = from_end - later_heads * tiles;
+        let shorter = within / heads;
+        let head = self.all_heads - 1 - later_heads - (within - shorter * heads);
+        let tile = if comptime!(tiling.transposed) { tiles - 1 - shorter } else { shorter };
+        Place { batch: head / self.heads, head: head % self.heads, tile }
+    }
+
+    pub fn item(&self, task: &Task, place: Place) -> Item {
+        let (is_packed, head) = (self.is_packed(), place.head as i32);
         if comptime!(is_packed) {
-            let entry = self.schedule.entry(task, tile);
-            Item { segment: entry.segment, head: head as i32, tile: entry.tile }
+            let entry = self.schedule.entry(task, place.tile);
+            Item { segment: entry.segment, head, tile: entry.tile }
         } else {
-            let segment = Segment::dense(task, (head / self.heads) as i32);
-            Item { segment, head: (head % self.heads) as i32, tile: tile as i32 }
+            Item { segment: Segment::dense(task, place.batch as i32), head, tile: place.tile as i32 }
         }
     }
 }

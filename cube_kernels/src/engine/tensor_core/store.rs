@@ -8,7 +8,7 @@ use crate::{
     DeviceTensor, Outputs,
     algorithm::{Item, Layout, Scale, Softmax, Task, Totals},
     engine::backward::Side,
-    launch::{Real, View},
+    launch::{Real, View, real},
     rule::Site,
 };
 use cubecl::prelude::*;
@@ -112,9 +112,77 @@ impl Results {
     }
 }
 
+/// Rows whose softmax is done, and whose sums are still to be stored.
+#[derive(CubeType)]
+pub struct Closed {
+    batch: i32,
+    head: i32,
+    /// The unit's first.
+    row: i32,
+    /// A bit for each of the unit's rows.
+    existing: u32,
+    factors: Array<Real>,
+    #[cube(comptime)]
+    layout: Layout,
+}
+
+#[cube]
+impl Closed {
+    /// Storing these writes nothing.
+    pub fn none(#[comptime] layout: Layout) -> Closed {
+        let mut factors = Array::<Real>::new(layout.rows);
+        #[unroll]
+        for r in 0..layout.rows {
+            factors[r] = real(0.0);
+        }
+        Closed { batch: 0i32, head: 0i32, row: 0i32, existing: 0u32, factors, layout }
+    }
+}
+
 #[cube]
 impl Results {
-    /// Closes and stores the unit's rows, of which `query` is the first.
+    /// Finishes the softmax of the unit's rows, of which `query` is the first, and stores their totals.
+    #[allow(clippy::too_many_arguments)]
+    pub fn close(
+        &self,
+        task: &Task,
+        site: &Site,
+        item: Item,
+        query: i32,
+        softmax: &Softmax,
+        scale: Scale,
+        closed: &mut Closed,
+    ) {
+        let layout = comptime!(softmax.layout);
+        closed.batch = item.segment.batch;
+        closed.head = item.head;
+        closed.row = item.segment.first_query + query;
+        closed.existing = 0u32;
+        #[unroll]
+        for r in 0..layout.rows {
+            let total = softmax.finish::<Warp>(site, scale, r);
+            let row = query + comptime!(layout.row_offset(r));
+            let exists = row >= 0 && row < item.segment.queries;
+            closed.existing |= select(exists, comptime!(1u32 << r), 0u32);
+            closed.factors[r] = total.factor;
+            if exists && first_column() == 0 {
+                self.totals.store(task, item.segment, item.head, row, &total);
+            }
+        }
+    }
+
+    pub fn store_closed(&self, closed: &Closed, #[comptime] sums: Registers) {
+        let layout = comptime!(closed.layout);
+        #[unroll]
+        for r in 0..layout.rows {
+            let (row, exists) =
+                (closed.row + comptime!(layout.row_offset(r)), closed.existing & comptime!(1u32 << r) != 0);
+            let to = Destination { batch: closed.batch, head: closed.head, row, exists, channel: 0u32 };
+            store_row(&self.out, to, sums, layout, r, closed.factors[r]);
+        }
+    }
+
+    /// Closes the unit's rows and stores them at once.
     #[allow(clippy::too_many_arguments)]
     pub fn store(
         &self,
@@ -126,17 +194,9 @@ impl Results {
         scale: Scale,
         #[comptime] sums: Registers,
     ) {
-        let (layout, segment) = (comptime!(softmax.layout), item.segment);
-        #[unroll]
-        for r in 0..layout.rows {
-            let total = softmax.finish::<Warp>(site, scale, r);
-            let row = query + comptime!(layout.row_offset(r));
-            let to = Destination::new(item, row, 0u32, false);
-            store_row(&self.out, to, sums, layout, r, total.factor);
-            if to.exists && first_column() == 0 {
-                self.totals.store(task, segment, item.head, row, &total);
-            }
-        }
+        let mut closed = Closed::none(comptime!(softmax.layout));
+        self.close(task, site, item, query, softmax, scale, &mut closed);
+        self.store_closed(&closed, sums);
     }
 }
 

@@ -163,7 +163,7 @@ fn differentiate(args: &Args, memory: &Memory, number: u32, #[comptime] shape: S
     let place = Place { strip: warp % groups * comptime!(tiles.strips as u32), share };
 
     let task = &args.task;
-    let item = args.order.item(task, number, tiling);
+    let item = args.order.item(task, args.order.place(number, tiling));
     let (first_head, end_head) = task.query_heads(item.head, transposed);
     let span = Span::new(item.segment, &task.site::<Warp>(item.segment, first_head), item.tile, tiling);
     let own = item.segment.run(transposed, item.head, span.first_row, span.end_row);

@@ -4,7 +4,7 @@ use super::walk::{Args, Memory, columns_of, rows_of};
 use crate::{
     algorithm::{Item, Run},
     blocks::{Span, Walk},
-    engine::tensor_core::{lanes::Warp, ptx},
+    engine::tensor_core::{lanes::Warp, order::Place, ptx},
     plan::BackwardTiles,
 };
 use cubecl::prelude::*;
@@ -22,14 +22,13 @@ fn load_columns(
 ) {
     let (bytes, statistics_bytes) = (comptime!(tiles.column_bytes()), comptime!(tiles.statistics_bytes()));
     let (columns, size) = (columns_of(&args.task, item, span, tile, tiles), comptime!((tiles.columns, tiles.width)));
-    let offset = memory.ring.offset(turn, bytes);
     memory.ring.wait_empty(turn);
     let barrier = memory.ring.promise(turn, comptime!(2 * bytes + statistics_bytes));
-    args.columns.scoring.load(memory.scoring + offset, columns, size, barrier);
-    args.columns.weighting.load(memory.weighting + offset, columns, size, barrier);
+    args.columns.scoring.load(memory.scoring(turn, tiles), columns, size, barrier);
+    args.columns.weighting.load(memory.weighting(turn, tiles), columns, size, barrier);
     if comptime!(statistics_bytes > 0) {
         ptx::bulk_load(
-            memory.statistics + memory.ring.offset(turn, statistics_bytes),
+            memory.statistics(turn, tiles),
             args.blocks.statistics(args.blocks.number(&args.task, item, tile, tiles.columns), statistics_bytes),
             statistics_bytes,
             barrier,
@@ -38,9 +37,9 @@ fn load_columns(
 }
 
 #[cube]
-fn post_rows(args: &Args, memory: &Memory, posted: u32, number: u32, rows: Run, #[comptime] tiles: BackwardTiles) {
+fn post_rows(args: &Args, memory: &Memory, count: u32, place: Place, rows: Run, #[comptime] tiles: BackwardTiles) {
     let size = comptime!((tiles.rows, tiles.width));
-    let barrier = memory.mailbox.post(posted, number, comptime!(2 * tiles.row_bytes()));
+    let barrier = memory.mailbox.post(count, place, comptime!(2 * tiles.row_bytes()));
     args.rows.scoring.load(memory.own_scoring, rows, size, barrier);
     args.rows.weighting.load(memory.own_weighting, rows, size, barrier);
 }
@@ -50,13 +49,16 @@ pub(super) fn load(args: &Args, memory: &Memory, #[comptime] tiles: BackwardTile
     let tiling = comptime!(tiles.tiling());
     let task = &args.task;
     let mut number = CUBE_POS_X;
-    let mut posted = 0u32;
+    let mut count = 0u32;
     let mut turn = 0u32;
     while number < args.queue.order.items() {
-        let item = args.queue.order.item(task, number, tiling);
+        let place = args.queue.order.place(number, tiling);
+        let item = args.queue.order.item(task, place);
         let (first_head, end_head) = task.query_heads(item.head, tiling.transposed);
         let span = Span::new(item.segment, &task.site::<Warp>(item.segment, first_head), item.tile, tiling);
         let rows = rows_of(item, span, tiles);
+        args.rows.scoring.prefetch(rows, tiles.width);
+        args.rows.weighting.prefetch(rows, tiles.width);
         // The first columns go ahead of the rows, whose buffers are the last to become free.
         let mut waiting = true;
         for head in first_head..end_head {
@@ -65,16 +67,16 @@ pub(super) fn load(args: &Args, memory: &Memory, #[comptime] tiles: BackwardTile
                 load_columns(args, memory, turn, item.of_head(head), span, walk.step(&args.lists, index).tile, tiles);
                 turn += 1;
                 if waiting {
-                    post_rows(args, memory, posted, number, rows, tiles);
+                    post_rows(args, memory, count, place, rows, tiles);
                     waiting = false;
                 }
             }
         }
         if waiting {
-            post_rows(args, memory, posted, number, rows, tiles);
+            post_rows(args, memory, count, place, rows, tiles);
         }
-        posted += 1;
+        count += 1;
         number = args.queue.take();
     }
-    memory.mailbox.post(posted, number, 0usize);
+    memory.mailbox.close(count);
 }

@@ -10,6 +10,7 @@
 
 mod finish;
 mod loader;
+mod q_gradient;
 mod step;
 mod walk;
 

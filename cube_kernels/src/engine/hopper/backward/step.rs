@@ -1,8 +1,11 @@
 //! One step of the backward kernel: the products of a tile of rows with a tile of columns.
 
-use super::walk::{Args, Memory};
+use super::{
+    q_gradient::{self, Pending, Target},
+    walk::{Args, Memory},
+};
 use crate::{
-    algorithm::{Columns, Normalizers, Run, Weights},
+    algorithm::{Columns, Normalizers, Weights},
     engine::tensor_core::{
         head::Head,
         lanes::{self, Warp},
@@ -12,11 +15,8 @@ use crate::{
 };
 use cubecl::prelude::*;
 
-/// The hardware barrier at which the warpgroups meet once in each step.
+/// The hardware barrier at which warpgroups that share their rows meet in each step.
 const MEETING: u32 = 1;
-
-/// The bytes of one register quad for each lane of a warp: eight queries of the gradient of q.
-const OCTET_BYTES: usize = 32 * 16;
 
 /// Starts the products of the warpgroup's rows with its columns, over all channels.
 #[cube]
@@ -72,102 +72,48 @@ fn start_row_gradient(
     ptx::commit_products();
 }
 
+/// Starts the gradient of k, or of q if rows are queries.
 #[cube]
-fn start_q_gradient(k: u32, score_gradients: u32, group: u32, #[comptime] tiles: BackwardTiles) {
-    let by_queries = comptime!(tiles.width == ptx::PANEL);
-    let channels = k + group * comptime!(if by_queries { 0 } else { tiles.row_bytes() as u32 / 2 });
-    let queries =
-        score_gradients + group * comptime!(if by_queries { (tiles.columns / 2 * ROW_BYTES) as u32 } else { 0 });
-    ptx::begin_products();
-    #[unroll]
-    for panel in 0..comptime!(tiles.q_gradient_panels()) {
-        let left = channels + comptime!((panel * tiles.rows * ROW_BYTES) as u32);
-        ptx::multiply_tiles(
-            comptime!(tiles.q_gradient_panel(panel)),
-            left,
-            comptime!(Sum::OverRows { rows: tiles.rows }),
-            queries,
-            comptime!(Sum::OverChannels { rows: tiles.columns }),
-        );
-    }
-    ptx::commit_products();
+fn start_to_scoring(memory: &Memory, group: u32, turn: u32, #[comptime] tiles: BackwardTiles) {
+    let (product, packed) = (comptime!(tiles.to_scoring()), comptime!(tiles.packed_score_gradients()));
+    start_row_gradient(product, packed, memory.exchange(turn, tiles), memory.scoring(turn, tiles), group, tiles);
 }
 
-/// Adds the warpgroup's share of the gradient of q to the `block` of sums. Going straight from the
-/// registers is a little faster than a bulk add, since shared memory is what limits this kernel.
+/// Starts the gradient of v.
 #[cube]
-fn add_q_gradient(block: u64, group: u32, queries: Run, #[comptime] tiles: BackwardTiles) {
-    let warp_bytes = comptime!((tiles.columns / 8 * OCTET_BYTES) as u32);
-    let group_bytes =
-        comptime!(if tiles.width == ptx::PANEL { warp_bytes / 2 } else { tiles.q_sum_bytes() as u32 / 2 });
-    let own = block + (group * group_bytes + lanes::warp() * warp_bytes + lanes::lane() * 16) as u64;
-    if comptime!(queries.may_start_early) {
-        // In a pack, a block at either end of the sequence holds other sequences' queries too.
-        if queries.is_cut(tiles.columns) {
-            let skipped = group * comptime!(if tiles.width == ptx::PANEL { tiles.columns as u32 / 2 } else { 0 });
-            add_quads(own, queries.from(queries.first + skipped as i32 + lanes::first_column()), true, tiles);
-        } else {
-            add_quads(own, queries, false, tiles);
-        }
-    } else {
-        add_quads(own, queries, false, tiles);
-    }
+fn start_to_weighting(memory: &Memory, group: u32, turn: u32, #[comptime] tiles: BackwardTiles) {
+    let (product, packed) = (comptime!(tiles.to_weighting()), comptime!(tiles.packed_weights()));
+    start_row_gradient(
+        product,
+        packed,
+        shared_weights(memory, turn, tiles),
+        memory.weighting(turn, tiles),
+        group,
+        tiles,
+    );
 }
 
-/// Adds a lane's sums. If the block `is_cut`, `queries` start at the lane's first.
 #[cube]
-fn add_quads(own: u64, queries: Run, #[comptime] is_cut: bool, #[comptime] tiles: BackwardTiles) {
-    #[unroll]
-    for panel in 0..comptime!(tiles.q_gradient_panels()) {
-        let sums = comptime!(tiles.q_gradient_panel(panel).result);
-        #[unroll]
-        for octet in 0..comptime!(sums.len / 4) {
-            let address = own + comptime!(((panel * 4 * tiles.columns / 8 + octet) * OCTET_BYTES) as u64);
-            let quad = comptime!(sums.chunk(octet, 4));
-            if is_cut {
-                #[unroll]
-                for i in 0..4usize {
-                    ptx::add_if(
-                        queries.has(comptime!((octet * 8 + i % 2) as i32)),
-                        address + comptime!(4 * i as u64),
-                        quad,
-                        i,
-                    );
-                }
-            } else {
-                ptx::add_quad(address, quad);
-            }
-        }
-    }
+fn shared_weights(memory: &Memory, turn: u32, #[comptime] tiles: BackwardTiles) -> u32 {
+    memory.exchange(turn, tiles) + comptime!(tiles.score_bytes() as u32)
 }
 
-/// If columns are queries, `block` holds the number of their block of sums, and which they are.
+/// The first half of a step. It leaves the weights and the gradients of the scores in their packed registers.
 #[cube]
-#[allow(clippy::too_many_arguments)]
-pub(super) fn step(
-    args: &Args,
+pub(super) fn differentiate_scores(
     memory: &Memory,
     group: u32,
     turn: u32,
     head: &Head,
     columns: Columns,
-    block: (u32, Run),
     #[comptime] tiles: BackwardTiles,
 ) {
-    let (transposed, sums_q) = (comptime!(tiles.sweep.is_transposed()), comptime!(tiles.sweep == Sweep::Whole));
-    let (packed_weights, packed_gradients) =
-        (comptime!(tiles.packed_weights()), comptime!(tiles.packed_score_gradients()));
-    let scoring = memory.scoring + memory.ring.offset(turn, comptime!(tiles.column_bytes()));
-    let weighting = memory.weighting + memory.ring.offset(turn, comptime!(tiles.column_bytes()));
-    let statistics = memory.statistics + memory.ring.offset(turn, comptime!(tiles.statistics_bytes()));
+    let statistics = memory.statistics(turn, tiles);
     let first = group * comptime!((tiles.columns - tiles.own_columns()) as u32);
-    // A warpgroup comes back to this buffer only after the next meeting, by which the other has read it.
-    let shared_gradients = memory.exchange + turn % 2 * comptime!(tiles.exchange_bytes() as u32);
-    let shared_weights = shared_gradients + comptime!(tiles.score_bytes() as u32);
-
     memory.ring.wait_full(turn);
-    start_pairs(comptime!(tiles.scores()), memory.own_scoring, scoring, group, tiles);
-    start_pairs(comptime!(tiles.weight_gradients()), memory.own_weighting, weighting, group, tiles);
+    start_pairs(comptime!(tiles.scores()), memory.own_scoring, memory.scoring(turn, tiles), group, tiles);
+    start_pairs(comptime!(tiles.weight_gradients()), memory.own_weighting, memory.weighting(turn, tiles), group, tiles);
+
     ptx::wait_for_products(1usize);
     let saved = Normalizers {
         max: head.statistic(statistics, 0usize, tiles.columns, first),
@@ -175,44 +121,76 @@ pub(super) fn step(
     };
     let weights =
         Weights::recompute::<Warp>(&head.rows, columns, &lanes::read(comptime!(tiles.scores().result)), &saved);
-    if transposed {
-        lanes::write_rounded(packed_weights, &weights.retained(), tiles.heads.operand);
+    if comptime!(tiles.sweep.is_transposed()) {
+        lanes::write_rounded(comptime!(tiles.packed_weights()), &weights.retained(), tiles.heads.operand);
     }
 
     ptx::wait_for_products(0usize);
     let mut gradients = lanes::read(comptime!(tiles.weight_gradients().result));
     let deltas = head.statistic(statistics, 2usize, tiles.columns, first);
     weights.differentiate::<Warp>(&mut gradients, &deltas, &head.captures);
-    lanes::write_rounded(packed_gradients, &gradients, tiles.heads.operand);
+    lanes::write_rounded(comptime!(tiles.packed_score_gradients()), &gradients, tiles.heads.operand);
+}
 
-    let (to_scoring, to_weighting) = (comptime!(tiles.to_scoring()), comptime!(tiles.to_weighting()));
-    let (weights_are_shared, weights_are_held) =
-        (comptime!(transposed && tiles.shares_rows()), comptime!(transposed && !tiles.shares_rows()));
-    if comptime!(tiles.exchanges()) {
-        share(packed_gradients, shared_gradients, group, tiles);
-    }
-    if weights_are_shared {
-        share(packed_weights, shared_weights, group, tiles);
-    }
-    // The gradient of v keeps the tensor cores busy until the other warpgroup arrives.
-    if weights_are_held {
-        start_row_gradient(to_weighting, packed_weights, shared_weights, weighting, group, tiles);
-    }
-    if comptime!(tiles.exchanges()) {
+/// The second half of a step whose share of the gradient of q, if it has one, is added at once.
+#[cube]
+pub(super) fn add_gradients(
+    args: &Args,
+    memory: &Memory,
+    group: u32,
+    turn: u32,
+    target: Target,
+    #[comptime] tiles: BackwardTiles,
+) {
+    let (transposed, sums_q) = (comptime!(tiles.sweep.is_transposed()), comptime!(tiles.sweep == Sweep::Whole));
+    if comptime!(tiles.shares_rows()) {
+        // A warpgroup comes back to this buffer only after the next meeting, by which the other has read it.
+        share(comptime!(tiles.packed_score_gradients()), memory.exchange(turn, tiles), group, tiles);
+        if transposed {
+            share(comptime!(tiles.packed_weights()), shared_weights(memory, turn, tiles), group, tiles);
+        }
         ptx::fence_async();
         ptx::pair_sync(MEETING);
     }
     if sums_q {
-        start_q_gradient(memory.own_scoring, shared_gradients, group, tiles);
+        q_gradient::start(memory, group, turn, tiles);
     }
-    if weights_are_shared {
-        start_row_gradient(to_weighting, packed_weights, shared_weights, weighting, group, tiles);
+    if transposed {
+        start_to_weighting(memory, group, turn, tiles);
     }
-    start_row_gradient(to_scoring, packed_gradients, shared_gradients, scoring, group, tiles);
+    start_to_scoring(memory, group, turn, tiles);
     if sums_q {
-        ptx::wait_for_products(comptime!(1 + usize::from(weights_are_shared)));
-        add_q_gradient(args.blocks.q_sums(block.0, comptime!(tiles.q_sum_bytes())), group, block.1, tiles);
+        ptx::wait_for_products(2usize);
+        q_gradient::add(args, group, target, tiles);
     }
     ptx::wait_for_products(0usize);
-    memory.ring.release(turn);
+}
+
+/// The second half of a step that adds the share of the step before, and leaves its own `pending`.
+///
+/// An item's first step has no such share. It multiplies whatever the buffer holds and drops the result,
+/// because ptxas serialises all products if one of them is in a branch.
+#[cube]
+pub(super) fn add_gradients_lagging(
+    args: &Args,
+    memory: &Memory,
+    group: u32,
+    turn: u32,
+    target: Target,
+    pending: &mut Pending,
+    #[comptime] tiles: BackwardTiles,
+) {
+    q_gradient::wait_for_handover(memory, turn);
+    share(comptime!(tiles.packed_score_gradients()), memory.exchange(turn, tiles), group, tiles);
+    q_gradient::start(memory, group, turn ^ 1, tiles);
+    start_to_weighting(memory, group, turn, tiles);
+    start_to_scoring(memory, group, turn, tiles);
+    ptx::fence_async();
+    ptx::wait_for_products(2usize);
+    q_gradient::hand_over(memory);
+    if pending.exists() {
+        q_gradient::add(args, group, pending.target(target.queries), tiles);
+    }
+    pending.set(target);
+    ptx::wait_for_products(0usize);
 }

@@ -1,6 +1,10 @@
 //! The main launch: its arguments, its shared memory, and a computing warpgroup's walk.
 
-use super::{loader::load, step::step};
+use super::{
+    loader::load,
+    q_gradient::{self, Pending, Target},
+    step::{add_gradients, add_gradients_lagging, differentiate_scores},
+};
 use crate::{
     DeviceTensor,
     algorithm::{Columns, Item, Job, Run, Statistics, Task},
@@ -8,7 +12,7 @@ use crate::{
     engine::{
         backward::{Backward, Side},
         hopper::{
-            pipeline::{MAILBOX_BYTES, Mailbox, Ring, register_split},
+            pipeline::{MAILBOX_BYTES, Mailbox, Ring, STAGE_BYTES, register_split},
             queue::Queue,
             tile::{Source, end_scrubbing, key_window, scrub},
         },
@@ -51,38 +55,60 @@ pub(super) struct Args {
 /// The tiles and barriers in shared memory.
 #[derive(CubeType)]
 pub(super) struct Memory {
+    /// The two tiles of the rows, which come with the post in `mailbox`.
     pub own_scoring: u32,
     pub own_weighting: u32,
     /// These three belong to the columns, and have one buffer for each stage of `ring`.
-    pub scoring: u32,
-    pub weighting: u32,
-    pub statistics: u32,
+    scoring: u32,
+    weighting: u32,
+    statistics: u32,
     /// Two buffers, used in turn, for what the warpgroups hand to each other.
-    pub exchange: u32,
+    exchange: u32,
     pub mailbox: Mailbox,
     pub ring: Ring,
+    /// If shares of the gradient of q lag, a barrier with one phase for each step.
+    pub handover: u32,
 }
 
 #[cube]
 impl Memory {
     fn new(#[comptime] tiles: BackwardTiles) -> Memory {
-        let ring_bytes = comptime!((tiles.stages * tiles.column_bytes()) as u32);
+        let stages = comptime!(tiles.stages());
+        let (row_bytes, ring_bytes) =
+            (comptime!(tiles.row_bytes() as u32), comptime!((stages * tiles.column_bytes()) as u32));
         let own_scoring = ptx::shared_arena(comptime!(tiles.shared_bytes()));
-        let own_weighting = own_scoring + comptime!(tiles.row_bytes() as u32);
-        let scoring = own_weighting + comptime!(tiles.row_bytes() as u32);
+        let scoring = own_scoring + 2 * row_bytes;
         let exchange = scoring + 2 * ring_bytes;
         let statistics = exchange + comptime!(2 * tiles.exchange_bytes() as u32);
-        let mailbox = statistics + comptime!((tiles.stages * tiles.statistics_bytes()) as u32);
+        let mailbox = statistics + comptime!((stages * tiles.statistics_bytes()) as u32);
+        let ring = mailbox + comptime!(MAILBOX_BYTES as u32);
         Memory {
             own_scoring,
-            own_weighting,
+            own_weighting: own_scoring + row_bytes,
             scoring,
             weighting: scoring + ring_bytes,
             statistics,
             exchange,
-            mailbox: Mailbox::new(mailbox),
-            ring: Ring::new(mailbox + comptime!(MAILBOX_BYTES as u32), tiles.stages),
+            mailbox: Mailbox::new(mailbox, 1usize),
+            ring: Ring::new(ring, stages),
+            handover: ring + comptime!((stages * STAGE_BYTES) as u32),
         }
+    }
+
+    pub fn scoring(&self, turn: u32, #[comptime] tiles: BackwardTiles) -> u32 {
+        self.scoring + self.ring.offset(turn, comptime!(tiles.column_bytes()))
+    }
+
+    pub fn weighting(&self, turn: u32, #[comptime] tiles: BackwardTiles) -> u32 {
+        self.weighting + self.ring.offset(turn, comptime!(tiles.column_bytes()))
+    }
+
+    pub fn statistics(&self, turn: u32, #[comptime] tiles: BackwardTiles) -> u32 {
+        self.statistics + self.ring.offset(turn, comptime!(tiles.statistics_bytes()))
+    }
+
+    pub fn exchange(&self, turn: u32, #[comptime] tiles: BackwardTiles) -> u32 {
+        self.exchange + turn % 2 * comptime!(tiles.exchange_bytes() as u32)
     }
 }
 
@@ -117,14 +143,12 @@ fn scrub_keys(memory: &Memory, group: u32, keys: Run, #[comptime] tiles: Backwar
 #[cube]
 fn scrub_columns(memory: &Memory, group: u32, turn: u32, columns: Run, #[comptime] tiles: BackwardTiles) {
     if columns.is_cut(tiles.columns) {
-        let (offset, size) =
-            (memory.ring.offset(turn, comptime!(tiles.column_bytes())), comptime!((tiles.columns, tiles.width)));
+        let size = comptime!((tiles.columns, tiles.width));
         memory.ring.wait_full(turn);
-        scrub(memory.scoring + offset, columns, size);
-        scrub(memory.weighting + offset, columns, size);
+        scrub(memory.scoring(turn, tiles), columns, size);
+        scrub(memory.weighting(turn, tiles), columns, size);
         if comptime!(tiles.sweep.is_transposed()) {
-            let block = memory.statistics + memory.ring.offset(turn, comptime!(tiles.statistics_bytes()));
-            scrub_deltas(block, columns, UNIT_POS_X % 128, tiles.columns);
+            scrub_deltas(memory.statistics(turn, tiles), columns, UNIT_POS_X % 128, tiles.columns);
         }
         end_scrubbing(group);
     }
@@ -136,7 +160,7 @@ fn differentiate(
     args: &Args,
     memory: &Memory,
     group: u32,
-    item: Item,
+    count: u32,
     first_turn: u32,
     #[comptime] tiles: BackwardTiles,
 ) -> u32 {
@@ -144,6 +168,7 @@ fn differentiate(
     let layout = comptime!(lanes::layout(1, tiles.own_columns(), tiling.transposed));
     let sums = comptime!((tiles.to_scoring().result, tiles.to_weighting().result));
     let task = &args.task;
+    let item = args.queue.order.item(task, memory.mailbox.place(count));
     // One of these tells the warpgroups apart, and the other is zero.
     let (row_half, other_half) =
         (group * comptime!(!tiles.shares_rows() as u32), group * comptime!(tiles.shares_rows() as u32));
@@ -160,6 +185,7 @@ fn differentiate(
     ptx::clear(comptime!(sums.1));
 
     let mut turn = first_turn;
+    let mut pending = Pending::none();
     for number in first_head..end_head {
         let of_head = item.of_head(number);
         let walk = Walk::new(span, &args.lists, of_head, tiling);
@@ -175,13 +201,27 @@ fn differentiate(
             } else {
                 Columns { own: run.first + own_column, first: span.first_column(at.tile, tiling), partial: at.partial }
             };
-            let block = args.blocks.number(task, of_head, at.tile, tiles.columns);
-            step(args, memory, group, turn, &head, columns, (block, run), tiles);
+            let target = Target { block: args.blocks.number(task, of_head, at.tile, tiles.columns), queries: run };
+            differentiate_scores(memory, group, turn, &head, columns, tiles);
+            if comptime!(tiles.lags()) {
+                add_gradients_lagging(args, memory, group, turn, target, &mut pending, tiles);
+            } else {
+                add_gradients(args, memory, group, turn, target, tiles);
+            }
+            memory.ring.release(turn);
             turn += 1;
         }
         head.close();
     }
-    memory.mailbox.ring.release(0u32);
+    if comptime!(tiles.lags()) && pending.exists() {
+        q_gradient::wait_for_handover(memory, turn);
+        q_gradient::start(memory, group, turn - 1, tiles);
+        ptx::wait_for_products(0usize);
+        memory.mailbox.ring.release(count);
+        q_gradient::add(args, group, pending.target(segment.run(false, 0i32, 0i32, span.end_column)), tiles);
+    } else {
+        memory.mailbox.ring.release(count);
+    }
 
     #[unroll]
     for r in 0..2usize {
@@ -199,14 +239,11 @@ fn differentiate(
 /// A computing warpgroup.
 #[cube]
 fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] tiles: BackwardTiles) {
-    let mut received = 0u32;
+    let mut count = 0u32;
     let mut turn = 0u32;
-    let mut number = memory.mailbox.receive(received);
-    while number < args.queue.order.items() {
-        let item = args.queue.order.item(&args.task, number, comptime!(tiles.tiling()));
-        turn = differentiate(args, memory, group, item, turn, tiles);
-        received += 1;
-        number = memory.mailbox.receive(received);
+    while memory.mailbox.has_item(count) {
+        turn = differentiate(args, memory, group, count, turn, tiles);
+        count += 1;
     }
 }
 
@@ -224,6 +261,7 @@ fn kernel(args: &Args, #[comptime] tiles: BackwardTiles) {
     if UNIT_POS_X == 0 {
         memory.mailbox.ring.init(GROUPS);
         memory.ring.init(GROUPS);
+        ptx::barrier_init(memory.handover, comptime!(4 * GROUPS));
         ptx::fence_async();
     }
     sync_cube();

@@ -195,3 +195,12 @@ pub fn bulk_load(to: u32, from: u64, #[comptime] bytes: usize, barrier: u32) {
         run_once(scope, &text, &[to.expand, from.expand, barrier.expand])
     })
 }
+
+/// The warp starts to bring one box of a tensor map into the L2 cache.
+#[cube]
+pub fn tensor_prefetch(map: u64, channel: i32, row: i32, head: i32, batch: i32) {
+    intrinsic!(|scope| {
+        let text = "cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {$1, $2, $3, $4}];";
+        run_once(scope, text, &[map.expand, channel.expand, row.expand, head.expand, batch.expand])
+    })
+}
