@@ -1,10 +1,12 @@
 //! Times this crate beside PyTorch's attention kernels on one GPU. `docs/performance.md` has the method.
 
+mod accuracy;
 #[path = "../../tests/support/backward_from.rs"]
 mod backward_from;
 mod cases;
 mod costs;
 mod model;
+mod python;
 mod report;
 mod sequences;
 mod timing;
@@ -14,7 +16,7 @@ use burn_flash_attention::{Attention, Engine};
 use cases::Case;
 use clap::{Parser, ValueEnum};
 use report::{Line, Times};
-use std::process::{Command, ExitCode, Stdio};
+use std::process::ExitCode;
 use timing::Tensors;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -31,6 +33,8 @@ enum Suite {
     Decode,
     /// A training step of a model of GPT-2 small's size, beside Burn's own attention.
     Model,
+    /// Errors against f64, over those of FlashAttention-2 on the same inputs.
+    Accuracy,
     /// Memory, tile tables, compile time, host time, head sizes and determinism.
     Costs,
 }
@@ -75,26 +79,12 @@ fn time_ours(cases: &[Case], sides: Ours<'_>, device: &Device, times: &mut Times
     }
 }
 
-/// The script travels inside this binary, so that the binary can be copied to another machine.
-fn time_peers(python: &str, suite: &str, cases: &[Line], times: &mut Times) -> Result<(), String> {
-    let failed = |error: std::io::Error| format!("cannot run {python}: {error}");
-    let folder = tempfile::tempdir().map_err(failed)?;
-    let script = folder.path().join("peers.py");
-    std::fs::write(&script, include_str!("../peers.py")).map_err(failed)?;
-    let output = Command::new(python)
-        .arg(script)
-        .arg(suite)
-        .args(cases.iter().map(|case| &case.name))
-        .stderr(Stdio::inherit())
-        .output()
-        .map_err(failed)?;
-    for line in String::from_utf8_lossy(&output.stdout).lines() {
-        match line.split(',').collect::<Vec<_>>()[..] {
-            [_, case, pass, who, ms] if let Ok(ms) = ms.parse() => times.record(case, pass, who, ms),
-            _ => eprintln!("{line}"),
-        }
-    }
-    output.status.success().then_some(()).ok_or(format!("the peers failed under {python}"))
+fn time_peers(python: &str, cases: &[Line], times: &mut Times) -> Result<(), String> {
+    let arguments = [times.suite].into_iter().chain(cases.iter().map(|case| case.name.as_str()));
+    python::run(python, include_str!("../peers.py"), arguments, |line| match line.split(',').collect::<Vec<_>>()[..] {
+        [_, case, pass, who, ms] if let Ok(ms) = ms.parse() => times.record(case, pass, who, ms),
+        _ => eprintln!("{line}"),
+    })
 }
 
 /// Adds the peers to our `times`, and prints a table for each of `ours`.
@@ -107,9 +97,9 @@ fn compare(
 ) -> Result<(), String> {
     device.memory_cleanup();
     timing::sync(device);
-    let outcome = if options.no_peers { Ok(()) } else { time_peers(&options.python, times.suite, lines, &mut times) };
+    let outcome = if options.no_peers { Ok(()) } else { time_peers(&options.python, lines, &mut times) };
     ours.iter().for_each(|who| times.print_ratios(lines, who, if options.no_peers { &[] } else { peers }));
-    outcome.map_err(|error| format!("{error}; pass --python with one that has PyTorch, or --no-peers"))
+    outcome
 }
 
 fn run(options: &Options) -> Result<(), String> {
@@ -168,6 +158,9 @@ fn run(options: &Options) -> Result<(), String> {
             compare(options, times, &cases.into_iter().map(|case| case.line).collect::<Vec<_>>(), sides, &device)?;
             has_run = true;
         }
+    }
+    if wanted(Suite::Accuracy) && !options.no_peers {
+        has_run |= accuracy::print_table(&options.python, &options.filter, &device)?;
     }
     if has_run { Ok(()) } else { Err(format!("no case contains `{}`", options.filter)) }
 }

@@ -14,7 +14,7 @@ tests! {
         every_dtype, lengths_around_tile_edges, grouped_and_multi_query_heads,
         zero_and_negative_scales, huge_scores, empty_tensors, nan_in_a_query_shows_in_its_row_only;
     Engines: grid_limit;
-    Gpu: more_tiles_than_multiprocessors, offsets_past_32_bits;
+    Gpu: more_tiles_than_multiprocessors, a_million_keys_or_queries, offsets_past_32_bits;
     Portable: double_precision;
     Host: planted_faults_break_the_bound;
 }
@@ -190,6 +190,13 @@ fn more_tiles_than_multiprocessors(target: &Target) {
         let case = Case::cross([5, 28, 400, size], [14, 130, size], BF16);
         let attention = Attention::new().mask(Mask::last_keys(20));
         case.verify(target, &attention, &Meaning::keeping(|at| (0..20).contains(&at.distance)));
+    }
+}
+
+/// Sums of a million terms: the output and the gradient of q, and then the gradients of k and v.
+fn a_million_keys_or_queries(target: &Target) {
+    for (queries, keys) in [(8, 1 << 20), (1 << 20, 8)] {
+        Case::cross([1, 1, queries, 8], [1, keys, 8], BF16).verify(target, &Attention::new(), &Meaning::full());
     }
 }
 
