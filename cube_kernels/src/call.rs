@@ -1,10 +1,11 @@
 //! What goes into the two passes, and what comes out.
 
 use crate::{
-    Problem, ScheduleCache, Sequences, TableCache,
+    DeviceTensor, Problem, ScheduleCache, Sequences, TableCache,
     plan::Plan,
     rule::{Params, Rule},
 };
+use cubecl::ir::ElemType;
 use std::sync::Arc;
 
 /// Everything about a call but its tensors. Forward and backward take the same one.
@@ -103,4 +104,14 @@ impl<T> Incoming<T> {
     pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Incoming<U> {
         Incoming { out: convert(self.out), lse: self.lse.map(convert) }
     }
+}
+
+/// Where a forward pass writes.
+#[derive(Clone, Copy)]
+pub(crate) struct Targets<'a> {
+    pub out: &'a DeviceTensor,
+    /// The log-sum-exp and the normalizer, if they are wanted.
+    pub totals: Option<[&'a DeviceTensor; 2]>,
+    /// Their type, even if they are not.
+    pub real: ElemType,
 }

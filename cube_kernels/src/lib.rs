@@ -22,7 +22,7 @@ mod sequences;
 
 pub use blocks::{CELL, TableCache};
 pub use call::{Call, Gradients, Incoming, Inputs, Outputs};
-pub use engine::{backward, forward};
+pub use engine::{backward, forward, forward_for_output};
 pub use in_place::{Refusal, append, overwrite};
 pub use launch::DeviceTensor;
 pub use problem::{Arrangement, Band, MAX_LENGTH, Precision, Problem};

@@ -67,7 +67,7 @@ impl FusedAttention for CubeBackend {
 
     fn attend_for_output(call: &Arc<Call>, inputs: Inputs<CubeTensor>) -> CubeTensor {
         let q = inputs.q.clone();
-        raise_like(kernels::forward(&q.client, call, &lower_inputs(inputs)).out, &q)
+        raise_like(kernels::forward_for_output(&q.client, call, &lower_inputs(inputs)), &q)
     }
 
     fn attend_backward(

@@ -2,7 +2,7 @@
 
 use super::{Columns, Lanes, Layout, NO_SEQUENCE, Rows, Scale, Segment, Task};
 use crate::{
-    DeviceTensor, Outputs,
+    call::Targets,
     launch::{Binding, Buffer, Real, real},
     rule::{Site, Unary},
 };
@@ -172,22 +172,30 @@ fn log_add_exp(a: Real, b: Real) -> Real {
 pub(crate) struct Totals {
     lse: Buffer,
     normalizer: Buffer,
+    /// Zero or one. It is not compiled in, so that a call with them and one without share a kernel.
+    wanted: u32,
 }
 
 impl Totals {
-    pub fn bind(outputs: &Outputs<DeviceTensor>) -> TotalsLaunch {
-        TotalsLaunch::new(Binding::write(&outputs.lse), Binding::write(&outputs.normalizer))
+    pub fn bind(targets: Targets<'_>) -> TotalsLaunch {
+        let [lse, normalizer] = match targets.totals {
+            Some(totals) => totals.map(Binding::write),
+            None => [(); 2].map(|()| Binding::untouched(targets.out, targets.real)),
+        };
+        TotalsLaunch::new(lse, normalizer, u32::from(targets.totals.is_some()))
     }
 }
 
 #[cube]
 impl Totals {
     pub fn store(&self, task: &Task, segment: Segment, head: i32, query: i32, total: &RowTotal) {
-        let index = task.row_index(segment, head, query);
-        // Tokens outside every sequence do not even meet the sink.
-        let is_outside = comptime!(segment.is_packed) && segment.number == NO_SEQUENCE;
-        self.lse.store::<Real>(index, select(is_outside, real(f64::NEG_INFINITY), total.lse));
-        self.normalizer.store::<Real>(index * 2, total.max);
-        self.normalizer.store::<Real>(index * 2 + 1, total.log_sum);
+        if self.wanted == 1 {
+            let index = task.row_index(segment, head, query);
+            // Tokens outside every sequence do not even meet the sink.
+            let is_outside = comptime!(segment.is_packed) && segment.number == NO_SEQUENCE;
+            self.lse.store::<Real>(index, select(is_outside, real(f64::NEG_INFINITY), total.lse));
+            self.normalizer.store::<Real>(index * 2, total.max);
+            self.normalizer.store::<Real>(index * 2 + 1, total.log_sum);
+        }
     }
 }

@@ -9,6 +9,7 @@ mod tensor_core;
 use crate::{
     Arrangement, Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs, Problem,
     algorithm::{Job, refresh_seed, sum_sink_gradient},
+    call::Targets,
     launch::Launcher,
     plan::{Engine, Hardware, Plan, Shapes, Summation},
     rule::{Node, Rule},
@@ -21,31 +22,45 @@ use std::{borrow::Cow, sync::Arc};
 
 /// Queues the forward pass. A failed launch shows when a result is read.
 pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> Outputs<DeviceTensor> {
+    let problem = &call.problem;
+    let lse = DeviceTensor::empty(client, &problem.row_shape(), problem.real());
+    let normalizer = DeviceTensor::empty(client, &problem.normalizer_shape(), problem.real());
+    Outputs { out: attend(client, call, inputs, Some([&lse, &normalizer])), lse, normalizer }
+}
+
+/// As [`forward`], for the output alone.
+pub fn forward_for_output(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> DeviceTensor {
+    attend(client, call, inputs, None)
+}
+
+fn attend(
+    client: &Client,
+    call: &Call,
+    inputs: &Inputs<DeviceTensor>,
+    totals: Option<[&DeviceTensor; 2]>,
+) -> DeviceTensor {
     let call = &*runnable(client, call);
     let problem = &call.problem;
-    let outputs = Outputs {
-        out: inputs.q.empty_like(client, &problem.output_shape(), row_multiple(call)),
-        lse: DeviceTensor::empty(client, &problem.row_shape(), problem.real()),
-        normalizer: DeviceTensor::empty(client, &problem.normalizer_shape(), problem.real()),
-    };
-    if outputs.lse.len() == 0 {
-        return outputs;
+    let out = inputs.q.empty_like(client, &problem.output_shape(), row_multiple(call));
+    if problem.row_shape().contains(&0) {
+        return out;
     }
+    let targets = Targets { out: &out, totals, real: problem.real() };
     let mut launcher = Launcher::new(client, problem.real());
-    launcher.address(inputs.iter().chain([&outputs.out, &outputs.normalizer]));
+    launcher.address(inputs.iter().chain([&out]).chain(totals.into_iter().flatten()));
     let job = Job { call, inputs, gradients: &[] };
     refresh_seed(&launcher, job);
     match &call.plan.shapes {
-        Shapes::Hopper(kernels) => hopper::forward(&mut launcher, job, kernels.forward, &outputs),
-        Shapes::Ampere(kernels) => ampere::forward(&mut launcher, job, kernels.forward, &outputs),
-        Shapes::AmpereCached(tiles) => ampere::cached(&mut launcher, job, *tiles, &outputs),
+        Shapes::Hopper(kernels) => hopper::forward(&mut launcher, job, kernels.forward, targets),
+        Shapes::Ampere(kernels) => ampere::forward(&mut launcher, job, kernels.forward, targets),
+        Shapes::AmpereCached(tiles) => ampere::cached(&mut launcher, job, *tiles, targets),
         Shapes::Portable(plan) => match problem.arrangement {
-            Arrangement::Cached(_) => portable::cached(&mut launcher, job, *plan, &outputs),
-            _ => portable::forward(&mut launcher, job, *plan, &outputs),
+            Arrangement::Cached(_) => portable::cached(&mut launcher, job, *plan, targets),
+            _ => portable::forward(&mut launcher, job, *plan, targets),
         },
     }
     hurry(client, problem);
-    outputs
+    out
 }
 
 /// Queues the backward pass. `learned` numbers the captures whose gradients are wanted.

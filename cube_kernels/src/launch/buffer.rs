@@ -39,6 +39,12 @@ impl Binding {
         Self::new(tensor, Access::Atomic)
     }
 
+    /// For a buffer of `dtype` that this launch never touches. It borrows the handle of one that the launch
+    /// does write, because an allocation costs about as much host time as the launch.
+    pub fn untouched(written: &DeviceTensor, dtype: ElemType) -> Self {
+        Self(Some((written.handle.clone(), dtype, Access::Write)))
+    }
+
     pub fn absent() -> Self {
         Self(None)
     }

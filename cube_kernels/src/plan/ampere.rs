@@ -24,6 +24,11 @@ impl Tiles {
         self.warps / self.sharers * self.strips * 16
     }
 
+    /// Whether the cube has so few rows that it waits for memory, and no other cube comes back for its keys.
+    pub(crate) fn streams(self) -> bool {
+        self.warps == 1
+    }
+
     /// From one row of a tile to the next. The padding puts eight rows in eight different banks.
     pub(crate) fn pitch(self, channels: usize) -> usize {
         channels * self.heads.operand.size() + 16

@@ -5,8 +5,9 @@
 
 use super::{Cut, Entry, Fold, Schedule, Scheduled, Slot, fold::slot_count};
 use crate::{
-    DeviceTensor, Outputs,
+    DeviceTensor,
     algorithm::{Job, Scale, Softmax, Task, Totals},
+    call::Targets,
     launch::{Binding, Buffer, Launcher, Real, Spec, View, real},
     rule::Exact,
 };
@@ -178,7 +179,7 @@ impl Split {
     }
 
     /// Writes the results of the tiles that were split.
-    pub fn join(&self, launcher: &Launcher<'_>, job: Job<'_>, outputs: &Outputs<DeviceTensor>) {
+    pub fn join(&self, launcher: &Launcher<'_>, job: Job<'_>, targets: Targets<'_>) {
         let [wanted, key_heads, ..] = self.values.shape[..] else { unreachable!("the parts have four axes") };
         if wanted == 1 {
             return;
@@ -189,8 +190,8 @@ impl Split {
             Schedule::bind(Some(&self.scheduled)),
             Binding::read(&self.scheduled.shared),
             PartsLaunch::new(View::read(&self.values), View::read(&self.totals)),
-            View::write(&outputs.out),
-            Totals::bind(outputs),
+            View::write(targets.out),
+            Totals::bind(targets),
             key_heads,
         );
         let spec = Spec { name: "attention_join_parts", units, cubes: wanted * key_heads };

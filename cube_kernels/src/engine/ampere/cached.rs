@@ -5,9 +5,9 @@ use super::{
     tile::{copy_line, own_channel, own_line},
 };
 use crate::{
-    DeviceTensor, Outputs,
     algorithm::{Item, Job, Layout, Rows, Softmax},
     blocks::{TileLists, Walk},
+    call::Targets,
     engine::tensor_core::{
         lanes::{self, Warp},
         store::{Destination, store_row},
@@ -78,8 +78,8 @@ fn kernel(args: &Args, #[comptime] tiles: Tiles) {
         let walk = Walk::part(span, &site, entry.part, entry.parts, comptime!(fold.tiling()));
         let keys = segment.cached_keys(key_head, span.end_column);
         if walk.steps > 0 {
-            pass.load_first_keys(&memory, keys, walk);
             load_queries(pass, &memory, entry, key_head, tiles);
+            pass.start(&memory, keys, walk);
         }
         let rows = Rows::new::<Warp>(task, &site, span, slot.query, layout);
         let softmax = pass.walk(&memory, &rows, keys, walk);
@@ -92,11 +92,11 @@ fn kernel(args: &Args, #[comptime] tiles: Tiles) {
     }
 }
 
-pub(crate) fn cached(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: Tiles, outputs: &Outputs<DeviceTensor>) {
+pub(crate) fn cached(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: Tiles, targets: Targets<'_>) {
     let key_heads = job.call.problem.key_heads;
     let split = Split::new(launcher, job, tiles.fold(), tiles.resident_cubes(&launcher.hardware));
     let args = ArgsLaunch::new(
-        Pass::bind(launcher, job, tiles, TileLists::absent(), outputs),
+        Pass::bind(launcher, job, tiles, TileLists::absent(), targets),
         Schedule::bind(Some(&split.scheduled)),
         split.parts(),
         key_heads as u32,
@@ -107,5 +107,5 @@ pub(crate) fn cached(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: Tiles, ou
         cubes: split.scheduled.most_entries() * key_heads,
     };
     launcher.launch::<Args, Tiles>(spec, kernel::expand, args, tiles);
-    split.join(launcher, job, outputs);
+    split.join(launcher, job, targets);
 }

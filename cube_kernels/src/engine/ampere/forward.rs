@@ -1,12 +1,13 @@
 //! The Ampere forward pass.
 //!
-//! A step's values arrive during its scores, and the next step's keys during its softmax and output.
+//! A step's values arrive during its scores, and the next step's keys during its softmax and output. That
+//! takes two meetings a step. A cube that streams meets four times, and so refills each buffer at once.
 
 use super::tile::{load, load_keys};
 use crate::{
-    DeviceTensor, Outputs,
     algorithm::{Columns, Job, Rows, Run, Softmax, Task},
     blocks::{Span, TileLists, Walk},
+    call::Targets,
     engine::tensor_core::{
         lanes::{self, Warp},
         octet::readable,
@@ -52,12 +53,12 @@ impl Pass {
         job: Job<'_>,
         tiles: Tiles,
         lists: <TileLists as LaunchArg>::RuntimeArg,
-        outputs: &Outputs<DeviceTensor>,
+        targets: Targets<'_>,
     ) -> PassLaunch {
         let inputs = job.inputs;
         let [q, k, v] =
             [&inputs.q, &inputs.k, &inputs.v].map(|input| View::read(&readable(launcher, input, tiles.heads.operand)));
-        PassLaunch::new(q, k, v, job.task(), lists, Pages::bind(inputs), Results::bind(outputs))
+        PassLaunch::new(q, k, v, job.task(), lists, Pages::bind(inputs), Results::bind(targets))
     }
 }
 
@@ -101,16 +102,30 @@ impl Pass {
         load_keys(&self.k, &self.pages, run, memory.k, size, tiles);
     }
 
-    /// For a walk that has a step.
-    pub fn load_first_keys(&self, memory: &Memory, keys: Run, walk: Walk) {
-        self.load_keys(memory, keys, walk.step(&self.lists, 0i32).tile);
+    fn load_values(&self, memory: &Memory, keys: Run, tile: i32) {
+        let tiles = comptime!(memory.tiles);
+        let (run, size) =
+            (keys.from(tile * comptime!(tiles.columns as i32)), comptime!((tiles.columns, tiles.heads.weighting)));
+        load_keys(&self.v, &self.pages, run, memory.v, size, tiles);
     }
 
-    /// Leaves the weighted values in the output's registers. The queries and the first keys are on their way.
+    /// Starts the first loads of a walk that has a step. The queries are on their way.
+    pub fn start(&self, memory: &Memory, keys: Run, walk: Walk) {
+        let tile = walk.step(&self.lists, 0i32).tile;
+        self.load_keys(memory, keys, tile);
+        if comptime!(memory.tiles.streams()) {
+            ptx::commit_copies();
+            self.load_values(memory, keys, tile);
+            ptx::commit_copies();
+        }
+    }
+
+    /// Leaves the weighted values in the output's registers.
     pub fn walk(&self, memory: &Memory, rows: &Rows, keys: Run, walk: Walk) -> Softmax {
         let (tiles, layout) = (comptime!(memory.tiles), comptime!(rows.layout));
         let (scores, weights, output) =
             (comptime!(tiles.scores()), comptime!(tiles.weights()), comptime!(tiles.output()));
+        let streams = comptime!(tiles.streams());
         let q = memory.q + own_strip(tiles) * comptime!(16 * tiles.pitch(tiles.heads.scoring) as u32);
         let mut softmax = Softmax::new(layout);
         ptx::clear(output.result);
@@ -118,18 +133,19 @@ impl Pass {
             let step = walk.step(&self.lists, index);
             let first = step.tile * comptime!(tiles.columns as i32);
             let next = walk.step(&self.lists, min(index + 1, walk.steps - 1)).tile;
-            // Each wait also means that all warps are done with the buffer that is loaded next.
-            ptx::wait_for_copies();
-            load_keys(
-                &self.v,
-                &self.pages,
-                keys.from(first),
-                memory.v,
-                comptime!((tiles.columns, tiles.heads.weighting)),
-                tiles,
-            );
+            if streams {
+                ptx::wait_for_earlier_copies();
+            } else {
+                // Each such wait also means that all warps are done with the buffer that is loaded next.
+                ptx::wait_for_copies();
+                self.load_values(memory, keys, step.tile);
+            }
             ptx::warp_multiply_tiles(scores, q, comptime!(tiles.over_channels(tiles.heads.scoring)), memory.k);
-            ptx::wait_for_copies();
+            if streams {
+                ptx::meet();
+            } else {
+                ptx::wait_for_copies();
+            }
             if index + 1 < walk.steps {
                 self.load_keys(memory, keys, next);
             }
@@ -141,7 +157,18 @@ impl Pass {
             );
             ptx::scale_rows(output.result, &softmax.correction, layout.rows);
             lanes::write_rounded(weights, &values, tiles.heads.operand);
+            if streams {
+                ptx::commit_copies();
+                ptx::wait_for_earlier_copies();
+            }
             ptx::warp_multiply_registers(output, weights, memory.v);
+            if streams {
+                ptx::meet();
+                if index + 1 < walk.steps {
+                    self.load_values(memory, keys, next);
+                }
+                ptx::commit_copies();
+            }
         }
         softmax
     }
@@ -164,7 +191,7 @@ fn attend(args: &Args, memory: &Memory, number: u32, #[comptime] tiles: Tiles) {
     if walk.steps > 0 {
         let queries = item.segment.run(false, item.head, span.first_row, span.end_row);
         load(&pass.q, queries, memory.q, comptime!((tiling.rows, tiles.heads.scoring)), tiles);
-        pass.load_first_keys(memory, keys, walk);
+        pass.start(memory, keys, walk);
     }
     let query = span.first_row + lanes::first_row(own_strip(tiles));
     let rows =
@@ -186,10 +213,10 @@ fn kernel(args: &Args, #[comptime] tiles: Tiles) {
     }
 }
 
-pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: Tiles, outputs: &Outputs<DeviceTensor>) {
+pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: Tiles, targets: Targets<'_>) {
     let work = Work::new(launcher, job, tiles.tiling(false), tiles.pair_pitch());
     let lists = work.lists(launcher, job);
-    let args = ArgsLaunch::new(Pass::bind(launcher, job, tiles, lists, outputs), work.order());
+    let args = ArgsLaunch::new(Pass::bind(launcher, job, tiles, lists, targets), work.order());
     let spec = Spec { name: "attention_ampere_forward", units: tiles.units(), cubes: work.cubes() };
     launcher.launch::<Args, Tiles>(spec, kernel::expand, args, tiles);
 }

@@ -97,6 +97,7 @@ pub(super) fn copy_line(
             own + comptime!((skipped_rows * pitch + skipped_bytes) as u32),
             from + comptime!(skipped_bytes as u64),
             in_row && exists,
+            comptime!(tiles.streams()),
         );
     }
 }

@@ -10,9 +10,9 @@ use super::{
     tile::{Source, end_scrubbing, key_window, scrub},
 };
 use crate::{
-    DeviceTensor, Outputs,
     algorithm::{Columns, Job, Rows, Run, Segment, Softmax, Task},
     blocks::{Span, TileLists, Tiling, Walk},
+    call::Targets,
     engine::tensor_core::{
         lanes::{self, Warp},
         octet::readable,
@@ -379,7 +379,7 @@ fn kernel(args: &Args, #[comptime] config: Config) {
     }
 }
 
-pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: ForwardTiles, outputs: &Outputs<DeviceTensor>) {
+pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: ForwardTiles, targets: Targets<'_>) {
     let (config, inputs) = (Config { tiles }, job.inputs);
     let work = Work::new(launcher, job, config.tiling(), (tiles.heads.scoring + tiles.heads.weighting) * 2);
     let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|input| readable(launcher, input, tiles.heads.operand));
@@ -389,8 +389,8 @@ pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: ForwardT
         Source::bind(&v, tiles.keys),
         job.task(),
         work.lists(launcher, job),
-        Queue::bind(launcher, &work, None),
-        Results::bind(outputs),
+        Queue::bind(launcher, &work, None, targets.out),
+        Results::bind(targets),
     );
     let spec = Queue::spec(launcher, &work, "attention_hopper_forward", tiles.groups);
     launcher.launch_alone::<Args, Config>(spec, kernel::expand, args, config);

@@ -11,6 +11,8 @@ use crate::{
 };
 use cubecl::{ir::UIntKind, prelude::*};
 
+const COUNTER: ElemType = ElemType::UInt(UIntKind::U32);
+
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Queue {
     /// Counts the items taken beyond each cube's first. Zero at launch.
@@ -21,20 +23,23 @@ pub(super) struct Queue {
 impl Queue {
     /// Not yet cleared.
     pub fn counter(launcher: &Launcher<'_>) -> DeviceTensor {
-        DeviceTensor::empty(launcher.client, &[1], ElemType::UInt(UIntKind::U32))
+        DeviceTensor::empty(launcher.client, &[1], COUNTER)
     }
 
-    /// Makes a counter of its own, unless it is given one that is `cleared`.
-    pub fn bind(launcher: &Launcher<'_>, work: &Work, cleared: Option<DeviceTensor>) -> QueueLaunch {
-        let counter = cleared.unwrap_or_else(|| {
-            let counter = Self::counter(launcher);
+    /// Makes a counter of its own, unless it is given one that is `cleared`. The launch writes to `result`.
+    pub fn bind(
+        launcher: &Launcher<'_>,
+        work: &Work,
+        cleared: Option<DeviceTensor>,
+        result: &DeviceTensor,
+    ) -> QueueLaunch {
+        let counter = match cleared {
+            Some(counter) => Binding::write(&counter),
             // Only a cube that takes a second item reads it.
-            if work.items() > launcher.hardware.multiprocessors {
-                launcher.zero(&counter);
-            }
-            counter
-        });
-        QueueLaunch::new(Binding::write(&counter), work.order())
+            None if work.items() <= launcher.hardware.multiprocessors => Binding::untouched(result, COUNTER),
+            None => Binding::write(&launcher.zeros(&[1], COUNTER)),
+        };
+        QueueLaunch::new(counter, work.order())
     }
 
     pub fn spec(launcher: &Launcher<'_>, work: &Work, name: &'static str, groups: usize) -> Spec {

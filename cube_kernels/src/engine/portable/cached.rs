@@ -2,9 +2,10 @@
 
 use super::{forward::Pass, grid::Place, tile::Shape};
 use crate::{
-    CELL, DeviceTensor, Outputs,
+    CELL,
     algorithm::{Item, Job, Rows, Run},
     blocks::{TileLists, Walk},
+    call::Targets,
     launch::{Launcher, Spec, real},
     plan::PortablePlan,
     rule::Exact,
@@ -68,13 +69,13 @@ fn kernel(args: &Args, #[comptime] shape: Shape) {
     }
 }
 
-pub(crate) fn cached(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePlan, outputs: &Outputs<DeviceTensor>) {
+pub(crate) fn cached(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePlan, targets: Targets<'_>) {
     let problem = &job.call.problem;
     let resident = (launcher.hardware.multiprocessors * CUBES_PER_MULTIPROCESSOR).max(FEWEST_CUBES);
     let split = Split::new(launcher, job, plan.fold(), resident);
     let channel_parts = problem.value_size.div_ceil(plan.width);
     let args = ArgsLaunch::new(
-        Pass::bind(job, TileLists::absent(), outputs),
+        Pass::bind(job, TileLists::absent(), targets),
         Schedule::bind(Some(&split.scheduled)),
         split.parts(),
         problem.key_heads,
@@ -83,5 +84,5 @@ pub(crate) fn cached(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePl
     let cubes = split.scheduled.most_entries() * problem.key_heads * channel_parts;
     let spec = Spec { name: "attention_portable_cached", units: plan.units, cubes };
     launcher.launch::<Args, Shape>(spec, kernel::expand, args, Shape { plan, transposed: false });
-    split.join(launcher, job, outputs);
+    split.join(launcher, job, targets);
 }

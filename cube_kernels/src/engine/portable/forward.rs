@@ -5,9 +5,10 @@ use super::{
     tile::{Held, Shape, Stage},
 };
 use crate::{
-    CELL, DeviceTensor, Outputs,
+    CELL,
     algorithm::{Columns, Job, Rows, Run, Softmax, Task, Totals},
     blocks::{Span, TileLists, Walk},
+    call::Targets,
     launch::{Launcher, View},
     plan::PortablePlan,
     rule::{Exact, Site},
@@ -29,11 +30,7 @@ pub(super) struct Pass {
 }
 
 impl Pass {
-    pub fn bind(
-        job: Job<'_>,
-        lists: <TileLists as LaunchArg>::RuntimeArg,
-        outputs: &Outputs<DeviceTensor>,
-    ) -> PassLaunch {
+    pub fn bind(job: Job<'_>, lists: <TileLists as LaunchArg>::RuntimeArg, targets: Targets<'_>) -> PassLaunch {
         let [q, k, v] = [&job.inputs.q, &job.inputs.k, &job.inputs.v].map(View::read);
         PassLaunch::new(
             job.task(),
@@ -42,8 +39,8 @@ impl Pass {
             q,
             k,
             v,
-            View::write(&outputs.out),
-            Totals::bind(outputs),
+            View::write(targets.out),
+            Totals::bind(targets),
         )
     }
 }
@@ -134,10 +131,10 @@ fn kernel(args: &Args, #[comptime] shape: Shape) {
     }
 }
 
-pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePlan, outputs: &Outputs<DeviceTensor>) {
+pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePlan, targets: Targets<'_>) {
     let shape = Shape { plan, transposed: false };
     let scheduled = Scheduled::packed(launcher, job, shape.tiling());
     let (spec, grid) = shape.grid("attention_portable_forward", job.call.problem.output_shape(), scheduled.as_ref());
     let lists = TileLists::of(launcher, job, shape.tiling(), scheduled.as_ref());
-    launcher.launch::<Args, Shape>(spec, kernel::expand, ArgsLaunch::new(Pass::bind(job, lists, outputs), grid), shape);
+    launcher.launch::<Args, Shape>(spec, kernel::expand, ArgsLaunch::new(Pass::bind(job, lists, targets), grid), shape);
 }

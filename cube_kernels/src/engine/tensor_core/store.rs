@@ -5,8 +5,8 @@ use super::{
     ptx::{self, Registers},
 };
 use crate::{
-    DeviceTensor, Outputs,
     algorithm::{Item, Layout, Scale, Softmax, Task, Totals},
+    call::Targets,
     engine::backward::Side,
     launch::{Real, View, real},
     rule::Site,
@@ -107,8 +107,8 @@ pub struct Results {
 }
 
 impl Results {
-    pub fn bind(outputs: &Outputs<DeviceTensor>) -> ResultsLaunch {
-        ResultsLaunch::new(View::write(&outputs.out), Totals::bind(outputs))
+    pub fn bind(targets: Targets<'_>) -> ResultsLaunch {
+        ResultsLaunch::new(View::write(targets.out), Totals::bind(targets))
     }
 }
 

@@ -299,7 +299,12 @@ pub(super) fn launch(
         sources(columns, tiles.columns),
         job.task(),
         work.lists(launcher, job),
-        Queue::bind(launcher, &work, counter),
+        Queue::bind(
+            launcher,
+            &work,
+            counter,
+            if tiling.transposed { &tensors.gradients.k } else { &tensors.gradients.q },
+        ),
         prepared.blocks(),
         tensors.statistics(),
         tensors.results(tiling.transposed),

@@ -162,12 +162,18 @@ pub fn count_up(address: u64) -> u32 {
 }
 
 /// Starts to copy 16 bytes, or to write zeros without reading if they do not `exist`.
+/// What `is_read_once` is the first to leave the L2 cache.
 #[cube]
-pub fn copy_if(condition: bool, to: u32, from: u64, exist: bool) {
+pub fn copy_if(condition: bool, to: u32, from: u64, exist: bool, #[comptime] is_read_once: bool) {
     intrinsic!(|scope| {
         let [condition, exist] = [condition, exist].map(|flag| select::expand::<u32>(scope, flag, 1.into(), 0.into()));
-        let text = "{ .reg .pred p, absent; setp.ne.u32 p, $0, 0; setp.eq.u32 absent, $3, 0; \
-                    @p cp.async.cg.shared.global.L2::128B [$1], [$2], 16, absent; }";
+        let copy = if is_read_once {
+            ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; \
+             @p cp.async.cg.shared.global.L2::cache_hint.L2::128B [$1], [$2], 16, absent, policy;"
+        } else {
+            "@p cp.async.cg.shared.global.L2::128B [$1], [$2], 16, absent;"
+        };
+        let text = format!("{{ .reg .pred p, absent; setp.ne.u32 p, $0, 0; setp.eq.u32 absent, $3, 0; {copy} }}");
         run(scope, Effect::Memory, text, &[condition.expand, to.expand, from.expand, exist.expand])
     })
 }

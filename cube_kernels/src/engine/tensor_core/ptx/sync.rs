@@ -68,6 +68,18 @@ pub fn wait_for_copies() {
     intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.wait_all; bar.sync 0;", &[]))
 }
 
+/// Makes a group of the unit's copies since the last group, even of none.
+#[cube]
+pub fn commit_copies() {
+    intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.commit_group;", &[]))
+}
+
+/// As [`wait_for_copies`], but the latest group may still be on its way.
+#[cube]
+pub fn wait_for_earlier_copies() {
+    intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.wait_group 1; bar.sync 0;", &[]))
+}
+
 /// Waits until every unit of the cube has come here. Copies go on.
 #[cube]
 pub fn meet() {
