@@ -135,12 +135,21 @@ impl Arithmetic {
         self.step(self.step(exponent).exp())
     }
 
+    /// This and the next spell out `add` for each type, because the suite spends most of its time in them.
     fn dot(self, a: &[f64], b: &[f64]) -> f64 {
-        self.store(a.iter().zip(b).fold(0.0, |sum, (a, b)| self.add(sum, a * b)))
+        let terms = a.iter().zip(b).map(|(a, b)| a * b);
+        match self.0 {
+            DType::F64 => terms.sum(),
+            _ => self.store(terms.map(|term| term as f32).sum::<f32>().into()),
+        }
     }
 
     fn add_scaled(self, sums: &mut [f64], factor: f64, row: &[f64]) {
-        sums.iter_mut().zip(row).for_each(|(sum, value)| *sum = self.add(*sum, factor * value));
+        let pairs = sums.iter_mut().zip(row);
+        match self.0 {
+            DType::F64 => pairs.for_each(|(sum, value)| *sum += factor * value),
+            _ => pairs.for_each(|(sum, value)| *sum = (*sum as f32 + (factor * value) as f32).into()),
+        }
     }
 }
 
