@@ -1,6 +1,7 @@
 //! The sizes and settings of one call, free of any tensor.
 
 use cubecl::ir::{ElemType, FloatKind};
+use std::{sync::LazyLock, thread::available_parallelism};
 
 /// The longest sequence. Kernels add a position to a band's bound in `i32`.
 pub const MAX_LENGTH: usize = 1 << 29;
@@ -117,12 +118,14 @@ impl Problem {
     /// Whether a pass is likely to keep a GPU busy for longer than it takes to hand it over.
     ///
     /// Burn and CubeCL each gather 32 tasks before they pass any on, and meanwhile the GPU may idle.
-    /// Such a pass is sent on at once; a small one is better off in a batch.
+    /// Such a pass is sent on at once; a small one is better off in a batch. So is any pass on a host with too
+    /// few cores for the three threads involved: they spin, so each handover would cost a time slice.
     pub fn is_worth_hurrying(&self) -> bool {
+        static HAS_CORES: LazyLock<bool> = LazyLock::new(|| available_parallelism().is_ok_and(|cores| cores.get() > 3));
         let factors = [self.batch, self.heads, self.queries, self.keys, self.head_size + self.value_size];
         // Decoding waits for memory, and so takes far longer for each pair.
         let threshold = if matches!(self.arrangement, Arrangement::Cached(_)) { 5e8 } else { 2e10 };
-        factors.iter().map(|&factor| factor as f64).product::<f64>() > threshold
+        *HAS_CORES && factors.iter().map(|&factor| factor as f64).product::<f64>() > threshold
     }
 
     /// The larger of the two head sizes.
