@@ -23,33 +23,47 @@ pack() {
   tar -C "$folder" -c . | xz -T1 --lzma2=preset=1,dict=192MiB >"$1"
 }
 
-# A wrong barrier hangs, so everything has a time limit. Compiling dominates, so shards run side by side.
-# They write straight to the folder of logs, so that a run that is cut short still shows how far it got.
+# logged LOG LABEL SECONDS COMMAND...
+# A wrong barrier hangs, so everything has a time limit. Processes run side by side, and add to one log line
+# by line, so that a run that is cut short still shows how far it got.
+logged() {
+  set -o pipefail
+  timeout "${@:3}" 2>&1 | sed -u "s/^/[$2] /" >>"$logs/$1.log"
+}
+export -f logged
+
+# Runs each line of its input as a command, one on each core.
+on_all_cores() { xargs -d '\n' -n1 -P "$(nproc)" bash -c; }
+
 check_tests() {
-  local shards=$((2 * $(nproc))) status=0 large
-  # Each of these takes half the memory of a card, so they run in turn.
-  if "$folder/suite" --list "${TESTS:-}" | grep offsets_past >/dev/null; then
-    timeout 200 "$folder/suite" offsets_past >"$logs/shard-large.log" 2>&1 &
-    large=$!
-  fi
-  seq 0 $((shards - 1)) | xargs -P "$(nproc)" -I{} sh -c \
-    "TEST_SHARD={}/$shards timeout 400 '$folder/suite' --skip offsets_past --skip reference:: --skip null_driver:: ${TESTS:-} \
-      >'$logs/shard-{}.log' 2>&1" || status=1
-  [[ -z ${large:-} ]] || wait "$large" || status=1
-  cat "$logs"/shard-*.log >"$logs/tests.log" && rm "$logs"/shard-*.log
+  local shards=$((3 * $(nproc))) status=0 shard
+  : >"$logs/tests.log"
+  {
+    # Each of these takes half the memory of a card, so they run in turn.
+    if "$folder/suite" --list "${TESTS:-}" | grep offsets_past >/dev/null; then
+      echo "logged tests large 400 '$folder/suite' offsets_past"
+    fi
+    for ((shard = 0; shard < shards; shard++)); do
+      echo "TEST_SHARD=$shard/$shards logged tests $shard 400 '$folder/suite'" \
+        "--skip offsets_past --skip reference:: --skip null_driver:: ${TESTS:-}"
+    done
+  } | on_all_cores || status=1
   echo "$(grep -c '\.\.\. ok$' "$logs/tests.log") passed"
-  grep '^test .* \.\.\. ' "$logs/tests.log" | grep -v ' ok$' || true
+  grep ' test .* \.\.\. ' "$logs/tests.log" | grep -v ' ok$' || true
   return $status
 }
 
 # 704 seeds for each engine.
 check_sweep() {
-  local status=0
-  printf '%s\n' {hopper,ampere,portable}\ {0..15} | xargs -P "$(nproc)" -L1 sh -c \
-    "SWEEP_SEEDS=\$1..704/16 timeout 300 '$folder/suite' \$0::sweep >'$logs'/sweep-\$0-\$1.log 2>&1" || status=1
-  cat "$logs"/sweep-*.log >"$logs/sweep.log" && rm "$logs"/sweep-*.log
-  echo "$(grep -c '^test result: ok. 1 passed' "$logs/sweep.log") of 48 runs of 44 seeds passed"
-  grep -A1 '^seed ' "$logs/sweep.log" || true
+  local status=0 engine first
+  : >"$logs/sweep.log"
+  for engine in hopper ampere portable; do
+    for first in {0..15}; do
+      echo "SWEEP_SEEDS=$first..704/16 logged sweep $engine-$first 300 '$folder/suite' $engine::sweep"
+    done
+  done | on_all_cores || status=1
+  echo "$(grep -c 'test result: ok. 1 passed' "$logs/sweep.log") of 48 runs of 44 seeds passed"
+  grep -A1 '] seed ' "$logs/sweep.log" || true
   return $status
 }
 
@@ -73,16 +87,16 @@ sanitize() {
   # Gives each tensor an allocation of its own. Within CubeCL's large pools an overrun would go unseen.
   mkdir -p "$folder/unpooled"
   printf '[memory]\npersistent_memory = "enforced"\n' >"$folder/unpooled/cubecl.toml"
+  : >"$logs/$tool.log"
   for engine in hopper ampere portable; do
     for cases in "${sanitized_cases[@]}"; do
-      env -C "$folder/unpooled" timeout 150 compute-sanitizer --tool "$@" --error-exitcode 1 \
-        "$folder/suite" "$engine::${cases//,/,$engine::}" >"$logs/$tool-${#jobs[@]}.log" 2>&1 &
+      logged "$tool" "$engine-${#jobs[@]}" 150 env -C "$folder/unpooled" compute-sanitizer --tool "$@" \
+        --error-exitcode 1 "$folder/suite" "$engine::${cases//,/,$engine::}" &
       jobs+=($!)
     done
   done
   for job in "${jobs[@]}"; do wait "$job" || status=1; done
-  cat "$logs/$tool"-*.log >"$logs/$tool.log" && rm "$logs/$tool"-*.log
-  grep -h ' SUMMARY\|^test result' "$logs/$tool.log"
+  grep -o '[A-Z]* SUMMARY.*\|test result: [a-zA-Z]*' "$logs/$tool.log" | sort | uniq -c
   return $status
 }
 
@@ -119,6 +133,7 @@ run() {
   tar -C "$folder" -xJf "$1"
   mkdir -p "$2"
   logs=$(realpath "$2")
+  export logs
   shift 2
   (($# > 0)) || set -- tests sweep memcheck synccheck racecheck training ddp bench
   for check; do
