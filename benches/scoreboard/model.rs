@@ -96,15 +96,19 @@ pub fn measure(case: &str, device: &Device) -> Result<(), String> {
     Ok(())
 }
 
-/// Each case gets a process, for its own compiling, its own peak and its own failure.
+/// Each case gets a process, for its own compiling, its own peak and its own failure. Each side gets an
+/// empty folder for the driver's cache of compiled kernels, so that neither starts on the other's work.
 pub fn print_table(filter: &str) -> Result<(), String> {
+    let caches = tempfile::tempdir().map_err(|error| error.to_string())?;
     println!("\n| model | tokens/s | peak GiB | first step, s |\n| --- | ---: | ---: | ---: |");
-    let cases =
-        [1024, 4096, 16_384].into_iter().flat_map(|length| ["fused", "burn"].map(|who| format!("{who}-{length}")));
-    for case in cases.filter(|case| case.contains(filter)) {
+    let cases = [1024, 4096, 16_384]
+        .into_iter()
+        .flat_map(|length| ["fused", "burn"].map(|who| (who, format!("{who}-{length}"))));
+    for (who, case) in cases.filter(|(_, case)| case.contains(filter)) {
         let program = env::current_exe().map_err(|error| error.to_string())?;
         let output = Command::new(program)
             .args(["--model-case", &case])
+            .env("CUDA_CACHE_PATH", caches.path().join(who))
             .stdin(Stdio::null())
             .output()
             .map_err(|error| error.to_string())?;
