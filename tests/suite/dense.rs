@@ -15,7 +15,7 @@ tests! {
         zero_and_negative_scales, huge_scores, empty_tensors, nan_in_a_query_shows_in_its_row_only;
     Engines: grid_limit;
     Gpu: more_tiles_than_multiprocessors, a_million_keys_or_queries, offsets_past_32_bits;
-    Portable: double_precision;
+    Portable: double_precision, gradient_of_the_lse_keeps_its_digits;
     Host: planted_faults_break_the_bound;
 }
 
@@ -101,6 +101,12 @@ fn gradient_of_the_lse(target: &Target) {
 
     let with_empty_rows = Case::cross([2, 2, 150, 64], [1, 131, 64], target.dtype()).with_lse_gradient();
     with_empty_rows.verify(target, &causal(), &Meaning::causal());
+}
+
+/// With one key, all that reaches q and k comes from the log-sum-exp, however large the values are.
+fn gradient_of_the_lse_keeps_its_digits(target: &Target) {
+    let case = Case::cross([1, 1, 90, 24], [1, 1, 24], DType::F32).with_lse_gradient();
+    Case { v: case.v.map(|value| value * 1024.0), ..case }.verify(target, &Attention::new(), &Meaning::full());
 }
 
 fn every_dtype(target: &Target) {

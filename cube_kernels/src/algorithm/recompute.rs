@@ -32,10 +32,18 @@ impl Statistics {
     pub fn bind(normalizer: &DeviceTensor, deltas: &DeviceTensor) -> <Self as LaunchArg>::RuntimeArg {
         StatisticsLaunch::new(Binding::read(normalizer), Binding::read(deltas))
     }
+
+    pub fn absent() -> <Self as LaunchArg>::RuntimeArg {
+        StatisticsLaunch::new(Binding::absent(), Binding::absent())
+    }
 }
 
 #[cube]
 impl Statistics {
+    pub fn is_bound(&self) -> comptime_type!(bool) {
+        self.deltas.is_bound()
+    }
+
     /// The normalizers and deltas of a unit's queries. Outside the sequence, the nearest query's repeat.
     pub fn load(
         &self,
@@ -145,13 +153,27 @@ impl Weights {
     }
 
     /// Turns the gradients of the weights into those of the scaled dot products, in place, and adds
-    /// to the gradients of the rule's captures. `deltas` holds each query's mean weight gradient.
+    /// to the gradients of the rule's captures. `deltas` holds each query's mean weight gradient, less the
+    /// gradient of its log-sum-exp.
     pub fn differentiate<L: Lanes>(
         &self,
         gradients: &mut Array<Real>,
         deltas: &Sequence<Real>,
         captures: &CaptureGradients,
     ) {
+        self.differentiate_apart::<L>(gradients, deltas, &Sequence::<Real>::new(), captures);
+    }
+
+    /// The same, with the gradients of the log-sum-exp apart, unless `to_lse` is empty. Where a query has
+    /// one main key, its mean all but cancels, and would take the low digits of that gradient with it.
+    pub fn differentiate_apart<L: Lanes>(
+        &self,
+        gradients: &mut Array<Real>,
+        deltas: &Sequence<Real>,
+        to_lse: &Sequence<Real>,
+        captures: &CaptureGradients,
+    ) {
+        let apart = to_lse.len();
         let layout = comptime!(self.layout);
         let mut to_scores = Sequence::<Real>::new();
         #[unroll]
@@ -165,7 +187,9 @@ impl Weights {
                     weight = weight.abs();
                     to_weight = self.if_retained(i, to_weight * self.survivor_scale);
                 }
-                let centred = to_weight - deltas[comptime!(layout.query(r, c))];
+                let query = comptime!(layout.query(r, c));
+                let centred = to_weight - deltas[query];
+                let centred = if comptime!(apart > 0) { centred + to_lse[query] } else { centred };
                 let to_score = weight * centred;
                 gradients[i] = if self.site.has_slope() { self.sloped[i] * centred } else { to_score };
                 // A masked pair may read the element of another sequence's token, which must get no NaN from this one.

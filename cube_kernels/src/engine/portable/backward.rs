@@ -5,7 +5,7 @@ use super::{
     tile::{Held, RUN, Shape, Stage},
 };
 use crate::{
-    CELL,
+    CELL, DeviceTensor,
     algorithm::{CaptureGradients, Columns, Job, Rows, Statistics, Task, Weights},
     blocks::{Span, TileLists, Walk},
     engine::backward::{Backward, Side, oriented},
@@ -22,6 +22,9 @@ struct DeltaArgs {
     out_gradient: View,
     lse_gradient: View,
     deltas: Buffer,
+    /// The two terms of a delta. They are absent if it has only the first.
+    means: Buffer,
+    to_lse: Buffer,
     heads: usize,
     queries: usize,
     rows: usize,
@@ -44,7 +47,10 @@ fn delta_kernel(args: &DeltaArgs, #[comptime] _config: ()) {
             delta += partial;
         }
         if args.lse_gradient.buffer.is_bound() {
-            delta -= args.lse_gradient.load(args.lse_gradient.offset(batch, head, query), 0usize);
+            let to_lse = args.lse_gradient.load(args.lse_gradient.offset(batch, head, query), 0usize);
+            args.means.store::<Real>(ABSOLUTE_POS, delta);
+            args.to_lse.store::<Real>(ABSOLUTE_POS, to_lse);
+            delta -= to_lse;
         }
         args.deltas.store::<Real>(ABSOLUTE_POS, delta);
     }
@@ -61,7 +67,10 @@ struct Args {
     columns: Side,
     /// Of `rows`; the incoming gradient has none.
     gradients: Side,
+    /// With the means for deltas.
     statistics: Statistics,
+    /// With the gradients of the log-sum-exp for deltas, if it has any.
+    to_lse: Statistics,
 }
 
 /// Adds what query head `head` gives to the gradients of the unit's rows.
@@ -106,7 +115,13 @@ fn add_head(
             let first_query = if comptime!(shape.transposed) { first } else { place.row };
             let (saved, deltas) = args.statistics.load(task, segment, head, first_query, layout);
             let weights = Weights::recompute::<Exact>(&rows, Columns::of(other, 0i32, step.partial), &products, &saved);
-            weights.differentiate::<Exact>(&mut gradients, &deltas, &captures);
+            let has_lse_gradient = args.to_lse.is_bound();
+            let to_lse = if comptime!(has_lse_gradient) {
+                args.to_lse.load(task, segment, head, first_query, layout).1
+            } else {
+                Sequence::<Real>::new()
+            };
+            weights.differentiate_apart::<Exact>(&mut gradients, &deltas, &to_lse, &captures);
             stage.accumulate(to_scoring, &ones, &gradients, &args.columns.scoring, pages, other, place.channel);
             if comptime!(shape.transposed) {
                 stage.accumulate(
@@ -161,11 +176,15 @@ pub(in crate::engine) fn backward(
 ) {
     let problem = &job.call.problem;
     let Backward { inputs, saved, incoming, deltas, .. } = *tensors;
+    let [means, to_lse] = [(); 2]
+        .map(|()| incoming.lse.is_some().then(|| DeviceTensor::empty(launcher.client, &deltas.shape, deltas.dtype)));
     let args = DeltaArgsLaunch::new(
         View::read(&saved.out),
         View::read(&incoming.out),
         incoming.lse.as_ref().map_or_else(View::absent, View::read),
         Binding::write(deltas),
+        means.as_ref().map_or_else(Binding::absent, Binding::write),
+        to_lse.as_ref().map_or_else(Binding::absent, Binding::write),
         problem.heads,
         problem.queries,
         deltas.len(),
@@ -195,7 +214,8 @@ pub(in crate::engine) fn backward(
             rows,
             columns,
             tensors.results(transposed),
-            tensors.statistics(),
+            Statistics::bind(&saved.normalizer, means.as_ref().unwrap_or(deltas)),
+            to_lse.as_ref().map_or_else(Statistics::absent, |to_lse| Statistics::bind(&saved.normalizer, to_lse)),
         );
         launcher.launch::<Args, Shape>(spec, kernel::expand, args, shape);
     }
