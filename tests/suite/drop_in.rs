@@ -34,10 +34,10 @@ struct Call {
 
 impl Call {
     /// The output, then the gradients.
-    fn results(&self, function: Function, device: &Device) -> Vec<Tensor<4>> {
+    fn results(&self, function: Function, device: &Device, dtype: DType) -> Vec<Tensor<4>> {
         let [q, kv] = self.shapes;
         let pairs = [q[0].max(kv[0]), q[1].max(kv[1]), q[2], kv[2]];
-        let random = |shape: [usize; 4], seed| Array::random(&shape, seed).tensor::<4>(device, DType::F32);
+        let random = |shape: [usize; 4], seed| Array::random(&shape, seed).tensor::<4>(device, dtype);
         let leaves = [(q, 1), (kv, 2), (kv, 3), (pairs, 4)].map(|(shape, seed)| random(shape, seed).require_grad());
         let mut hidden: Vec<bool> = Array::random(&pairs, 5).values.iter().map(|&value| value > 0.5).collect();
         hidden[..pairs[3]].fill(true);
@@ -49,8 +49,10 @@ impl Call {
     }
 
     fn assert_same_as_burn(&self, target: &Target) {
-        let expected = self.results(module::attention, &Target::reference().device);
-        let got = self.results(attention, &target.device);
+        // This function has no `precision`, and a GPU would multiply f32 in TF32.
+        let dtype = if target.is_gpu { DType::F64 } else { DType::F32 };
+        let expected = self.results(module::attention, &Target::reference().device, DType::F32);
+        let got = self.results(attention, &target.device, dtype);
         assert_eq!(got.len(), expected.len());
         for (number, (got, expected)) in
             got.into_iter().map(Array::of).zip(expected.into_iter().map(Array::of)).enumerate()
@@ -91,7 +93,11 @@ fn broadcast_batches_and_heads(target: &Target) {
 
 fn stays_fused_in_training(target: &Target) {
     let call = Call { shapes: [[2, 2, 40, 16], [2, 2, 70, 16]], has_mask: true, has_bias: true, options: ALL_OPTIONS };
-    let (_results, kernels) = launched(target, || call.results(attention, &target.device));
-    assert!(kernels.contains(&"attention_portable_forward") && kernels.contains(&"attention_portable_backward_kv"));
+    let (_results, kernels) = launched(target, || call.results(attention, &target.device, DType::F32));
+    let expected = match target.is_gpu {
+        true => ["attention_ampere_forward", "attention_ampere_backward"],
+        false => ["attention_portable_forward", "attention_portable_backward_kv"],
+    };
+    assert!(expected.iter().all(|name| kernels.contains(name)), "{kernels:?}");
     assert!(!kernels.iter().any(|name| name.contains("matmul")), "{kernels:?}");
 }
