@@ -113,7 +113,7 @@ pub fn print_table(filter: &str) -> Result<(), String> {
             .output()
             .map_err(|error| error.to_string())?;
         let [cells, errors] = [output.stdout, output.stderr].map(|bytes| String::from_utf8_lossy(&bytes).into_owned());
-        let lacks_memory = ["out of memory", "out_of_memory", "can't allocate"]
+        let lacks_memory = ["out of device memory", "out_of_memory", "can't allocate"]
             .iter()
             .any(|sign| errors.to_lowercase().contains(sign));
         match output.status.success() {
