@@ -30,7 +30,11 @@ pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> O
 
 /// As [`forward`], for the output alone.
 pub fn forward_for_output(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> DeviceTensor {
-    attend(client, call, inputs, None)
+    match call.plan.engine() {
+        // Without totals the output is bound in their place too, and WebGPU refuses writable bindings that overlap.
+        Engine::Portable => forward(client, call, inputs).out,
+        _ => attend(client, call, inputs, None),
+    }
 }
 
 fn attend(
