@@ -85,6 +85,7 @@ pub(super) fn wait_for_handover(memory: &Memory, turn: u32) {
 /// Tells all warps that this one has written this step's gradients of the scores, and has read the last step's.
 #[cube]
 pub(super) fn hand_over(memory: &Memory) {
+    ptx::warp_sync();
     ptx::barrier_arrive_if(lanes::lane() == 0, memory.handover);
 }
 

@@ -56,6 +56,12 @@ pub fn group_sync(id: u32) {
     intrinsic!(|scope| run(scope, Effect::Memory, "bar.sync $0, 128;", &[id.expand]))
 }
 
+/// Waits for the warp's other lanes, so that an arrival by one lane publishes the stores of all.
+#[cube]
+pub fn warp_sync() {
+    intrinsic!(|scope| run(scope, Effect::Memory, "bar.warp.sync 0xffffffff;", &[]))
+}
+
 /// Makes this thread's stores to shared memory visible to wgmma and to TMA.
 #[cube]
 pub fn fence_async() {
