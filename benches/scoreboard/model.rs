@@ -1,5 +1,6 @@
 //! A training step of a model of GPT-2 small's size, with this crate's encoder and with Burn's.
 
+use crate::timing::median;
 use burn::{
     module::Module,
     nn::{
@@ -89,8 +90,9 @@ pub fn measure(case: &str, device: &Device) -> Result<(), String> {
         device.sync().map_err(|error| error.to_string())?;
         ends.push(start.elapsed().as_secs_f64());
     }
-    // The optimiser's second step differs from its first, and so still compiles.
-    let speed = (TIMED_STEPS * batch * length) as f64 / (ends[1 + TIMED_STEPS] - ends[1]);
+    // The optimiser's second step differs from its first, and so still compiles. Later steps compile a stray
+    // kernel now and then, which would skew a mean.
+    let speed = (batch * length) as f64 / median(ends[1..].windows(2).map(|ends| ends[1] - ends[0]).collect());
     let reserved = device.memory_pool_usage().ok_or("the device has no memory pool")?.bytes_reserved;
     println!("{speed:.0} | {:.1} | {:.1}", reserved as f64 / f64::from(1 << 30), ends[0]);
     Ok(())

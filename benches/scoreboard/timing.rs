@@ -33,9 +33,12 @@ pub fn median_ms<P, R>(device: &Device, calls: usize, prepare: impl Fn() -> P, c
     };
     batch(WARM_UP_CALLS);
     std::thread::sleep(REST);
-    let mut times: Vec<f64> = (0..BATCHES).map(|_| batch(calls)).collect();
+    median((0..BATCHES).map(|_| batch(calls)).collect())
+}
+
+pub fn median(mut times: Vec<f64>) -> f64 {
     times.sort_by(f64::total_cmp);
-    times[BATCHES / 2]
+    times[times.len() / 2]
 }
 
 fn norm<const D: usize>(tensor: Tensor<D>) -> f32 {
