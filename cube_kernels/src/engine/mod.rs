@@ -31,7 +31,7 @@ pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> O
 /// As [`forward`], for the output alone.
 pub fn forward_for_output(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> DeviceTensor {
     match call.plan.engine() {
-        // Without totals the output is bound in their place too, and WebGPU refuses writable bindings that overlap.
+        // It runs on any runtime, so it cannot use `Binding::untouched` for the totals.
         Engine::Portable => forward(client, call, inputs).out,
         _ => attend(client, call, inputs, None),
     }

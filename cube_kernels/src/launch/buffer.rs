@@ -40,7 +40,8 @@ impl Binding {
     }
 
     /// For a buffer of `dtype` that this launch never touches. It borrows the handle of one that the launch
-    /// does write, because an allocation costs about as much host time as the launch.
+    /// does write, because an allocation costs about as much host time as the launch. Only for kernels that run on
+    /// CUDA alone: WebGPU refuses writable bindings that overlap.
     pub fn untouched(written: &DeviceTensor, dtype: ElemType) -> Self {
         Self(Some((written.handle.clone(), dtype, Access::Write)))
     }
