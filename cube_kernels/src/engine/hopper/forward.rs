@@ -350,6 +350,7 @@ fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] config: Config)
     start_output(memory, turn, config);
     ptx::wait_for_products(0usize);
     args.results.store_closed(&closed, output);
+    baton.put_away();
 }
 
 #[cube]

@@ -149,6 +149,13 @@ impl Baton {
             ptx::pair_arrive(select(self.group == comptime!(self.groups - 1), 1u32, self.group + 2));
         }
     }
+
+    /// The first warpgroup takes it back, so that the cube leaves no barrier half arrived.
+    pub fn put_away(&self) {
+        if self.group == 0 {
+            self.take();
+        }
+    }
 }
 
 /// Registers for each thread of the loading warpgroup and of a computing one; 512 in all.
