@@ -1,6 +1,6 @@
 //! The attention of a decoder.
 
-use super::{rotary::Rotation, with_dropout};
+use super::{projection::project, rotary::Rotation, with_dropout};
 use crate::{Attention, CacheError, Packing, Step, count::count_to};
 use burn::{
     config::Config,
@@ -145,11 +145,11 @@ impl GroupedQueryAttention {
         let [batch, length, channels] = x.dims();
         super::assert_channels("input", &x.dims(), self.d_model);
         let positions = count_to(length, &x.device()).repeat_dim(0, batch);
-        let [q, k, v] = self.project(x.reshape([batch * length, channels]), positions).map(|heads| {
+        let [q, k, v] = self.heads(x.reshape([batch * length, channels]), positions).map(|heads| {
             let [_, count, size] = heads.dims();
             heads.reshape([batch, length, count, size]).swap_dims(1, 2)
         });
-        self.output.forward(with_dropout(attention, &self.dropout).forward(q, k, v).swap_dims(1, 2).flatten(2, 3))
+        project(&self.output, with_dropout(attention, &self.dropout).forward(q, k, v).swap_dims(1, 2).flatten(2, 3))
     }
 
     /// On a pack, `[tokens, d_model]`. `positions` is `[tokens]`: get it once for all layers, from
@@ -166,8 +166,8 @@ impl GroupedQueryAttention {
         packing: &Packing,
         attention: &Attention,
     ) -> Tensor<2> {
-        let [q, k, v] = self.project(x, positions);
-        self.output.forward(with_dropout(attention, &self.dropout).forward_packed(q, k, v, packing).flatten(1, 2))
+        let [q, k, v] = self.heads(x, positions);
+        project(&self.output, with_dropout(attention, &self.dropout).forward_packed(q, k, v, packing).flatten(1, 2))
     }
 
     /// On the new tokens of a `step`, `[tokens, d_model]`. It writes their keys and values into `layer` of
@@ -188,7 +188,7 @@ impl GroupedQueryAttention {
     ) -> Result<Tensor<2>, CacheError> {
         let (device, dtype) = (x.device(), x.dtype());
         let (cache_device, cache_dtype) = step.storage();
-        let heads = self.project(x, step.positions().to_device(&device));
+        let heads = self.heads(x, step.positions().to_device(&device));
         if heads.iter().any(Tensor::is_tracked) {
             return Err(crate::AttentionError::GradientThroughCache { tensor: "the module or its input" }.into());
         }
@@ -200,7 +200,7 @@ impl GroupedQueryAttention {
 
     /// q, k and v, as packs.
     #[track_caller]
-    fn project(&self, x: Tensor<2>, positions: Tensor<1, Int>) -> [Tensor<3>; 3] {
+    fn heads(&self, x: Tensor<2>, positions: Tensor<1, Int>) -> [Tensor<3>; 3] {
         let [tokens, _] = x.dims();
         super::assert_channels("input", &x.dims(), self.d_model);
         assert!(
@@ -210,7 +210,7 @@ impl GroupedQueryAttention {
         );
         let rotation = Rotation::new(positions, self.frequencies.clone(), x.dtype());
         let to_heads =
-            |projection: &Linear, heads: usize| projection.forward(x.clone()).reshape([tokens, heads, self.head_size]);
+            |projection: &Linear, heads: usize| project(projection, x.clone()).reshape([tokens, heads, self.head_size]);
         [
             rotation.apply(to_heads(&self.query, self.n_heads)),
             rotation.apply(to_heads(&self.key, self.n_kv_heads)),

@@ -18,6 +18,7 @@ mod encoder;
 mod grouped_query;
 mod masks;
 mod multi_head;
+mod projection;
 mod rotary;
 
 pub use encoder::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput, TransformerEncoderLayer};

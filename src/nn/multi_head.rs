@@ -2,6 +2,7 @@
 
 use super::{
     masks::{Masks, mask_setters},
+    projection::project,
     with_dropout,
 };
 use crate::Attention;
@@ -177,7 +178,7 @@ impl MultiHeadAttention {
             |(name, input, projection)| {
                 let [batch, length, _] = input.dims();
                 super::assert_channels(name, &input.dims(), self.d_model);
-                projection.forward(input).reshape([batch, length, self.n_heads, self.d_k]).swap_dims(1, 2)
+                project(projection, input).reshape([batch, length, self.n_heads, self.d_k]).swap_dims(1, 2)
             },
         );
         let mut attention = with_dropout(attention, &self.dropout);
@@ -188,6 +189,6 @@ impl MultiHeadAttention {
             );
             attention = attention.sinks(Tensor::zeros([self.n_heads], &device));
         }
-        self.output.forward(attention.forward(q, k, v).swap_dims(1, 2).reshape(shape))
+        project(&self.output, attention.forward(q, k, v).swap_dims(1, 2).reshape(shape))
     }
 }

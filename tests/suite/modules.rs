@@ -21,7 +21,7 @@ use burn_flash_attention::{
 tests! {
     Models: multi_head_equals_burns, encoder_equals_burns, grouped_query_on_a_batch_a_pack_and_a_cache;
     Host: configs_and_records_go_both_ways, dropout_follows_the_training_flag, row_with_no_key_gives_the_bias,
-        rotary_positions_turn_the_halves, cache_of_another_type, mistakes_are_named;
+        biases_of_many_rows_learn_as_burns, rotary_positions_turn_the_halves, cache_of_another_type, mistakes_are_named;
 }
 
 const WIDTH: usize = 16;
@@ -48,6 +48,18 @@ fn results(module: &impl Module, out: Tensor<3>) -> [Array; 2] {
 #[track_caller]
 fn assert_results_agree(target: &Target, got: [Array; 2], expected: [Array; 2]) {
     got.iter().zip(&expected).for_each(|(got, expected)| assert_models_agree(target, got, expected));
+}
+
+/// The rows fall into groups, or are a prime number.
+fn biases_of_many_rows_learn_as_burns(target: &Target) {
+    let theirs = burns::MultiHeadAttentionConfig::new(WIDTH, 2).with_dropout(0.0).init(&target.device);
+    let ours = MultiHeadAttention::from(theirs.clone());
+    for shape in [[3, 100, WIDTH], [1, 257, WIDTH]] {
+        let x = input(shape, 1, &target.device);
+        let expected = theirs.forward(burns::MhaInput::self_attn(x.clone())).context;
+        let got = ours.forward(MhaInput::self_attn(x)).context;
+        assert_results_agree(target, results(&ours, got), results(&theirs, expected));
+    }
 }
 
 /// Burn's module runs on Flex, and ours loads its record.
