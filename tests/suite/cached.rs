@@ -5,11 +5,13 @@ use crate::harness::{
 };
 use burn::tensor::{DType, Int, Tensor, capture};
 use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Precision, Score, lookup, overwrite};
+use std::thread;
 
 tests! {
-    Caches: nan_in_unused_slots, decoding, mixed_batches, group_and_head_sizes, rules, huge_scores_in_parts,
+    Caches: nan_in_unused_slots, decoding, many_short_sequences, mixed_batches, group_and_head_sizes, rules, huge_scores_in_parts,
         wrong_lengths_and_pages_are_clamped, nothing_to_attend, calls_that_are_refused;
-    FusedCaches: a_window_reads_only_its_keys, pools_are_read_in_place, replayed_with_other_tables;
+    FusedCaches: a_window_reads_only_its_keys, pools_are_read_in_place, replayed_with_other_tables,
+        parts_join_alike_every_time;
     Host: validation_names_the_fault;
     TensorCores: hopper_hands_a_cache_over;
 }
@@ -69,6 +71,14 @@ fn decoding(target: &Target) {
     }
 }
 
+/// There are more tiles than a GPU takes at once, which makes for another kernel.
+fn many_short_sequences(target: &Target) {
+    let lengths: Vec<_> = (0..target.size(9, 70)).map(|sequence| sequence * 37 % 300).collect();
+    let pack = Pack::cross(&vec![1; lengths.len()], &lengths);
+    let case = pack.case([16, 8], target.size(8, 128), target.dtype());
+    verify(target, &case, &pack, &[16], &causal(), Meaning::causal());
+}
+
 /// Decoding, speculation, a chunk of a prompt and a whole one, with spare queries.
 fn mixed_batches(target: &Target) {
     for pack in [Pack::cross(&[1, 5, 0, 70, 131, 1], &[300, 21, 40, 200, 131, 1]), Pack::cross(&[40, 3], &[2500, 2])] {
@@ -116,6 +126,25 @@ fn huge_scores_in_parts(target: &Target) {
     }
 }
 
+/// One key head has so many parts that they are joined in two rounds. Several threads share the keys' schedule.
+fn parts_join_alike_every_time(target: &Target) {
+    let (pack, calls) = (Pack::cross(&[1, 1], &[target.size(900, 40_000), 700]), target.size(2, 250));
+    let (case, device) = (pack.case([8, 1], 32, target.dtype()), target.plain_device());
+    let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
+    let first = attend(target, &causal(), &case, &keys);
+    case.assert_outputs_meet(target, first.clone(), &Meaning::causal().within(&pack));
+    let (expected, q) = (Array::of(as_pack(first.0)), as_pack(case.q.tensor(&device, case.dtype)));
+    let attention = target.forced(causal());
+    thread::scope(|scope| {
+        for _ in 0..4 {
+            scope.spawn(|| {
+                let outs: Vec<_> = (0..calls).map(|_| attention.forward_cached(q.clone(), &keys)).collect();
+                outs.into_iter().for_each(|out| assert_equal(&Array::of(out), &expected));
+            });
+        }
+    });
+}
+
 /// A tile is read whole, so the keys just before the window are finite.
 fn a_window_reads_only_its_keys(target: &Target) {
     let pack = Pack::cross(&[1, 2], &[2000, 700]);
@@ -145,7 +174,9 @@ fn pools_are_read_in_place(target: &Target) {
         (target.forced(causal().precision(Precision::Bf16)), as_pack(case.q.tensor(&device, DType::F32)));
     let (results, kernels) = launched(target, || [(); 2].map(|()| attention.forward_cached_with_lse(q.clone(), &keys)));
     let count = |name: &str| kernels.iter().filter(|kernel| kernel.ends_with(name)).count();
-    assert_eq!([count("_survey"), count("_cached"), count("_join_parts"), kernels.len()], [1, 2, 2, 5], "{kernels:?}");
+    let (walks, joins) = if target.engine == Some(Engine::Portable) { ("_cached", 2) } else { ("_decode", 0) };
+    let counts = [count("_survey"), count(walks), count("_join_parts"), kernels.len()];
+    assert_eq!(counts, [1, 2, joins, 3 + joins], "{kernels:?}");
     case.assert_outputs_meet(target, as_batch(results[1].clone()), &Meaning::causal().within(&pack));
 }
 
@@ -264,5 +295,5 @@ fn hopper_hands_a_cache_over(target: &Target) {
         |attention: Attention| attention.try_forward_cached(Tensor::ones([1, 1, 64], (&device, DType::F16)), &keys);
     assert!(call(causal().engine(Engine::Hopper)).unwrap_err().to_string().contains("it does not read a cache"));
     let (_out, kernels) = launched(target, || call(causal()).unwrap());
-    assert!(kernels.contains(&"attention_ampere_cached"), "{kernels:?}");
+    assert!(kernels.contains(&"attention_ampere_decode"), "{kernels:?}");
 }

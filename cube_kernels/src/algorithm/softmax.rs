@@ -45,12 +45,17 @@ impl Softmax {
             correction: Array::new(layout.rows),
             layout,
         };
-        #[unroll]
-        for r in 0..layout.rows {
-            softmax.max[r] = real(f64::NEG_INFINITY);
-            softmax.sum[r] = real(0.0);
-        }
+        softmax.clear();
         softmax
+    }
+
+    /// Forgets all keys.
+    pub fn clear(&mut self) {
+        #[unroll]
+        for r in 0..comptime!(self.layout.rows) {
+            self.max[r] = real(f64::NEG_INFINITY);
+            self.sum[r] = real(0.0);
+        }
     }
 
     /// Of one row whose keys have all been seen.
@@ -65,6 +70,22 @@ impl Softmax {
     /// A row's maximum and sum so far.
     pub fn so_far<L: Lanes>(&self, #[comptime] row: usize) -> (Real, Real) {
         (self.max[row], L::row_sum(self.sum[row]))
+    }
+
+    /// A row's maximum, and its sum over this unit's columns.
+    pub fn own_share(&self, #[comptime] row: usize) -> (Real, Real) {
+        (self.max[row], self.sum[row])
+    }
+
+    /// Takes in the [share](Self::own_share) of a softmax over other keys, and sets the row's correction.
+    /// Returns what the other's sums are to be multiplied by.
+    pub fn absorb<L: Lanes>(&mut self, #[comptime] row: usize, other: (Real, Real), scale: Scale) -> Real {
+        let top = max(self.max[row], other.0);
+        let factor = L::power((other.0 - origin(top)) * scale.to_exponent);
+        self.correction[row] = L::power((self.max[row] - origin(top)) * scale.to_exponent);
+        self.sum[row] = self.sum[row] * self.correction[row] + other.1 * factor;
+        self.max[row] = top;
+        factor
     }
 
     /// Turns one step's dot products into weights, in place.

@@ -125,6 +125,9 @@ pub(crate) struct Walk {
     /// Whether it may lack a list although the mask has some.
     #[cube(comptime)]
     is_packed: bool,
+    /// From one of the band's tiles to the next that it visits.
+    #[cube(comptime)]
+    stride: i32,
 }
 
 /// The tile of a column, or the first if the column is negative.
@@ -153,6 +156,7 @@ impl Walk {
             end_full: select(ragged, 0i32, tile_of(end_of_full, tiling)),
             list: 0usize,
             is_packed: false,
+            stride: 1i32,
         }
     }
 
@@ -163,11 +167,11 @@ impl Walk {
             let band = Walk::of_band(span, tiling);
             let list = select(has_list(item.segment, tiling), lists.start(item, tiling) + 1, 0usize);
             let steps = select(list > 0, lists.entries.load::<i32>(max(list, 1usize) - 1), band.steps);
-            Walk { steps, first: band.first, first_full: 0i32, end_full: 0i32, list, is_packed }
+            Walk { steps, first: band.first, first_full: 0i32, end_full: 0i32, list, is_packed, stride: 1i32 }
         } else if comptime!(listed) {
             let list = lists.start(item, tiling);
             let steps = lists.entries.load::<i32>(list);
-            Walk { steps, first: 0i32, first_full: 0i32, end_full: 0i32, list: list + 1, is_packed }
+            Walk { steps, first: 0i32, first_full: 0i32, end_full: 0i32, list: list + 1, is_packed, stride: 1i32 }
         } else {
             Walk::of_band(span, tiling)
         }
@@ -184,11 +188,26 @@ impl Walk {
             end_full: if site.has_keep() { 0i32.runtime() } else { band.end_full },
             list: 0usize,
             is_packed: false,
+            stride: 1i32,
+        }
+    }
+
+    /// Every `turns`-th tile of a [part](Self::part), from number `turn` on.
+    pub fn in_turn(&self, turn: i32, #[comptime] turns: usize) -> Walk {
+        let stride = comptime!(turns as i32);
+        Walk {
+            steps: (self.steps - turn + comptime!(stride - 1)) / stride,
+            first: self.first + turn,
+            first_full: self.first_full,
+            end_full: self.end_full,
+            list: 0usize,
+            is_packed: false,
+            stride,
         }
     }
 
     pub fn band_step(&self, index: i32) -> Step {
-        let tile = self.first + index;
+        let tile = self.first + index * comptime!(self.stride);
         Step { tile, partial: tile < self.first_full || tile >= self.end_full }
     }
 

@@ -58,6 +58,7 @@ fn attend(
         Shapes::Hopper(kernels) => hopper::forward(&mut launcher, job, kernels.forward, targets),
         Shapes::Ampere(kernels) => ampere::forward(&mut launcher, job, kernels.forward, targets),
         Shapes::AmpereCached(tiles) => ampere::cached(&mut launcher, job, *tiles, targets),
+        Shapes::AmpereDecode(streams) => ampere::decode(&mut launcher, job, *streams, targets),
         Shapes::Portable(plan) => match problem.arrangement {
             Arrangement::Cached(_) => portable::cached(&mut launcher, job, *plan, targets),
             _ => portable::forward(&mut launcher, job, *plan, targets),
@@ -107,7 +108,7 @@ pub fn backward(
     match &call.plan.shapes {
         Shapes::Hopper(kernels) => hopper::backward(&mut launcher, job, &kernels.backward, &tensors),
         Shapes::Ampere(kernels) => ampere::backward(&mut launcher, job, &kernels.backward, &tensors),
-        Shapes::AmpereCached(_) => unreachable!("a cache has no backward pass"),
+        Shapes::AmpereCached(_) | Shapes::AmpereDecode(_) => unreachable!("a cache has no backward pass"),
         Shapes::Portable(plan) => portable::backward(&mut launcher, job, *plan, &tensors),
     }
     if let Some(&Node::Load { capture, .. }) = call.rule.sink.map(|sink| call.rule.graph.node(sink))

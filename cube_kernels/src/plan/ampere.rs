@@ -1,11 +1,14 @@
 //! The tile sizes of the Ampere kernels: the first of a list that the device has the shared memory
 //! for. The heads of the lists are drawn from measurements on an H200.
 
-use super::{Hardware, Heads, Kernels, Sweep, Unfit, tensor_core::first_that_fits};
+use super::{Hardware, Heads, Kernels, Shapes, Sweep, Unfit, tensor_core::first_that_fits};
 use crate::{Precision, Problem, rule::Rule};
 
 /// What the driver takes of a multiprocessor's shared memory for each cube.
 const RESERVED_BYTES: usize = 1024;
+
+/// Of the keys, or the values, that a streaming warp loads at a time. Measured on an H100.
+const STREAMED_BYTES: usize = 16 << 10;
 
 /// How a cube's warps divide a step. Each has one or two *strips* of 16 rows.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -24,14 +27,16 @@ impl Tiles {
         self.warps / self.sharers * self.strips * 16
     }
 
-    /// Whether the cube has so few rows that it waits for memory, and no other cube comes back for its keys.
+    /// Whether these are the tiles of one warp among [`Streams`].
     pub(crate) fn streams(self) -> bool {
         self.warps == 1
     }
 
-    /// From one row of a tile to the next. The padding puts eight rows in eight different banks.
+    /// From one row of a tile to the next. Padding puts eight rows in eight different banks. A warp that streams
+    /// swizzles instead, because copies are slower where they straddle the lines of shared memory.
     pub(crate) fn pitch(self, channels: usize) -> usize {
-        channels * self.heads.operand.size() + 16
+        let bytes = channels * self.heads.operand.size();
+        if self.streams() { bytes.next_multiple_of(128) } else { bytes + 16 }
     }
 
     /// A row of q and of the output, or of k and v.
@@ -47,6 +52,37 @@ impl Tiles {
     pub(crate) fn resident_cubes(self, hardware: &Hardware) -> usize {
         let by_memory = (hardware.shared_memory + RESERVED_BYTES) / (self.forward_bytes() + RESERVED_BYTES);
         hardware.multiprocessors * by_memory.min(8 / self.warps)
+    }
+}
+
+/// A cube with so few rows that it waits for memory, and that no other cube comes back for its keys.
+/// Each warp has all the rows, and buffers of its own.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Streams {
+    /// Of one warp.
+    pub(crate) tiles: Tiles,
+    pub(crate) warps: usize,
+}
+
+impl Streams {
+    /// A warp's unfinished result: its output, and four words for each lane's softmax.
+    pub(crate) fn part_bytes(self) -> usize {
+        (self.tiles.rows() * self.tiles.heads.weighting + 32 * 4) * 4
+    }
+
+    pub(crate) fn warp_bytes(self) -> usize {
+        self.tiles.forward_bytes().max(self.part_bytes())
+    }
+
+    pub(crate) fn shared_bytes(self) -> usize {
+        self.warps * self.warp_bytes()
+    }
+
+    /// The most cubes to split a call into, if it has `tiles` before that. Each cube ends in a join, so one wave of
+    /// them is best, provided that equal parts of the tiles would nearly fill it.
+    pub(crate) fn wanted_cubes(tiles: usize, hardware: &Hardware) -> usize {
+        let wave = hardware.multiprocessors;
+        if wave % tiles.max(1) <= wave / 10 { wave } else { 3 * wave }
     }
 }
 
@@ -132,17 +168,22 @@ pub(super) fn plan(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Resul
     Kernels::new(problem, forward(heads, rule, hardware), |sweep| backward(heads, rule, hardware, sweep))
 }
 
-/// Where the queries of a key head fill a strip or two, a cube is one warp, and many of those keep a
-/// multiprocessor's loads in flight. More queries get the tiles of any forward pass.
-pub(super) fn plan_cached(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Tiles, Unfit> {
+/// Where the queries of a key head fill a strip or two, warps stream. More queries get the tiles of any forward pass.
+pub(super) fn plan_cached(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Shapes, Unfit> {
     // Operands of 16 bits would cost a copy of the whole cache.
     let precision = if problem.precision == Precision::Exact { Precision::Exact } else { Precision::Tf32 };
     let heads = heads(&Problem { precision, ..*problem }, hardware)?;
     let pairs = problem.queries.div_ceil(2 * problem.sequences().max(1));
     if pairs * problem.heads > 16 * problem.key_heads {
-        return forward(heads, rule, hardware);
+        return forward(heads, rule, hardware).map(Shapes::AmpereCached);
     }
-    let narrow = [64, 32, 16].map(|columns| Tiles { heads, warps: 1, strips: 1, sharers: 1, columns });
-    let narrow = narrow.into_iter().filter(|tiles| tiles.columns * heads.widest() * heads.operand.size() <= 16 << 10);
-    first_that_fits(narrow, |tiles| tiles.forward_bytes(), hardware.shared_memory)
+    // With waves of cubes, two share a multiprocessor, so that one loads while the other starts or ends.
+    let is_crowded = problem.sequences() * problem.key_heads > 3 * hardware.multiprocessors;
+    let most_bytes = if is_crowded { STREAMED_BYTES / 2 } else { STREAMED_BYTES };
+    let tiles = [128, 64, 32, 16].map(|columns| Tiles { heads, warps: 1, strips: 1, sharers: 1, columns });
+    let tiles = tiles
+        .into_iter()
+        .filter(|tiles| tiles.columns == 16 || tiles.columns * tiles.pitch(heads.widest()) <= most_bytes);
+    let choices = [4, 2, 1].into_iter().flat_map(|warps| tiles.clone().map(move |tiles| Streams { tiles, warps }));
+    first_that_fits(choices, |streams| streams.shared_bytes(), hardware.shared_memory).map(Shapes::AmpereDecode)
 }

@@ -1,6 +1,6 @@
 //! From a problem and a device to the kernels that will run. These are pure functions: nothing is
 //! tuned at run time, and no choice depends on a length, so a new length compiles nothing. Only a cache
-//! has two kernels, for few queries and for many.
+//! has three kernels: for many queries, and for few in few sequences or in many.
 
 mod ampere;
 mod hardware;
@@ -9,7 +9,7 @@ mod portable;
 mod summation;
 mod tensor_core;
 
-pub use ampere::{SweepTiles, Tiles};
+pub use ampere::{Streams, SweepTiles, Tiles};
 pub use hardware::Hardware;
 pub use hopper::{BackwardTiles, ForwardTiles};
 pub use portable::PortablePlan;
@@ -76,8 +76,10 @@ pub enum Unfit {
 pub(crate) enum Shapes {
     Hopper(Kernels<ForwardTiles, BackwardTiles>),
     Ampere(Kernels<Tiles, SweepTiles>),
-    /// The Ampere engine's only kernel for a cache.
+    /// The Ampere engine's kernel for a cache and many queries.
     AmpereCached(Tiles),
+    /// Its kernel for a cache and few queries.
+    AmpereDecode(Streams),
     Portable(PortablePlan),
 }
 
@@ -107,7 +109,7 @@ impl Plan {
         let is_cached = matches!(problem.arrangement, Arrangement::Cached(_));
         let shapes = match engine {
             Engine::Hopper if is_cached => return Err(Unfit::Cache),
-            Engine::Ampere if is_cached => Shapes::AmpereCached(ampere::plan_cached(problem, rule, hardware)?),
+            Engine::Ampere if is_cached => ampere::plan_cached(problem, rule, hardware)?,
             Engine::Hopper => Shapes::Hopper(hopper::plan(problem, rule, hardware)?),
             Engine::Ampere => Shapes::Ampere(ampere::plan(problem, rule, hardware)?),
             Engine::Portable => return Ok(Self::portable(problem, hardware)),
@@ -123,7 +125,7 @@ impl Plan {
     pub fn engine(&self) -> Engine {
         match self.shapes {
             Shapes::Hopper(_) => Engine::Hopper,
-            Shapes::Ampere(_) | Shapes::AmpereCached(_) => Engine::Ampere,
+            Shapes::Ampere(_) | Shapes::AmpereCached(_) | Shapes::AmpereDecode(_) => Engine::Ampere,
             Shapes::Portable(_) => Engine::Portable,
         }
     }
@@ -142,6 +144,7 @@ impl Plan {
                 .map(|shape| shape.shared_bytes())
                 .fold(kernels.forward.forward_bytes(), usize::max),
             Shapes::AmpereCached(tiles) => tiles.forward_bytes(),
+            Shapes::AmpereDecode(streams) => streams.shared_bytes(),
             Shapes::Portable(plan) => plan.shared_bytes(),
         }
     }
@@ -156,7 +159,7 @@ impl Plan {
                 let backward = backward[0].tiles;
                 Some((forward.heads, [forward.rows(), forward.columns, backward.columns, backward.rows()]))
             }
-            Shapes::AmpereCached(_) | Shapes::Portable(_) => None,
+            Shapes::AmpereCached(_) | Shapes::AmpereDecode(_) | Shapes::Portable(_) => None,
         }
     }
 }

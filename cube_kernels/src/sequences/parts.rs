@@ -3,7 +3,7 @@
 //! An entry that has a whole tile writes the results itself. One that has a part leaves its rows'
 //! maxima, sums and weighted values as they are, and a last launch joins those.
 
-use super::{Cut, Entry, Fold, Schedule, Scheduled, Slot, fold::slot_count};
+use super::{Entry, Fold, Schedule, Scheduled, Slot, fold::slot_count};
 use crate::{
     DeviceTensor,
     algorithm::{Job, Scale, Softmax, Task, Totals},
@@ -171,7 +171,7 @@ impl Split {
         // The rows stay padded, since the tensor-core kernels store whole octets.
         values.shape[3] = problem.value_size;
         launcher.address([&values]);
-        Self { scheduled: Scheduled::of(launcher, job, Cut::Cached(fold), wanted), fold, values, totals }
+        Self { scheduled: Scheduled::cached(launcher, job, fold, wanted, 0), fold, values, totals }
     }
 
     pub fn parts(&self) -> PartsLaunch {

@@ -41,6 +41,8 @@ pub(crate) struct Scheduled {
     pub(super) entries: DeviceTensor,
     /// The number of entries that share their tile with others, and then which they are.
     pub(super) shared: DeviceTensor,
+    /// Zero between launches.
+    pub(super) counters: Option<DeviceTensor>,
     /// How many entries to launch cubes for. Where there are more, cubes take several in turn.
     pub likely_entries: usize,
 }
@@ -48,6 +50,12 @@ pub(crate) struct Scheduled {
 impl Scheduled {
     pub fn most_entries(&self) -> usize {
         self.entries.len() / WORDS
+    }
+
+    /// For a launch that leaves them at zero. It is said to only read them: if it failed, CubeCL would otherwise
+    /// fail every later call that has this schedule.
+    pub fn counters(&self) -> Binding {
+        Binding::read(self.counters.as_ref().expect("counters were asked for"))
     }
 }
 

@@ -35,6 +35,9 @@ struct Args {
     wanted: i32,
     schedule: Schedule,
     shared: Buffer,
+    /// To be cleared, if there are any.
+    counters: Buffer,
+    counter_count: usize,
 }
 
 /// A row of q and a row of k.
@@ -122,6 +125,12 @@ fn fair_steps(args: &Args, start: (i32, i32), #[comptime] cut: Cut, #[comptime] 
 #[cube]
 fn kernel(args: &Args, #[comptime] config: (Cut, usize)) {
     let (cut, units) = (comptime!(config.0), comptime!(config.1));
+    let has_counters = args.counters.is_bound();
+    if comptime!(has_counters) {
+        for counter in range_stepped(UNIT_POS as usize, args.counter_count, units) {
+            args.counters.store::<i32>(counter, 0i32);
+        }
+    }
     let (first, end) = own_run(args.sequences + 2, units);
     let mut reach = Cursor { query: 0i32, key: 0i32 };
     for index in first..end {
@@ -167,7 +176,13 @@ fn kernel(args: &Args, #[comptime] config: (Cut, usize)) {
 }
 
 /// `wanted` is the number of entries that would fill the device, if tiles may be split.
-pub(super) fn survey(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut, wanted: usize) -> Scheduled {
+pub(super) fn survey(
+    launcher: &mut Launcher<'_>,
+    job: Job<'_>,
+    cut: Cut,
+    wanted: usize,
+    counter_count: usize,
+) -> Scheduled {
     let problem = &job.call.problem;
     let converted;
     let (query_offsets, keys) = match &job.inputs.sequences {
@@ -184,8 +199,9 @@ pub(super) fn survey(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut, wanted
         Sequences::Dense => unreachable!("a dense call has no schedule"),
     };
     let most = cut.most_tiles(problem) + wanted;
-    let [entries, shared] = [1 + most * WORDS, 1 + wanted]
-        .map(|len| DeviceTensor::empty(launcher.client, &[len], ElemType::Int(IntKind::I32)));
+    let words = |len| DeviceTensor::empty(launcher.client, &[len], ElemType::Int(IntKind::I32));
+    let [entries, shared] = [1 + most * WORDS, 1 + wanted].map(words);
+    let counters = (counter_count > 0).then(|| words(counter_count));
     launcher.address([&entries]);
     let args = ArgsLaunch::new(
         job.task_without_rule(),
@@ -195,6 +211,8 @@ pub(super) fn survey(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut, wanted
         wanted as i32,
         ScheduleLaunch::new(Binding::write(&entries)),
         Binding::write(&shared),
+        counters.as_ref().map_or_else(Binding::absent, Binding::write),
+        counter_count,
     );
     let spec = launcher.scanning("attention_survey");
     launcher.launch::<Args, (Cut, usize)>(spec, kernel::expand, args, (cut, spec.units));
@@ -203,5 +221,5 @@ pub(super) fn survey(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut, wanted
         Cut::Packed { rows, .. } => most.min(2 * problem.queries.max(problem.keys).div_ceil(rows) + 8),
         Cut::Cached(_) => most,
     };
-    Scheduled { entries, shared, likely_entries }
+    Scheduled { entries, shared, counters, likely_entries }
 }

@@ -64,7 +64,10 @@ fn assembles_well(capability: u32, work: &str, spill_budget: usize) {
     let files = fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path());
     let ours: Vec<_> = files.filter(|file| is_ours(fs::read_to_string(file).unwrap())).collect();
     assert_eq!(ours.len(), kernels);
-    for report in ours.iter().map(|file| assemble(file, capability)) {
+    for file in ours {
+        // ptxas miscompiles such a hint on a copy, and does not say so.
+        assert!(!fs::read_to_string(&file).unwrap().contains("L2::cache_hint"));
+        let report = assemble(&file, capability);
         // This is how ptxas reports serialised wgmma, and an ignored setmaxnreg.
         assert!(!report.contains("Potential Performance Loss"), "{report}");
         let (before, _) = report.split_once(" bytes spill stores").expect("ptxas reports spills");

@@ -95,8 +95,8 @@ fn failed_launch_is_no_result(engine: &str) {
     let without = |work: &str, kernel: &str| output_of(child(90, work).env("NULL_CUDA_REFUSE", kernel))[0].clone();
     assert_eq!(without(&format!("{engine} packed_causal 64"), "attention_survey"), "");
     if engine == "ampere" {
-        for kernel in ["attention_survey", "attention_ampere_cached", "attention_join_parts"] {
-            assert_eq!(without("cached causal 64", kernel), "false", "without {kernel}");
+        for kernel in ["survey", "ampere_decode", "ampere_cached", "join_parts"] {
+            assert_eq!(without("cached causal 64", &format!("attention_{kernel}")), "false", "without {kernel}");
         }
     }
 }

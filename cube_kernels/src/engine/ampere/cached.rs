@@ -1,4 +1,4 @@
-//! The Ampere pass over a cache. The four lanes that share rows hold one slot of a folded tile.
+//! The Ampere pass over a cache for many queries. The four lanes that share rows hold one slot of a folded tile.
 
 use super::{
     forward::{Memory, Pass},
@@ -19,7 +19,7 @@ use crate::{
 use cubecl::prelude::*;
 
 impl Tiles {
-    fn fold(self) -> Fold {
+    pub(super) fn fold(self) -> Fold {
         Fold { slots: 8 * self.warps, queries: 2 * self.strips, keys: self.columns }
     }
 }
@@ -34,12 +34,12 @@ struct Args {
 
 /// Starts to load the tile's queries. Every eighth row of a warp's strips belongs to the same slot.
 #[cube]
-fn load_queries(pass: &Pass, memory: &Memory, entry: Entry, key_head: i32, #[comptime] tiles: Tiles) {
+pub(super) fn load_queries(pass: &Pass, memory: &Memory, entry: Entry, key_head: i32, #[comptime] tiles: Tiles) {
     let (segment, size) = (entry.segment, comptime!((tiles.rows(), tiles.heads.scoring)));
     let warp_rows = comptime!(16 * tiles.strips as u32);
     #[unroll]
     for round in 0..comptime!(tiles.rows().div_ceil(tiles.lines())) {
-        let row = own_line() + comptime!((round * tiles.lines()) as u32);
+        let row = own_line(tiles) + comptime!((round * tiles.lines()) as u32);
         let slot = Slot::new(&pass.task, key_head, entry.tile, row / warp_rows * 8 + row % 8, comptime!(tiles.fold()));
         let query = slot.query + (row % warp_rows / 8) as i32;
         let from = pass.q.address(0i32, slot.head, segment.first_query + query, own_channel(tiles));

@@ -1,7 +1,7 @@
 //! The Ampere forward pass.
 //!
 //! A step's values arrive during its scores, and the next step's keys during its softmax and output. That
-//! takes two meetings a step. A cube that streams meets four times, and so refills each buffer at once.
+//! takes two meetings a step. A warp that streams has its buffers to itself, and refills each buffer at once.
 
 use super::tile::{load, load_keys};
 use crate::{
@@ -74,13 +74,16 @@ pub(super) struct Memory {
 
 #[cube]
 impl Memory {
-    /// Also declares the kernel's registers.
     pub fn new(#[comptime] tiles: Tiles) -> Memory {
+        Memory::at(ptx::shared_arena(comptime!(tiles.forward_bytes())), tiles)
+    }
+
+    /// From the address `q` on. Also declares the kernel's registers.
+    pub fn at(q: u32, #[comptime] tiles: Tiles) -> Memory {
         ptx::declare(comptime!(tiles.scores().result));
         ptx::declare(comptime!(tiles.weights()));
         ptx::declare(comptime!(tiles.output().result));
         let pitch = comptime!(tiles.pitch(tiles.heads.scoring) as u32);
-        let q = ptx::shared_arena(comptime!(tiles.forward_bytes()));
         let k = q + comptime!(tiles.rows() as u32 * pitch);
         Memory { q, k, v: k + comptime!(tiles.columns as u32 * pitch), tiles }
     }
@@ -89,7 +92,7 @@ impl Memory {
 /// The first strip of this unit's warp.
 #[cube]
 fn own_strip(#[comptime] tiles: Tiles) -> u32 {
-    UNIT_POS_X / 32 * comptime!(tiles.strips as u32)
+    UNIT_POS_X / 32 * comptime!(if tiles.streams() { 0 } else { tiles.strips as u32 })
 }
 
 #[cube]
@@ -142,7 +145,7 @@ impl Pass {
             }
             ptx::warp_multiply_tiles(scores, q, comptime!(tiles.over_channels(tiles.heads.scoring)), memory.k);
             if streams {
-                ptx::meet();
+                ptx::warp_sync();
             } else {
                 ptx::wait_for_copies();
             }
@@ -163,7 +166,7 @@ impl Pass {
             }
             ptx::warp_multiply_registers(output, weights, memory.v);
             if streams {
-                ptx::meet();
+                ptx::warp_sync();
                 if index + 1 < walk.steps {
                     self.load_values(memory, keys, next);
                 }

@@ -5,9 +5,12 @@
 
 mod backward;
 mod cached;
+mod decode;
 mod forward;
+mod join;
 mod tile;
 
 pub(super) use backward::backward;
 pub(super) use cached::cached;
+pub(super) use decode::decode;
 pub(super) use forward::forward;

@@ -3,7 +3,10 @@
 use crate::{
     algorithm::Run,
     blocks::Tiling,
-    engine::tensor_core::ptx::{self, Read, Registers, WarpProduct},
+    engine::tensor_core::{
+        lanes::lane,
+        ptx::{self, Read, Registers, WarpProduct},
+    },
     launch::View,
     plan::Tiles,
     sequences::Pages,
@@ -24,7 +27,7 @@ impl Tiles {
         self.warps * 32
     }
 
-    /// The rows that the cube copies at a time.
+    /// The rows that the warps of a tile copy at a time.
     pub(super) fn lines(self) -> usize {
         self.units() / 8
     }
@@ -55,10 +58,10 @@ impl Tiles {
     }
 }
 
-/// The row that this unit copies, among the cube's lines.
+/// The row that this unit copies, among the lines that are copied at a time.
 #[cube]
-pub(super) fn own_line() -> u32 {
-    UNIT_POS_X / 8
+pub(super) fn own_line(#[comptime] tiles: Tiles) -> u32 {
+    if comptime!(tiles.streams()) { lane() / 8 } else { UNIT_POS_X / 8 }
 }
 
 /// The first channel that this unit copies.
@@ -81,8 +84,10 @@ pub(super) fn copy_line(
 ) {
     let (rows, row_bytes) = (comptime!(size.0), comptime!(size.1 * tiles.heads.operand.size()));
     let (pitch, skipped_rows) = (comptime!(tiles.pitch(size.1)), comptime!(pass * tiles.lines()));
-    let (line, byte) = (own_line(), UNIT_POS_X % 8 * 16);
-    let own = tile + line * comptime!(pitch as u32) + byte;
+    let (line, byte) = (own_line(tiles), UNIT_POS_X % 8 * 16);
+    // The swizzle repeats every eight rows, so passes share their starts.
+    let (eighths, odd_rows) = (comptime!(skipped_rows / 8 * 8), comptime!((skipped_rows % 8) as u32));
+    let own = tile + ptx::place_in_tile(line + odd_rows, byte, comptime!(pitch as u32));
     #[unroll]
     for panel in 0..comptime!(row_bytes.div_ceil(PANEL_BYTES)) {
         let skipped_bytes = comptime!(panel * PANEL_BYTES);
@@ -94,18 +99,17 @@ pub(super) fn copy_line(
         let in_row = comptime!(skipped_bytes + PANEL_BYTES < row_bytes) || view.has(channel);
         ptx::copy_if(
             in_tile,
-            own + comptime!((skipped_rows * pitch + skipped_bytes) as u32),
+            own + comptime!((eighths * pitch + skipped_bytes) as u32),
             from + comptime!(skipped_bytes as u64),
             in_row && exists,
-            comptime!(tiles.streams()),
         );
     }
 }
 
-/// The whole cube starts to copy a tile of `size`, as rows and channels.
+/// All warps of a tile start to copy one of `size`, as rows and channels.
 #[cube]
 pub(super) fn load(view: &View, run: Run, to: u32, #[comptime] size: (usize, usize), #[comptime] tiles: Tiles) {
-    let (lines, row) = (comptime!(tiles.lines()), run.first + own_line() as i32);
+    let (lines, row) = (comptime!(tiles.lines()), run.first + own_line(tiles) as i32);
     let left = run.end - row;
     let stride = view.row_stride as u64 * comptime!((lines * tiles.heads.operand.size()) as u64);
     let mut from = view.address(run.batch, run.head, run.origin + row, own_channel(tiles));
@@ -130,7 +134,7 @@ pub(super) fn load_keys(
 ) {
     let is_paged = pages.is_bound();
     if comptime!(is_paged) {
-        let (lines, own) = (comptime!(tiles.lines()), run.first + own_line() as i32);
+        let (lines, own) = (comptime!(tiles.lines()), run.first + own_line(tiles) as i32);
         let passes = comptime!((SMALLEST_PAGE / lines).max(1));
         let stride = view.row_stride as u64 * comptime!((lines * tiles.heads.operand.size()) as u64);
         // The table is read first, so that no copy waits behind such a read.

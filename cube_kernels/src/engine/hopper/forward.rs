@@ -173,7 +173,7 @@ fn load(args: &Args, memory: &Memory, #[comptime] config: Config) {
             turn += 1;
         }
         count += 1;
-        number = args.queue.take();
+        number = args.queue.take(number);
     }
     load_step(&args.v, memory.values, memory.v, turn, Run::at(batch, head, row), tiles);
     memory.mailbox.close(count);

@@ -17,6 +17,8 @@ const COUNTER: ElemType = ElemType::UInt(UIntKind::U32);
 pub(super) struct Queue {
     /// Counts the items taken beyond each cube's first. Zero at launch.
     counter: Buffer,
+    /// One if the items are dealt out in turn instead, and the counter is never touched.
+    is_dealt: u32,
     pub order: Order,
 }
 
@@ -33,13 +35,14 @@ impl Queue {
         cleared: Option<DeviceTensor>,
         result: &DeviceTensor,
     ) -> QueueLaunch {
+        // Where no cube can fall behind, a counter is not worth the launch that clears it.
+        let is_dealt = cleared.is_none() && (work.is_even || work.items() <= launcher.hardware.multiprocessors);
         let counter = match cleared {
             Some(counter) => Binding::write(&counter),
-            // Only a cube that takes a second item reads it.
-            None if work.items() <= launcher.hardware.multiprocessors => Binding::untouched(result, COUNTER),
+            None if is_dealt => Binding::untouched(result, COUNTER),
             None => Binding::write(&launcher.zeros(&[1], COUNTER)),
         };
-        QueueLaunch::new(counter, work.order())
+        QueueLaunch::new(counter, u32::from(is_dealt), work.order())
     }
 
     pub fn spec(launcher: &Launcher<'_>, work: &Work, name: &'static str, groups: usize) -> Spec {
@@ -49,11 +52,10 @@ impl Queue {
 
 #[cube]
 impl Queue {
-    /// For the loading warp, the number of its cube's next item: `items` or more if there is none.
-    pub fn take(&self) -> u32 {
-        let items = self.order.items();
-        let mut item = items;
-        if items > CUBE_COUNT_X && lane() == 0 {
+    /// For the loading warp, the number of its cube's item after `last`: the count of items or more if there is none.
+    pub fn take(&self, last: u32) -> u32 {
+        let mut item = last + CUBE_COUNT_X;
+        if self.is_dealt == 0 && lane() == 0 {
             item = CUBE_COUNT_X + ptx::count_up(ptx::address_of(&self.counter));
         }
         ptx::uniform(item)

@@ -1,9 +1,10 @@
 //! The order in which tiles are taken.
 //!
-//! Heads are taken in sections whose streamed tensors fit the L2 cache together. Within a section
-//! the tiles that a causal mask makes longest come first, so that a launch ends on short ones.
+//! Heads are taken one by one, so that the cubes at work stream through the same memory. Only the last few are taken
+//! together, with the tiles that a causal mask makes longest first, so that a launch ends on short ones.
 
 use crate::{
+    Band,
     algorithm::{Item, Job, Segment, Task},
     blocks::{TileLists, Tiling},
     launch::Launcher,
@@ -11,8 +12,9 @@ use crate::{
 };
 use cubecl::prelude::*;
 
-/// About half of an H100's L2 cache, which keeps a copy of shared data in each of its halves.
-const SECTION_BYTES: usize = 24 << 20;
+/// What the last heads may stream through: about half of an H100's L2 cache, which keeps a copy of shared data in
+/// each of its halves.
+const LAST_HEADS_BYTES: usize = 24 << 20;
 
 #[derive(CubeType, CubeLaunch)]
 pub struct Order {
@@ -22,8 +24,7 @@ pub struct Order {
     tiles: u32,
     heads: u32,
     all_heads: u32,
-    section_heads: u32,
-    last_section_heads: u32,
+    last_heads: u32,
 }
 
 /// Where an item lies.
@@ -45,13 +46,15 @@ pub struct Work {
     tiles: usize,
     /// What the tiles of one head all stream through.
     bytes_per_head: usize,
+    /// Whether all items have the same steps.
+    pub is_even: bool,
     multiprocessors: usize,
 }
 
 impl Work {
     /// `column_bytes` is what a kernel reads and adds to for each of its columns.
     pub fn new(launcher: &mut Launcher<'_>, job: Job<'_>, tiling: Tiling, column_bytes: usize) -> Self {
-        let problem = &job.call.problem;
+        let (problem, rule) = (&job.call.problem, &job.call.rule);
         let group = problem.heads / problem.key_heads;
         let (heads, bytes_per_head) = match tiling.transposed {
             true => (problem.key_heads, problem.queries * column_bytes * group),
@@ -60,7 +63,8 @@ impl Work {
         let scheduled = Scheduled::packed(launcher, job, tiling);
         let tiles = scheduled.as_ref().map_or(tiling.counts(problem).0, Scheduled::most_entries);
         let multiprocessors = launcher.hardware.multiprocessors;
-        Self { tiling, scheduled, batch: problem.batch, heads, tiles, bytes_per_head, multiprocessors }
+        let is_even = scheduled.is_none() && problem.band == Band::ALL && rule.keep.or(rule.key_limit).is_none();
+        Self { is_even, tiling, scheduled, batch: problem.batch, heads, tiles, bytes_per_head, multiprocessors }
     }
 
     /// The most items that there can be.
@@ -79,14 +83,13 @@ impl Work {
 
     pub fn order(&self) -> OrderLaunch {
         let all_heads = self.batch * self.heads;
-        let section = (SECTION_BYTES / self.bytes_per_head).clamp(1, all_heads);
-        // Under a causal mask the longest tile is twice the mean. It must not outlast the rest of the last section.
-        let likely_tiles = self.cubes() / all_heads;
-        let last_section = (2 * self.multiprocessors).div_ceil(likely_tiles).clamp(section, all_heads);
-        let [items, tiles, heads, all_heads, section, last_section] =
-            [self.items(), self.tiles, self.heads, all_heads, section, last_section]
+        // Under a causal mask the longest tile is twice the mean. It must not outlast the rest of the last heads.
+        let outlasting = (2 * self.multiprocessors).div_ceil(self.cubes() / all_heads);
+        let last_heads = if self.is_even { 1 } else { outlasting.max(LAST_HEADS_BYTES / self.bytes_per_head) };
+        let [items, tiles, heads, all_heads, last_heads] =
+            [self.items(), self.tiles, self.heads, all_heads, last_heads.min(all_heads)]
                 .map(|count| u32::try_from(count).expect("there are fewer tiles than rows, which fit in memory"));
-        OrderLaunch::new(Schedule::bind(self.scheduled.as_ref()), items, tiles, heads, all_heads, section, last_section)
+        OrderLaunch::new(Schedule::bind(self.scheduled.as_ref()), items, tiles, heads, all_heads, last_heads)
     }
 }
 
@@ -101,18 +104,16 @@ impl Order {
         if comptime!(is_packed) { self.schedule.entries() * self.heads } else { self.items }
     }
 
-    /// Of item `number`. Sections are laid out from the end, so the first takes the remainder.
+    /// Of item `number`.
     pub fn place(&self, number: u32, #[comptime] tiling: Tiling) -> Place {
         let is_packed = self.is_packed();
         let tiles = if comptime!(is_packed) { self.schedule.entries() } else { self.tiles };
         let from_end = self.all_heads * tiles - 1 - number;
-        let in_last = from_end < self.last_section_heads * tiles;
-        let between = (from_end / tiles - self.last_section_heads) / self.section_heads;
-        let later_heads = select(in_last, 0u32, self.last_section_heads + between * self.section_heads);
-        let heads = select(in_last, self.last_section_heads, min(self.section_heads, self.all_heads - later_heads));
-        let within = from_end - later_heads * tiles;
-        let shorter = within / heads;
-        let head = self.all_heads - 1 - later_heads - (within - shorter * heads);
+        let is_among_last = from_end < self.last_heads * tiles;
+        let period = select(is_among_last, self.last_heads, tiles);
+        let (slow, fast) = (from_end / period, from_end % period);
+        let head = self.all_heads - 1 - select(is_among_last, fast, slow);
+        let shorter = select(is_among_last, slow, fast);
         let tile = if comptime!(tiling.transposed) { tiles - 1 - shorter } else { shorter };
         Place { batch: head / self.heads, head: head % self.heads, tile }
     }

@@ -104,7 +104,7 @@ fn load_columns(args: &Args, memory: &Memory, item: Item, span: Span, walk: Walk
         let (bytes, own) = (comptime!(shape.sweep.statistics_bytes(tiles.columns)), UNIT_POS_X * 16);
         if comptime!(bytes > 0) {
             let block = args.blocks.statistics(args.blocks.number(&args.task, item, tile, tiles.columns), bytes);
-            ptx::copy_if(own < comptime!(bytes as u32), statistics + own, block + own as u64, true, false);
+            ptx::copy_if(own < comptime!(bytes as u32), statistics + own, block + own as u64, true);
         }
     }
 }

@@ -76,7 +76,7 @@ pub(super) fn load(args: &Args, memory: &Memory, #[comptime] tiles: BackwardTile
             post_rows(args, memory, count, place, rows, tiles);
         }
         count += 1;
-        number = args.queue.take();
+        number = args.queue.take(number);
     }
     memory.mailbox.close(count);
 }

@@ -123,6 +123,25 @@ pub fn store_pair_if(condition: bool, address: u64, a: Real, b: Real) {
     ))
 }
 
+/// An address in shared memory, for the accesses that take one in global memory too.
+#[cube]
+pub fn anywhere(shared: u32) -> u64 {
+    intrinsic!(|scope| {
+        let text = "{ .reg .u64 wide; cvt.u64.u32 wide, $1; cvta.shared.u64 $0, wide; }";
+        evaluate(scope, Effect::Pure, text, &[shared.expand])
+    })
+}
+
+#[cube]
+pub fn load_quad_anywhere(#[comptime] into: Registers, address: u64) {
+    intrinsic!(|scope| run(scope, Effect::Memory, format!("ld.v4.b32 {}, [$0];", into.list()), &[address.expand]))
+}
+
+#[cube]
+pub fn store_quad_anywhere(address: u64, #[comptime] from: Registers) {
+    intrinsic!(|scope| run(scope, Effect::Memory, format!("st.v4.b32 [$0], {};", from.list()), &[address.expand]))
+}
+
 /// Adds a register to a float, atomically.
 #[cube]
 pub fn add(address: u64, #[comptime] from: Registers, #[comptime] index: usize) {
@@ -162,18 +181,14 @@ pub fn count_up(address: u64) -> u32 {
 }
 
 /// Starts to copy 16 bytes, or to write zeros without reading if they do not `exist`.
-/// What `is_read_once` is the first to leave the L2 cache.
+///
+/// It must take no cache hint. With one, ptxas 13.0 makes an illegal instruction of some addresses.
 #[cube]
-pub fn copy_if(condition: bool, to: u32, from: u64, exist: bool, #[comptime] is_read_once: bool) {
+pub fn copy_if(condition: bool, to: u32, from: u64, exist: bool) {
     intrinsic!(|scope| {
         let [condition, exist] = [condition, exist].map(|flag| select::expand::<u32>(scope, flag, 1.into(), 0.into()));
-        let copy = if is_read_once {
-            ".reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy, 1.0; \
-             @p cp.async.cg.shared.global.L2::cache_hint.L2::128B [$1], [$2], 16, absent, policy;"
-        } else {
-            "@p cp.async.cg.shared.global.L2::128B [$1], [$2], 16, absent;"
-        };
-        let text = format!("{{ .reg .pred p, absent; setp.ne.u32 p, $0, 0; setp.eq.u32 absent, $3, 0; {copy} }}");
+        let text = "{ .reg .pred p, absent; setp.ne.u32 p, $0, 0; setp.eq.u32 absent, $3, 0; \
+                    @p cp.async.cg.shared.global.L2::128B [$1], [$2], 16, absent; }";
         run(scope, Effect::Memory, text, &[condition.expand, to.expand, from.expand, exist.expand])
     })
 }

@@ -13,6 +13,20 @@ use cubecl::{intrinsic, prelude::*};
 
 const STEP_BYTES: usize = 32;
 
+/// A tile whose pitch is a multiple of this is *swizzled*: in each such line of row `r`, the 16 bytes number `i` lie
+/// at place `i ^ r % 8`. The tile must start at a multiple of it.
+const LINE_BYTES: usize = 128;
+
+/// The offset of a row's `byte` in a tile.
+#[cube]
+pub fn place_in_tile(row: u32, byte: u32, #[comptime] pitch: u32) -> u32 {
+    row * pitch + if comptime!(is_swizzled(pitch as usize)) { byte ^ (row % 8 * 16) } else { byte }
+}
+
+fn is_swizzled(pitch: usize) -> bool {
+    pitch.is_multiple_of(LINE_BYTES)
+}
+
 /// How a product reads a row-major tile in shared memory, whose rows are `pitch` bytes apart.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Read {
@@ -51,20 +65,33 @@ enum Start {
 fn lane_address(tile: u32, #[comptime] start: Start, #[comptime] pitch: u32) -> u32 {
     let lane = UNIT_POS_X % 32;
     match start {
-        Start::BlocksDown => tile + lane % 16 * pitch + lane / 16 * 16,
-        Start::BlocksAcross => tile + (lane / 16 * 8 + lane % 8) * pitch + lane / 8 % 2 * 16,
-        Start::PairInRow => tile + lane / 4 * pitch + lane % 4 * 8,
-        Start::PairOfRows => tile + lane % 4 * 2 * pitch + lane / 4 * 4,
+        Start::BlocksDown => tile + place_in_tile(lane % 16, lane / 16 * 16, pitch),
+        Start::BlocksAcross => tile + place_in_tile(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 16, pitch),
+        Start::PairInRow => tile + place_in_tile(lane / 4, lane % 4 * 8, pitch),
+        Start::PairOfRows => tile + place_in_tile(lane % 4 * 2, lane / 4 * 4, pitch),
     }
 }
 
-fn load_blocks(into: &[String], transposed: bool, address: &str, offset: usize) -> String {
-    let (count, how, into) = (into.len(), if transposed { ".trans" } else { "" }, into.join(","));
-    format!("ldmatrix.sync.aligned.m8n8.x{count}{how}.shared.b16 {{{into}}}, [{address}+{offset}]; ")
+/// The operand that holds a lane's start in a tile, and the tile's pitch.
+type Tile = (&'static str, usize);
+
+/// A `load` from `offset` past a lane's start, as if the tile were not swizzled. Neither the offset's row nor its
+/// byte has a bit in common with the start's.
+fn load_at(load: String, (start, pitch): Tile, offset: usize) -> String {
+    if !is_swizzled(pitch) {
+        return format!("{load}, [{start}+{offset}]; ");
+    }
+    let (lines, flipped) = (offset / LINE_BYTES * LINE_BYTES, (offset % LINE_BYTES) ^ (offset / pitch % 8 * 16));
+    format!("xor.b32 at, {start}, {flipped}; {load}, [at+{lines}]; ")
 }
 
-fn load_words(into: &[String], address: &str, offsets: impl IntoIterator<Item = usize>) -> String {
-    into.iter().zip(offsets).map(|(word, offset)| format!("ld.shared.b32 {word}, [{address}+{offset}]; ")).collect()
+fn load_blocks(into: &[String], transposed: bool, tile: Tile, offset: usize) -> String {
+    let (count, how, into) = (into.len(), if transposed { ".trans" } else { "" }, into.join(","));
+    load_at(format!("ldmatrix.sync.aligned.m8n8.x{count}{how}.shared.b16 {{{into}}}"), tile, offset)
+}
+
+fn load_words(into: &[String], tile: Tile, offsets: impl IntoIterator<Item = usize>) -> String {
+    into.iter().zip(offsets).map(|(word, offset)| load_at(format!("ld.shared.b32 {word}"), tile, offset)).collect()
 }
 
 impl WarpProduct {
@@ -108,9 +135,13 @@ impl WarpProduct {
             Read::OverRows { .. } => step * self.terms() * pitch + strip * 16 * self.operand.size(),
         };
         let loads = match start {
-            Start::BlocksDown | Start::BlocksAcross => load_blocks(into, start == Start::BlocksAcross, "$1", offset),
-            Start::PairInRow => load_words(into, "$1", [0, 8 * pitch, 4, 8 * pitch + 4].map(|word| offset + word)),
-            Start::PairOfRows => load_words(into, "$1", [0, 32, pitch, pitch + 32].map(|word| offset + word)),
+            Start::BlocksDown | Start::BlocksAcross => {
+                load_blocks(into, start == Start::BlocksAcross, ("$1", pitch), offset)
+            }
+            Start::PairInRow => {
+                load_words(into, ("$1", pitch), [0, 8 * pitch, 4, 8 * pitch + 4].map(|word| offset + word))
+            }
+            Start::PairOfRows => load_words(into, ("$1", pitch), [0, 32, pitch, pitch + 32].map(|word| offset + word)),
         };
         self.rounded(loads, into)
     }
@@ -118,12 +149,14 @@ impl WarpProduct {
     /// Loads one or two octets of the right side, from the address in `$0`.
     fn load_right(self, step: usize, octet: usize, into: &[String]) -> String {
         let loads = match self.right {
-            Read::OverChannels { pitch } => load_blocks(into, false, "$0", octet * 8 * pitch + step * STEP_BYTES),
+            Read::OverChannels { pitch } => {
+                load_blocks(into, false, ("$0", pitch), octet * 8 * pitch + step * STEP_BYTES)
+            }
             Read::OverRows { pitch } => {
                 let offset = step * self.terms() * pitch + octet * 8 * self.operand.size();
                 match self.is_tf32() {
-                    true => load_words(into, "$0", [0, pitch, 32, pitch + 32].map(|word| offset + word)),
-                    false => load_blocks(into, true, "$0", offset),
+                    true => load_words(into, ("$0", pitch), [0, pitch, 32, pitch + 32].map(|word| offset + word)),
+                    false => load_blocks(into, true, ("$0", pitch), offset),
                 }
             }
         };
@@ -143,7 +176,7 @@ impl WarpProduct {
     /// `left` gives, for a step and a strip, the instructions that load its operand and the registers.
     fn text(self, left: impl Fn(usize, usize) -> (String, [String; 4])) -> String {
         let (name, terms, octets) = (self.operand.name(), self.terms(), self.result.len / (4 * self.strips));
-        let mut text = format!("{{ .reg .b32 zero, left<{}>, right<4>; mov.b32 zero, 0; ", 4 * self.strips);
+        let mut text = format!("{{ .reg .b32 zero, at, left<{}>, right<4>; mov.b32 zero, 0; ", 4 * self.strips);
         for step in 0..self.depth / terms {
             let (loads, lefts): (String, Vec<_>) = (0..self.strips).map(|strip| left(step, strip)).unzip();
             text += &loads;

@@ -1,6 +1,6 @@
 //! Barriers and fences.
 
-use super::{Effect, run, run_if, run_once};
+use super::{Effect, evaluate, run, run_if, run_once};
 use cubecl::{intrinsic, prelude::*};
 
 /// Sets up an 8-byte barrier in shared memory whose phases each take `arrivals`.
@@ -56,7 +56,7 @@ pub fn group_sync(id: u32) {
     intrinsic!(|scope| run(scope, Effect::Memory, "bar.sync $0, 128;", &[id.expand]))
 }
 
-/// Waits for the warp's other lanes, so that an arrival by one lane publishes the stores of all.
+/// Waits for the warp's other lanes, and orders their accesses. An arrival by one then publishes the stores of all.
 #[cube]
 pub fn warp_sync() {
     intrinsic!(|scope| run(scope, Effect::Memory, "bar.warp.sync 0xffffffff;", &[]))
@@ -80,14 +80,23 @@ pub fn commit_copies() {
     intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.commit_group;", &[]))
 }
 
-/// As [`wait_for_copies`], but the latest group may still be on its way.
+/// As [`wait_for_copies`], but for one warp, and the latest group may still be on its way.
 #[cube]
 pub fn wait_for_earlier_copies() {
-    intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.wait_group 1; bar.sync 0;", &[]))
+    intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.wait_group 1; bar.warp.sync 0xffffffff;", &[]))
 }
 
 /// Waits until every unit of the cube has come here. Copies go on.
 #[cube]
 pub fn meet() {
     intrinsic!(|scope| run(scope, Effect::Memory, "bar.sync 0;", &[]))
+}
+
+/// Adds one to a counter in global memory, or takes it from `last` back to zero, and gives what it held.
+/// What was stored before any earlier arrival can be loaded after this one.
+#[cube]
+pub fn arrive(counter: u64, last: u32) -> u32 {
+    intrinsic!(|scope| {
+        evaluate(scope, Effect::Memory, "atom.acq_rel.gpu.global.inc.u32 $0, [$1], $2;", &[counter.expand, last.expand])
+    })
 }

@@ -1,0 +1,82 @@
+//! The Ampere pass over a cache for few queries, where memory is the limit.
+//!
+//! All warps of a cube have the same rows. Each streams its turn of the keys through buffers of its own, and
+//! they meet only to [join](super::join) their results.
+
+use super::{
+    cached::load_queries,
+    forward::{Memory, Pass},
+    join::Join,
+};
+use crate::{
+    algorithm::{Item, Job, Layout, Rows},
+    blocks::{TileLists, Walk},
+    call::Targets,
+    engine::tensor_core::{
+        lanes::{self, Warp},
+        ptx,
+    },
+    launch::{Launcher, Spec},
+    plan::Streams,
+    sequences::{Fold, Schedule, Scheduled, Slot},
+};
+use cubecl::prelude::*;
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    pass: Pass,
+    schedule: Schedule,
+    join: Join,
+    key_heads: u32,
+}
+
+#[cube]
+fn kernel(args: &Args, #[comptime] streams: Streams) {
+    let (pass, task, tiles) = (&args.pass, &args.pass.task, comptime!(streams.tiles));
+    let (fold, layout) =
+        (comptime!(tiles.fold()), comptime!(Layout { row_step: 1, ..lanes::layout(1, tiles.columns, false) }));
+    let (arena, warp) = (ptx::shared_arena(comptime!(streams.shared_bytes())), UNIT_POS_X / 32);
+    let memory = Memory::at(arena + warp * comptime!(streams.warp_bytes() as u32), tiles);
+    Join::declare();
+    let (number, key_head) = (CUBE_POS_X / args.key_heads, (CUBE_POS_X % args.key_heads) as i32);
+    if number < args.schedule.entries() {
+        let entry = args.schedule.entry(task, number);
+        let (segment, slot) = (entry.segment, Slot::new(task, key_head, entry.tile, lanes::lane() / 4, fold));
+        let site = task.site::<Warp>(segment, slot.head);
+        let span = Slot::span(task, segment, &site, entry.tile, fold);
+        let walk = Walk::part(span, &site, entry.part, entry.parts, comptime!(fold.tiling()));
+        let walk = walk.in_turn(ptx::uniform(warp) as i32, streams.warps);
+        let keys = segment.cached_keys(key_head, span.end_column);
+        if walk.steps > 0 {
+            load_queries(pass, &memory, entry, key_head, tiles);
+            pass.start(&memory, keys, walk);
+        }
+        let rows = Rows::new::<Warp>(task, &site, span, slot.query, layout);
+        let mut softmax = pass.walk(&memory, &rows, keys, walk);
+        let first_place = (entry.share - entry.part) as u32 + key_head as u32 * args.join.shares;
+        if args.join.run(arena, &mut softmax, rows.scale, entry, first_place, streams) {
+            let item = Item { segment, head: slot.head, tile: entry.tile };
+            pass.results.store(task, &site, item, slot.query, &softmax, rows.scale, comptime!(tiles.output().result));
+        }
+    }
+}
+
+pub(crate) fn decode(launcher: &mut Launcher<'_>, job: Job<'_>, streams: Streams, targets: Targets<'_>) {
+    let (key_heads, tiles) = (job.call.problem.key_heads, streams.tiles);
+    let cubes = Streams::wanted_cubes(job.call.problem.sequences() * key_heads, &launcher.hardware);
+    let shares = (cubes / key_heads).clamp(1, Join::MOST_PARTS);
+    let round = Fold { keys: tiles.columns * streams.warps, ..tiles.fold() };
+    let scheduled = Scheduled::cached(launcher, job, round, shares, Join::counters(shares * key_heads));
+    let args = ArgsLaunch::new(
+        Pass::bind(launcher, job, tiles, TileLists::absent(), targets),
+        Schedule::bind(Some(&scheduled)),
+        Join::bind(launcher, &scheduled, [key_heads, shares], streams),
+        key_heads as u32,
+    );
+    let spec = Spec {
+        name: "attention_ampere_decode",
+        units: 32 * streams.warps,
+        cubes: scheduled.most_entries() * key_heads,
+    };
+    launcher.launch::<Args, Streams>(spec, kernel::expand, args, streams);
+}
