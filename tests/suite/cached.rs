@@ -126,10 +126,12 @@ fn huge_scores_in_parts(target: &Target) {
     }
 }
 
-/// One key head has so many parts that they are joined in two rounds. Several threads share the keys' schedule.
+/// On an H100, the long sequence has so many parts that they are joined in three rounds. Several threads share the
+/// keys' schedule.
 fn parts_join_alike_every_time(target: &Target) {
-    let (pack, calls) = (Pack::cross(&[1, 1], &[target.size(900, 40_000), 700]), target.size(2, 250));
-    let (case, device) = (pack.case([8, 1], 32, target.dtype()), target.plain_device());
+    let (long, size, calls) = target.size((900, 8, 2), (140_000, 128, 250));
+    let pack = Pack::cross(&[1; 23], &[vec![long], vec![9; 22]].concat());
+    let (case, device) = (pack.case([4, 1], size, target.dtype()), target.plain_device());
     let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
     let first = attend(target, &causal(), &case, &keys);
     case.assert_outputs_meet(target, first.clone(), &Meaning::causal().within(&pack));
