@@ -20,6 +20,7 @@ pub fn run_if_child() -> bool {
     let Ok(work) = env::var(CHILD) else { return false };
     match work.split(' ').collect::<Vec<_>>()[..] {
         ["plans", capability, kib] => plans::check(capability.parse().unwrap(), kib.parse::<usize>().unwrap() << 10),
+        ["decode", first, second] => passes::decode_in_turn([first, second]),
         ["cached", variant, size] => passes::run_cached(variant, size.parse().unwrap()),
         [engine, variant, size] => passes::run(engine, variant, size.parse().unwrap()),
         _ => panic!("`{work}` is no work"),

@@ -78,6 +78,16 @@ pub fn run_cached(name: &str, size: usize) {
     let _ = device.sync();
 }
 
+/// Decodes with each variant, from the same keys and so with the same schedule. Prints which results can be read.
+pub fn decode_in_turn(names: [&str; 2]) {
+    let device = Device::default();
+    let pool = || Tensor::<4>::empty([1, 1, 4096, 64], (&device, DType::BF16));
+    let keys = CachedKeys::contiguous(pool(), pool(), Tensor::empty([1], &device));
+    let q = Tensor::<3>::empty([1, 4, 64], (&device, DType::BF16));
+    println!("{:?}", names.map(|name| variant(name, &device).forward_cached(q.clone(), &keys).try_into_data().is_ok()));
+    let _ = device.sync();
+}
+
 fn failed_launch_is_no_result(engine: &str) {
     let own = |pass: &str| format!("attention_{engine}_{pass}");
     let still_readable = [
@@ -98,6 +108,7 @@ fn failed_launch_is_no_result(engine: &str) {
         for kernel in ["survey", "ampere_decode", "ampere_cached", "join_parts"] {
             assert_eq!(without("cached causal 64", &format!("attention_{kernel}")), "false", "without {kernel}");
         }
+        assert_eq!(without("decode softcap causal", "tanh.approx"), "[false, true]", "a failure outlasts its call");
     }
 }
 
