@@ -1,7 +1,8 @@
 //! Splitting a tile's keys among cubes, and joining what they find.
 //!
 //! An entry that has a whole tile writes the results itself. One that has a part leaves its rows'
-//! maxima, sums and weighted values as they are, and a last launch joins those.
+//! maxima, sums and weighted values as they are, and a last launch joins those. The Ampere engine's
+//! kernel for few queries joins its own parts instead, which are small enough for one cube.
 
 use super::{Entry, Fold, Schedule, Scheduled, Slot, fold::slot_count};
 use crate::{

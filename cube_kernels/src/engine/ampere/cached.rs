@@ -1,19 +1,21 @@
-//! The Ampere pass over a cache for many queries. The four lanes that share rows hold one slot of a folded tile.
+//! The Ampere walk over a cache, and its kernel for many queries. The four lanes that share rows hold one slot of a folded tile.
 
 use super::{
     forward::{Memory, Pass},
     tile::{copy_line, own_channel, own_line},
 };
 use crate::{
-    algorithm::{Item, Job, Layout, Rows, Softmax},
+    algorithm::{Item, Job, Layout, Rows, Scale, Softmax},
     blocks::{TileLists, Walk},
     call::Targets,
     engine::tensor_core::{
         lanes::{self, Warp},
+        ptx,
         store::{Destination, store_row},
     },
     launch::{Launcher, Spec, real},
     plan::Tiles,
+    rule::Site,
     sequences::{Entry, Fold, Parts, Schedule, Slot, Split},
 };
 use cubecl::prelude::*;
@@ -34,7 +36,7 @@ struct Args {
 
 /// Starts to load the tile's queries. Every eighth row of a warp's strips belongs to the same slot.
 #[cube]
-pub(super) fn load_queries(pass: &Pass, memory: &Memory, entry: Entry, key_head: i32, #[comptime] tiles: Tiles) {
+fn load_queries(pass: &Pass, memory: &Memory, entry: Entry, key_head: i32, #[comptime] tiles: Tiles) {
     let (segment, size) = (entry.segment, comptime!((tiles.rows(), tiles.heads.scoring)));
     let warp_rows = comptime!(16 * tiles.strips as u32);
     #[unroll]
@@ -64,30 +66,64 @@ fn store_part(parts: &Parts, entry: Entry, key_head: i32, live: i32, softmax: &S
     }
 }
 
+/// A unit's rows, after a walk over an entry's keys. Their weighted values are in the output's registers.
+#[derive(CubeType)]
+pub(super) struct Walked {
+    slot: Slot,
+    site: Site,
+    pub scale: Scale,
+    pub softmax: Softmax,
+}
+
 #[cube]
-fn kernel(args: &Args, #[comptime] tiles: Tiles) {
-    let (pass, task, fold) = (&args.pass, &args.pass.task, comptime!(tiles.fold()));
-    let layout = comptime!(Layout { row_step: 1, ..lanes::layout(tiles.strips, tiles.columns, false) });
-    let memory = Memory::new(tiles);
-    let (number, key_head) = (CUBE_POS_X / args.key_heads, (CUBE_POS_X % args.key_heads) as i32);
-    if number < args.schedule.entries() {
-        let entry = args.schedule.entry(task, number);
-        let (segment, slot) = (entry.segment, Slot::new(task, key_head, entry.tile, UNIT_POS_X / 4, fold));
+impl Walked {
+    /// The unit holds slot `place`. If `turns` warps stream, each takes its turn of the keys.
+    pub fn new(
+        pass: &Pass,
+        memory: &Memory,
+        entry: Entry,
+        key_head: i32,
+        place: u32,
+        #[comptime] tiles: Tiles,
+        #[comptime] turns: usize,
+    ) -> Walked {
+        let (task, fold) = (&pass.task, comptime!(tiles.fold()));
+        let layout = comptime!(Layout { row_step: 1, ..lanes::layout(tiles.strips, tiles.columns, false) });
+        let (segment, slot) = (entry.segment, Slot::new(task, key_head, entry.tile, place, fold));
         let site = task.site::<Warp>(segment, slot.head);
         let span = Slot::span(task, segment, &site, entry.tile, fold);
-        let walk = Walk::part(span, &site, entry.part, entry.parts, comptime!(fold.tiling()));
+        let part = Walk::part(span, &site, entry.part, entry.parts, comptime!(fold.tiling()));
+        let walk =
+            if comptime!(tiles.streams()) { part.in_turn(ptx::uniform(UNIT_POS_X / 32) as i32, turns) } else { part };
         let keys = segment.cached_keys(key_head, span.end_column);
         if walk.steps > 0 {
-            load_queries(pass, &memory, entry, key_head, tiles);
-            pass.start(&memory, keys, walk);
+            load_queries(pass, memory, entry, key_head, tiles);
+            pass.start(memory, keys, walk);
         }
         let rows = Rows::new::<Warp>(task, &site, span, slot.query, layout);
-        let softmax = pass.walk(&memory, &rows, keys, walk);
+        Walked { slot, site, scale: rows.scale, softmax: pass.walk(memory, &rows, keys, walk) }
+    }
+
+    /// For rows that have seen all their keys.
+    pub fn store(&self, pass: &Pass, entry: Entry, #[comptime] tiles: Tiles) {
+        let item = Item { segment: entry.segment, head: self.slot.head, tile: entry.tile };
+        let output = comptime!(tiles.output().result);
+        pass.results.store(&pass.task, &self.site, item, self.slot.query, &self.softmax, self.scale, output);
+    }
+}
+
+#[cube]
+fn kernel(args: &Args, #[comptime] tiles: Tiles) {
+    let (pass, memory) = (&args.pass, Memory::new(tiles));
+    let (number, key_head) = (CUBE_POS_X / args.key_heads, (CUBE_POS_X % args.key_heads) as i32);
+    if number < args.schedule.entries() {
+        let entry = args.schedule.entry(&pass.task, number);
+        let walked = Walked::new(pass, &memory, entry, key_head, UNIT_POS_X / 4, tiles, 1usize);
         if entry.parts == 1 {
-            let item = Item { segment, head: slot.head, tile: entry.tile };
-            pass.results.store(task, &site, item, slot.query, &softmax, rows.scale, comptime!(tiles.output().result));
+            walked.store(pass, entry, tiles);
         } else {
-            store_part(&args.parts, entry, key_head, segment.queries - slot.query, &softmax, tiles);
+            let live = entry.segment.queries - walked.slot.query;
+            store_part(&args.parts, entry, key_head, live, &walked.softmax, tiles);
         }
     }
 }

@@ -4,21 +4,18 @@
 //! they meet only to [join](super::join) their results.
 
 use super::{
-    cached::load_queries,
+    cached::Walked,
     forward::{Memory, Pass},
     join::Join,
 };
 use crate::{
-    algorithm::{Item, Job, Layout, Rows},
-    blocks::{TileLists, Walk},
+    algorithm::Job,
+    blocks::TileLists,
     call::Targets,
-    engine::tensor_core::{
-        lanes::{self, Warp},
-        ptx,
-    },
+    engine::tensor_core::{lanes::lane, ptx},
     launch::{Launcher, Spec},
     plan::Streams,
-    sequences::{Fold, Schedule, Scheduled, Slot},
+    sequences::{Fold, Schedule, Scheduled},
 };
 use cubecl::prelude::*;
 
@@ -32,31 +29,17 @@ struct Args {
 
 #[cube]
 fn kernel(args: &Args, #[comptime] streams: Streams) {
-    let (pass, task, tiles) = (&args.pass, &args.pass.task, comptime!(streams.tiles));
-    let (fold, layout) =
-        (comptime!(tiles.fold()), comptime!(Layout { row_step: 1, ..lanes::layout(1, tiles.columns, false) }));
+    let (pass, tiles) = (&args.pass, comptime!(streams.tiles));
     let (arena, warp) = (ptx::shared_arena(comptime!(streams.shared_bytes())), UNIT_POS_X / 32);
     let memory = Memory::at(arena + warp * comptime!(streams.warp_bytes() as u32), tiles);
     Join::declare();
     let (number, key_head) = (CUBE_POS_X / args.key_heads, (CUBE_POS_X % args.key_heads) as i32);
     if number < args.schedule.entries() {
-        let entry = args.schedule.entry(task, number);
-        let (segment, slot) = (entry.segment, Slot::new(task, key_head, entry.tile, lanes::lane() / 4, fold));
-        let site = task.site::<Warp>(segment, slot.head);
-        let span = Slot::span(task, segment, &site, entry.tile, fold);
-        let walk = Walk::part(span, &site, entry.part, entry.parts, comptime!(fold.tiling()));
-        let walk = walk.in_turn(ptx::uniform(warp) as i32, streams.warps);
-        let keys = segment.cached_keys(key_head, span.end_column);
-        if walk.steps > 0 {
-            load_queries(pass, &memory, entry, key_head, tiles);
-            pass.start(&memory, keys, walk);
-        }
-        let rows = Rows::new::<Warp>(task, &site, span, slot.query, layout);
-        let mut softmax = pass.walk(&memory, &rows, keys, walk);
+        let entry = args.schedule.entry(&pass.task, number);
+        let mut walked = Walked::new(pass, &memory, entry, key_head, lane() / 4, tiles, streams.warps);
         let first_place = (entry.share - entry.part) as u32 + key_head as u32 * args.join.shares;
-        if args.join.run(arena, &mut softmax, rows.scale, entry, first_place, streams) {
-            let item = Item { segment, head: slot.head, tile: entry.tile };
-            pass.results.store(task, &site, item, slot.query, &softmax, rows.scale, comptime!(tiles.output().result));
+        if args.join.run(arena, &mut walked.softmax, walked.scale, entry, first_place, streams) {
+            walked.store(pass, entry, tiles);
         }
     }
 }
