@@ -12,7 +12,8 @@ tests! {
     All: ragged_tile, row_with_no_key, f16_overflow_before_scaling, padding_is_not_counted_as_keys,
         causal_alignment, every_head_is_computed, grouped_heads_backward, gradient_of_the_lse,
         every_dtype, lengths_around_tile_edges, grouped_and_multi_query_heads,
-        zero_and_negative_scales, huge_scores, empty_tensors, nan_in_a_query_shows_in_its_row_only;
+        zero_and_negative_scales, huge_scores, empty_tensors, nan_in_a_query_shows_in_its_row_only,
+        key_with_a_score_of_minus_infinity;
     Engines: grid_limit;
     Gpu: more_tiles_than_multiprocessors, a_million_keys_or_queries, offsets_past_32_bits;
     Portable: double_precision, gradient_of_the_lse_keeps_its_digits;
@@ -176,6 +177,13 @@ fn nan_in_a_query_shows_in_its_row_only(target: &Target) {
     for row in 0..70 {
         assert!(out.part(&[0, 0, row]).iter().all(|value| value.is_nan() == (row == 33)), "row {row}");
     }
+}
+
+fn key_with_a_score_of_minus_infinity(target: &Target) {
+    let case = Case::cross([1, 1, 2, 64], [1, 4, 64], target.dtype()).ramp();
+    let mut case = Case { q: case.q.map(|_| 1.0), k: case.k.map(|_| 1.0), ..case };
+    case.k.part_mut(&[0, 0, 3])[5] = f64::NEG_INFINITY;
+    assert_rounds_to(&case.run(target, &Attention::new()).out.values, [2.0; 128], case.dtype);
 }
 
 fn grid_limit(target: &Target) {

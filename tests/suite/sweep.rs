@@ -13,6 +13,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 tests! {
     All: random_problems;
+    Portable: gradients_that_nearly_cancel;
 }
 
 const FEWEST_ROWS: usize = 48;
@@ -153,18 +154,27 @@ impl Problem {
     }
 }
 
-fn random_problems(target: &Target) {
-    let text = std::env::var("SWEEP_SEEDS").unwrap_or("0..8/1".into());
-    let numbers: Option<Vec<u64>> = text.replace("..", "/").split('/').map(|number| number.parse().ok()).collect();
-    let Some(&[first, end, step @ (1..)]) = numbers.as_deref() else {
-        panic!("SWEEP_SEEDS is A..B/STEP, not `{text}`")
-    };
+fn verify_seeds(target: &Target, seeds: impl IntoIterator<Item = u64>) {
     let fault = |seed: u64| {
         let rng = &mut StdRng::seed_from_u64(seed);
         let problem = Problem::draw(target, seed, rng);
         let faults = problem.faults(target, rng);
         (!faults.is_empty()).then(|| format!("seed {seed}: {problem:?}\n{}", faults.join("\n")))
     };
-    let faults: Vec<String> = (first..end).step_by(step as usize).filter_map(fault).collect();
+    let faults: Vec<String> = seeds.into_iter().filter_map(fault).collect();
     assert!(faults.is_empty(), "{}", faults.join("\n\n"));
+}
+
+fn random_problems(target: &Target) {
+    let text = std::env::var("SWEEP_SEEDS").unwrap_or("0..8/1".into());
+    let numbers: Option<Vec<u64>> = text.replace("..", "/").split('/').map(|number| number.parse().ok()).collect();
+    let Some(&[first, end, step @ (1..)]) = numbers.as_deref() else {
+        panic!("SWEEP_SEEDS is A..B/STEP, not `{text}`")
+    };
+    verify_seeds(target, (first..end).step_by(step as usize));
+}
+
+/// These have f32 gradients over a few keys or queries, and break the accuracy rule if dot products are summed plainly.
+fn gradients_that_nearly_cancel(target: &Target) {
+    verify_seeds(target, [380, 1276, 2972]);
 }

@@ -1,8 +1,9 @@
 //! The portable backward pass. One kernel serves both walks, with queries and keys changing places.
 
 use super::{
+    dots::{Dots, RUN, zeros},
     grid::{Grid, Place},
-    tile::{Held, RUN, Shape, Stage},
+    tile::{Held, Shape, Stage},
 };
 use crate::{
     CELL, DeviceTensor,
@@ -38,14 +39,15 @@ fn delta_kernel(args: &DeltaArgs, #[comptime] _config: ()) {
         let (batch, head, query) =
             ((matrix / args.heads) as i32, (matrix % args.heads) as i32, (ABSOLUTE_POS % args.queries) as i32);
         let (out, gradient) = (args.out.offset(batch, head, query), args.out_gradient.offset(batch, head, query));
-        let mut delta = real(0.0);
+        let mut dots = Dots::new(1usize);
         for run in range_stepped(0usize, args.out.channels, RUN) {
-            let mut partial = real(0.0);
+            let mut partial = zeros(1usize);
             for channel in run..min(run + RUN, args.out.channels) {
-                partial += args.out.load(out, channel) * args.out_gradient.load(gradient, channel);
+                partial[0usize] += args.out.load(out, channel) * args.out_gradient.load(gradient, channel);
             }
-            delta += partial;
+            dots.add(&partial);
         }
+        let mut delta = dots.totals[0usize];
         if args.lse_gradient.buffer.is_bound() {
             let to_lse = args.lse_gradient.load(args.lse_gradient.offset(batch, head, query), 0usize);
             args.means.store::<Real>(ABSOLUTE_POS, delta);

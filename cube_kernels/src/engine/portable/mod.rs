@@ -6,6 +6,7 @@
 
 mod backward;
 mod cached;
+mod dots;
 mod forward;
 mod grid;
 mod tile;

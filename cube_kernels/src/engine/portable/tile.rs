@@ -1,5 +1,6 @@
 //! The portable engine's loads and products.
 
+use super::dots::{Dots, RUN, zeros};
 use crate::{
     CELL,
     algorithm::{Layout, Run},
@@ -9,19 +10,6 @@ use crate::{
     sequences::Pages,
 };
 use cubecl::prelude::*;
-
-/// Dot products are summed in runs of this many channels, which halves their rounding error.
-pub(super) const RUN: usize = 8;
-
-#[cube]
-fn zeros(#[comptime] len: usize) -> Array<Real> {
-    let mut values = Array::<Real>::new(len);
-    #[unroll]
-    for i in 0..len {
-        values[i] = real(0.0);
-    }
-    values
-}
 
 /// A plan, and the direction in which a kernel walks.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -153,7 +141,7 @@ impl Stage {
         columns: Run,
     ) -> Array<Real> {
         let (plan, layout) = (comptime!(self.shape.plan), comptime!(self.shape.layout()));
-        let mut sums = zeros(comptime!(layout.len()));
+        let mut dots = Dots::new(comptime!(layout.len()));
         for part in range_stepped(0usize, row_view.channels, plan.width) {
             if row_view.channels > plan.width {
                 held.load(row_view, rows, part);
@@ -173,13 +161,10 @@ impl Stage {
                         }
                     }
                 }
-                #[unroll]
-                for i in 0..comptime!(layout.len()) {
-                    sums[i] += partial[i];
-                }
+                dots.add(&partial);
             }
         }
-        sums
+        dots.totals
     }
 
     /// Multiplies each row of `sums` by its factor, and adds the columns with the row's `weights`.
