@@ -10,6 +10,7 @@ use burn_flash_attention::{Attention, Mask, Score, overwrite, param};
 tests! {
     Engines: mask_reused_at_another_length, built_once_for_all_layers, bands_need_no_table, hidden_tiles_are_not_read,
         mask_inside_a_graph, new_values_compile_nothing, table_of_a_long_sequence;
+    Gpu: one_mask_queues_tiles_for_all_shapes_and_threads;
 }
 
 const CLASSIFY: &str = "attention_classify_cells";
@@ -37,6 +38,25 @@ fn built_once_for_all_layers(target: &Target) {
     assert_eq!([count(&first, CLASSIFY), count(&first, "attention_list_tiles")], [1, 2]);
     let (_, second) = launched(target, || three_layers(target, &attention));
     assert_eq!([count(&second, CLASSIFY), count(&second, "attention_list_tiles")], [0, 0]);
+}
+
+/// With more tiles than multiprocessors, a counter that a call did not return to zero would make the next skip some.
+fn one_mask_queues_tiles_for_all_shapes_and_threads(target: &Target) {
+    let causal = || target.forced(Attention::new().mask(Mask::causal()));
+    let (shared, device) = (causal(), target.plain_device());
+    let inputs = [[3, 50, 400, 64], [1, 133, 30, 64], [7, 40, 200, 64]]
+        .map(|shape| Array::random(&shape, 1).tensor::<4>(&device, DType::F16));
+    let attend = |attention: &Attention, x: &Tensor<4>| attention.forward(x.clone(), x.clone(), x.clone());
+    let expected = inputs.each_ref().map(|x| attend(&causal(), x).into_data());
+    let rounds = || {
+        let outs: Vec<_> = inputs.iter().cycle().take(12).map(|x| attend(&shared, x)).collect();
+        assert!(outs.into_iter().zip(expected.iter().cycle()).all(|(out, expected)| out.into_data() == *expected));
+    };
+    // More threads than a mask keeps counters for.
+    std::thread::scope(|scope| (0..10).for_each(|_| drop(scope.spawn(rounds))));
+    rounds();
+    let (_out, kernels) = launched(target, || attend(&shared, &inputs[0]));
+    assert!(matches!(kernels[..], [only] if only.ends_with("_forward")), "{kernels:?}");
 }
 
 fn bands_need_no_table(target: &Target) {

@@ -201,7 +201,7 @@ impl Totals {
     pub fn bind(targets: Targets<'_>) -> TotalsLaunch {
         let [lse, normalizer] = match targets.totals {
             Some(totals) => totals.map(Binding::write),
-            None => [(); 2].map(|()| Binding::untouched(targets.out, targets.real)),
+            None => [(); 2].map(|()| Binding::untouched(Binding::write(targets.out), targets.real)),
         };
         TotalsLaunch::new(lse, normalizer, u32::from(targets.totals.is_some()))
     }

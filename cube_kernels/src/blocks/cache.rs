@@ -7,7 +7,7 @@ use crate::{
     DeviceTensor,
     algorithm::Job,
     in_place::Freshness,
-    launch::{Binding, Launcher},
+    launch::{Binding, Counters, Launcher},
     rule::Depends,
     sequences::Scheduled,
 };
@@ -46,6 +46,8 @@ pub struct TableCache {
     /// The most recently used comes last.
     shapes: Mutex<Vec<Tables>>,
     freshness: Freshness,
+    /// For the queues of the tiles that the mask leaves uneven.
+    pub(crate) counters: Counters,
 }
 
 impl TileLists {

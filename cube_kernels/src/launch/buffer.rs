@@ -39,11 +39,17 @@ impl Binding {
         Self::new(tensor, Access::Atomic)
     }
 
-    /// For a buffer of `dtype` that this launch never touches. It borrows the handle of one that the launch
-    /// does write, because an allocation costs about as much host time as the launch. Only for kernels that run on
+    /// For counters that a launch leaves as it found them. It is said to only read them: if it failed, CubeCL would
+    /// otherwise fail every later launch that has them.
+    pub fn restored(counters: &DeviceTensor) -> Self {
+        Self::read(counters)
+    }
+
+    /// For a buffer of `dtype` that this launch never touches. It `borrows` the memory and the access of
+    /// another, because an allocation costs about as much host time as the launch. Only for kernels that run on
     /// CUDA alone: WebGPU refuses writable bindings that overlap.
-    pub fn untouched(written: &DeviceTensor, dtype: ElemType) -> Self {
-        Self(Some((written.handle.clone(), dtype, Access::Write)))
+    pub fn untouched(borrows: Self, dtype: ElemType) -> Self {
+        Self(borrows.0.map(|(handle, _, access)| (handle, dtype, access)))
     }
 
     pub fn absent() -> Self {

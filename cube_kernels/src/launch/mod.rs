@@ -1,6 +1,7 @@
 //! Getting tensors into kernels, and kernels onto a device.
 
 mod buffer;
+mod counters;
 mod exact_sum;
 mod float;
 mod kernel;
@@ -8,6 +9,7 @@ mod tensor;
 mod utility;
 
 pub(crate) use buffer::{Access, Binding, Buffer, BufferExpand, View, ViewExpand};
+pub(crate) use counters::{COUNTER, Counters};
 pub(crate) use float::{Real, real};
 pub(crate) use kernel::{Launcher, Spec};
 pub use tensor::DeviceTensor;

@@ -52,10 +52,9 @@ impl Scheduled {
         self.entries.len() / WORDS
     }
 
-    /// For a launch that leaves them at zero. It is said to only read them: if it failed, CubeCL would otherwise
-    /// fail every later call that has this schedule.
+    /// For a launch that leaves them at zero.
     pub fn counters(&self) -> Binding {
-        Binding::read(self.counters.as_ref().expect("counters were asked for"))
+        Binding::restored(self.counters.as_ref().expect("counters were asked for"))
     }
 }
 

@@ -390,7 +390,7 @@ pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: ForwardT
         Source::bind(&v, tiles.keys),
         job.task(),
         work.lists(launcher, job),
-        Queue::bind(launcher, &work, None, targets.out),
+        Queue::bind(launcher, job, &work, None),
         Results::bind(targets),
     );
     let spec = Queue::spec(launcher, &work, "attention_hopper_forward", tiles.groups);

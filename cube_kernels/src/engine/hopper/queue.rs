@@ -2,20 +2,19 @@
 
 use crate::{
     DeviceTensor,
+    algorithm::Job,
     engine::tensor_core::{
         lanes::lane,
         order::{Order, Work},
         ptx,
     },
-    launch::{Binding, Buffer, Launcher, Spec},
+    launch::{Binding, Buffer, COUNTER, Launcher, Spec},
 };
-use cubecl::{ir::UIntKind, prelude::*};
-
-const COUNTER: ElemType = ElemType::UInt(UIntKind::U32);
+use cubecl::prelude::*;
 
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Queue {
-    /// Counts the items taken beyond each cube's first. Zero at launch.
+    /// Counts the items taken beyond each cube's first. Every item ends in a take, and the last returns it to zero.
     counter: Buffer,
     /// One if the items are dealt out in turn instead, and the counter is never touched.
     is_dealt: u32,
@@ -28,19 +27,14 @@ impl Queue {
         DeviceTensor::empty(launcher.client, &[1], COUNTER)
     }
 
-    /// Makes a counter of its own, unless it is given one that is `cleared`. The launch writes to `result`.
-    pub fn bind(
-        launcher: &Launcher<'_>,
-        work: &Work,
-        cleared: Option<DeviceTensor>,
-        result: &DeviceTensor,
-    ) -> QueueLaunch {
-        // Where no cube can fall behind, a counter is not worth the launch that clears it.
+    /// Takes the mask's counter, unless it is given one that is `cleared`.
+    pub fn bind(launcher: &Launcher<'_>, job: Job<'_>, work: &Work, cleared: Option<DeviceTensor>) -> QueueLaunch {
+        // Where no cube can fall behind, a counter is not worth the launch that first clears it.
         let is_dealt = cleared.is_none() && (work.is_even || work.items() <= launcher.hardware.multiprocessors);
         let counter = match cleared {
-            Some(counter) => Binding::write(&counter),
-            None if is_dealt => Binding::untouched(result, COUNTER),
-            None => Binding::write(&launcher.zeros(&[1], COUNTER)),
+            Some(counter) => Binding::restored(&counter),
+            None if is_dealt => Binding::untouched(Binding::read(&job.inputs.q), COUNTER),
+            None => job.call.tables.counters.bind(launcher),
         };
         QueueLaunch::new(counter, u32::from(is_dealt), work.order())
     }
@@ -56,7 +50,7 @@ impl Queue {
     pub fn take(&self, last: u32) -> u32 {
         let mut item = last + CUBE_COUNT_X;
         if self.is_dealt == 0 && lane() == 0 {
-            item = CUBE_COUNT_X + ptx::count_up(ptx::address_of(&self.counter));
+            item = CUBE_COUNT_X + ptx::count_up(ptx::address_of(&self.counter), self.order.items() - 1);
         }
         ptx::uniform(item)
     }

@@ -299,12 +299,7 @@ pub(super) fn launch(
         sources(columns, tiles.columns),
         job.task(),
         work.lists(launcher, job),
-        Queue::bind(
-            launcher,
-            &work,
-            counter,
-            if tiling.transposed { &tensors.gradients.k } else { &tensors.gradients.q },
-        ),
+        Queue::bind(launcher, job, &work, counter),
         prepared.blocks(),
         tensors.statistics(),
         tensors.results(tiling.transposed),

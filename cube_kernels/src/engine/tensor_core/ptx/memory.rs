@@ -174,10 +174,12 @@ pub fn add_quad(address: u64, #[comptime] from: Registers) {
     ))
 }
 
-/// Adds one to a counter, and gives what it held.
+/// As [`arrive`](super::arrive), but it orders no other memory.
 #[cube]
-pub fn count_up(address: u64) -> u32 {
-    intrinsic!(|scope| evaluate(scope, Effect::Memory, "atom.global.add.u32 $0, [$1], 1;", &[address.expand]))
+pub fn count_up(counter: u64, last: u32) -> u32 {
+    intrinsic!(|scope| {
+        evaluate(scope, Effect::Memory, "atom.global.inc.u32 $0, [$1], $2;", &[counter.expand, last.expand])
+    })
 }
 
 /// Starts to copy 16 bytes, or to write zeros without reading if they do not `exist`.
