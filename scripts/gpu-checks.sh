@@ -59,7 +59,7 @@ check_sweep() {
   : >"$logs/sweep.log"
   for engine in hopper ampere portable; do
     for first in {0..15}; do
-      echo "SWEEP_SEEDS=$first..704/16 logged sweep $engine-$first 300 '$folder/suite' $engine::sweep"
+      echo "SWEEP_SEEDS=$first..704/16 logged sweep $engine-$first 300 '$folder/suite' $engine::sweep::random"
     done
   done | on_all_cores || status=1
   echo "$(grep -c 'test result: ok. 1 passed' "$logs/sweep.log") of 48 runs of 44 seeds passed"
