@@ -83,19 +83,17 @@ sanitized_cases=(
 )
 
 sanitize() {
-  local tool=$1 engine status=0 jobs=()
+  local tool=$1 engine group status=0
   # Gives each tensor an allocation of its own. Within CubeCL's large pools an overrun would go unseen.
   mkdir -p "$folder/unpooled"
   printf '[memory]\npersistent_memory = "enforced"\n' >"$folder/unpooled/cubecl.toml"
   : >"$logs/$tool.log"
-  for engine in hopper ampere portable; do
-    for cases in "${sanitized_cases[@]}"; do
-      logged "$tool" "$engine-${#jobs[@]}" 150 env -C "$folder/unpooled" compute-sanitizer --tool "$@" \
-        --error-exitcode 1 "$folder/suite" "$engine::${cases//,/,$engine::}" &
-      jobs+=($!)
+  for engine in portable hopper ampere; do
+    for group in "${!sanitized_cases[@]}"; do
+      echo "logged $tool $engine-$group 400 env -C '$folder/unpooled' compute-sanitizer --tool $* --error-exitcode 1" \
+        "'$folder/suite' $engine::${sanitized_cases[group]//,/,$engine::}"
     done
-  done
-  for job in "${jobs[@]}"; do wait "$job" || status=1; done
+  done | on_all_cores || status=1
   grep -o '[A-Z]* SUMMARY.*\|test result: [a-zA-Z]*' "$logs/$tool.log" | sort | uniq -c
   return $status
 }

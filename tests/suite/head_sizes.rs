@@ -10,7 +10,7 @@ use burn_flash_attention::{Attention, Engine, Mask, Score, lookup};
 tests! {
     All: odd_sizes, sizes_that_are_not_whole_octets, value_size_of_its_own;
     Engines: small_shared_memory, rules_in_small_shared_memory;
-    TensorCores: every_size_has_tensor_cores, wider_heads_stay_fused;
+    TensorCores: every_size_has_tensor_cores, wider_heads_stay_fused, no_room_for_an_outbox;
     Portable: wide_heads;
 }
 
@@ -36,7 +36,7 @@ fn verify_sizes(target: &Target, sizes: &[(usize, usize)], dtype: DType) {
 }
 
 fn sizes_that_are_not_whole_octets(target: &Target) {
-    verify_sizes(target, &[(1, 1), (3, 5), (129, 70), (255, 250)], target.dtype());
+    verify_sizes(target, &[(1, 1), (3, 5), (100, 67), (129, 70), (255, 250)], target.dtype());
     if target.engine == Some(Engine::Ampere) {
         verify_sizes(target, &[(1, 1), (36, 77)], F32);
     }
@@ -64,6 +64,11 @@ fn wider_heads_stay_fused(target: &Target) {
     let plan = causal().plan(&x, &x, &x).unwrap();
     assert_eq!(plan.engine(), Some(Engine::Portable));
     assert!(plan.to_string().contains("up to 256, not 512"), "{plan}");
+}
+
+/// Hopper then stores its output plainly.
+fn no_room_for_an_outbox(target: &Target) {
+    Case::new([1, 2, 150, 128], BF16).verify(target, &causal().shared_memory_limit(200 << 10), &Meaning::causal());
 }
 
 fn small_shared_memory(target: &Target) {

@@ -24,10 +24,12 @@ pub struct ForwardTiles {
     pub(crate) items: usize,
     /// Steps that can be in shared memory at once.
     pub(crate) stages: usize,
+    /// Whether the output leaves through shared memory.
+    pub(crate) has_outbox: bool,
 }
 
 impl ForwardTiles {
-    fn measured(heads: Heads, rule: &Rule) -> Self {
+    fn measured(heads: Heads, problem: &Problem, rule: &Rule) -> Self {
         let width = width(heads);
         let (groups, keys) = match width {
             // A third warpgroup leaves no registers for what a rule holds.
@@ -37,7 +39,9 @@ impl ForwardTiles {
             _ if rule.keep.is_some() => (2, 64),
             _ => (2, 80),
         };
-        Self { heads, width, groups, keys, items: if width < 256 { 2 } else { 1 }, stages: 2 }
+        // Narrower heads are faster without one. Wider heads, and an output in f32, leave no room for it.
+        let has_outbox = width == 128 && problem.dtype == heads.operand.dtype();
+        Self { heads, width, groups, keys, items: if width < 256 { 2 } else { 1 }, stages: 2, has_outbox }
     }
 
     /// Whether the warpgroups take turns at the tensor cores. At the widest heads the softmax is too
@@ -59,12 +63,16 @@ impl ForwardTiles {
         self.queries() * self.width * 2
     }
 
+    pub(crate) fn outbox_bytes(&self) -> usize {
+        if self.has_outbox { self.query_bytes() } else { 0 }
+    }
+
     pub(crate) fn key_bytes(&self) -> usize {
         self.keys * self.width * 2
     }
 
     pub(crate) fn shared_bytes(&self) -> usize {
-        self.items * self.query_bytes() + 2 * self.stages * self.key_bytes() + BARRIER_BYTES
+        self.items * self.query_bytes() + 2 * self.stages * self.key_bytes() + self.outbox_bytes() + BARRIER_BYTES
     }
 }
 
@@ -157,10 +165,10 @@ pub(super) fn plan(
     if heads.operand == Operand::Tf32 {
         return Err(Unfit::Tf32);
     }
-    let offered = hardware.shared_memory;
+    let (offered, forward) = (hardware.shared_memory, ForwardTiles::measured(heads, problem, rule));
     Kernels::new(
         problem,
-        first_that_fits([ForwardTiles::measured(heads, rule)], ForwardTiles::shared_bytes, offered),
+        first_that_fits([forward, ForwardTiles { has_outbox: false, ..forward }], ForwardTiles::shared_bytes, offered),
         |sweep| first_that_fits([BackwardTiles::measured(heads, rule, sweep)], BackwardTiles::shared_bytes, offered),
     )
 }

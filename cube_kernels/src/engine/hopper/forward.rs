@@ -5,6 +5,7 @@
 //! are added, and its output stored, in the first step of the following one.
 
 use super::{
+    outbox::Output,
     pipeline::{Baton, MAILBOX_BYTES, Mailbox, Ring, STAGE_BYTES, register_split},
     queue::Queue,
     tile::{Source, end_scrubbing, key_window, scrub},
@@ -18,7 +19,7 @@ use crate::{
         octet::readable,
         order::{Place, Work},
         ptx::{self, Product, ROW_BYTES, Registers, Sum},
-        store::{Closed, Results},
+        store::Closed,
     },
     launch::{Launcher, real},
     plan::ForwardTiles,
@@ -66,7 +67,7 @@ struct Args {
     task: Task,
     lists: TileLists,
     queue: Queue,
-    results: Results,
+    output: Output,
 }
 
 /// The tiles and barriers in shared memory.
@@ -75,6 +76,7 @@ struct Memory {
     q: u32,
     k: u32,
     v: u32,
+    outbox: u32,
     mailbox: Mailbox,
     keys: Ring,
     values: Ring,
@@ -86,13 +88,15 @@ impl Memory {
         let ring_bytes = comptime!((tiles.stages * tiles.key_bytes()) as u32);
         let q = ptx::shared_arena(comptime!(tiles.shared_bytes()));
         let k = q + comptime!((tiles.items * tiles.query_bytes()) as u32);
-        let mailbox = k + 2 * ring_bytes;
+        let outbox = k + 2 * ring_bytes;
+        let mailbox = outbox + comptime!(tiles.outbox_bytes() as u32);
         let keys = mailbox + comptime!((tiles.items * MAILBOX_BYTES) as u32);
         let values = keys + comptime!((tiles.stages * STAGE_BYTES) as u32);
         Memory {
             q,
             k,
             v: k + ring_bytes,
+            outbox,
             mailbox: Mailbox::new(mailbox, tiles.items),
             keys: Ring::new(keys, tiles.stages),
             values: Ring::new(values, tiles.stages),
@@ -326,7 +330,7 @@ fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] config: Config)
             partial: first.partial || !has_keys,
         };
         end_step(memory, turn, (walk.steps <= 1, count), &rows, first, &mut softmax, config);
-        args.results.store_closed(&closed, output);
+        args.output.store(memory.outbox, &closed, output, tiles);
         ptx::clear(output);
         turn += 1;
 
@@ -344,13 +348,14 @@ fn compute(args: &Args, memory: &Memory, group: u32, #[comptime] config: Config)
                 scrub_values(memory, group, turn, segment.run(true, 0i32, last, span.end_column), tiles);
             }
         }
-        args.results.close(task, &site, item, query, &softmax, rows.scale, &mut closed);
+        args.output.results.close(task, &site, item, query, &softmax, rows.scale, &mut closed);
         count += 1;
     }
     start_output(memory, turn, config);
     ptx::wait_for_products(0usize);
-    args.results.store_closed(&closed, output);
+    args.output.store(memory.outbox, &closed, output, tiles);
     baton.put_away();
+    args.output.finish();
 }
 
 #[cube]
@@ -391,7 +396,7 @@ pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, tiles: ForwardT
         job.task(),
         work.lists(launcher, job),
         Queue::bind(launcher, job, &work, None),
-        Results::bind(targets),
+        Output::bind(targets, tiles),
     );
     let spec = Queue::spec(launcher, &work, "attention_hopper_forward", tiles.groups);
     launcher.launch_alone::<Args, Config>(spec, kernel::expand, args, config);

@@ -5,6 +5,7 @@
 
 mod backward;
 mod forward;
+mod outbox;
 mod pipeline;
 mod queue;
 mod tile;

@@ -17,23 +17,28 @@ pub(super) struct Source {
     map: TensorMap<u16, Tiled>,
 }
 
+/// Describes a tensor of aligned octets to TMA, with a box of one panel of `rows` rows.
+pub(super) fn panel_map(tensor: &DeviceTensor, rows: usize) -> TensorMapArg<Tiled> {
+    let mut strides = tensor.strides.clone();
+    // Any stride will do for an axis of one, but TMA still wants it aligned.
+    (0..3).filter(|&axis| tensor.shape[axis] == 1).for_each(|axis| strides[axis] = tensor.shape[3]);
+    // SAFETY: these are the tensor's own shape and, wherever they matter, its own strides.
+    let described =
+        unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), strides.into(), tensor.shape.clone().into()) };
+    let mut map =
+        TensorMapArg::<Tiled>::new(TiledArgs { tile_size: [1, 1, rows, PANEL].into() }, described, tensor.dtype)
+            .with_swizzle(TensorMapSwizzle::B128)
+            .with_prefetch(TensorMapPrefetch::B128);
+    // CubeCL uploads the argument's shape for each new value of it, and the kernel never reads it.
+    // SAFETY: the tensor has at least one element.
+    map.tensor = unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), [1].into(), [1].into()) };
+    map
+}
+
 impl Source {
     /// For tiles of `rows` rows of a `readable` tensor.
     pub fn bind(tensor: &DeviceTensor, rows: usize) -> SourceLaunch {
-        let mut strides = tensor.strides.clone();
-        // Any stride will do for an axis of one, but TMA still wants it aligned.
-        (0..3).filter(|&axis| tensor.shape[axis] == 1).for_each(|axis| strides[axis] = tensor.shape[3]);
-        // SAFETY: these are the tensor's own shape and, wherever they matter, its own strides.
-        let described =
-            unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), strides.into(), tensor.shape.clone().into()) };
-        let mut map =
-            TensorMapArg::<Tiled>::new(TiledArgs { tile_size: [1, 1, rows, PANEL].into() }, described, tensor.dtype)
-                .with_swizzle(TensorMapSwizzle::B128)
-                .with_prefetch(TensorMapPrefetch::B128);
-        // CubeCL uploads the argument's shape for each new value of it, and the kernel never reads it.
-        // SAFETY: the tensor has at least one element.
-        map.tensor = unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), [1].into(), [1].into()) };
-        SourceLaunch::new(map)
+        SourceLaunch::new(panel_map(tensor, rows))
     }
 }
 

@@ -115,13 +115,13 @@ impl Results {
 /// Rows whose softmax is done, and whose sums are still to be stored.
 #[derive(CubeType)]
 pub struct Closed {
-    batch: i32,
-    head: i32,
+    pub batch: i32,
+    pub head: i32,
     /// The unit's first.
-    row: i32,
+    pub row: i32,
     /// A bit for each of the unit's rows.
     existing: u32,
-    factors: Array<Real>,
+    pub factors: Array<Real>,
     #[cube(comptime)]
     layout: Layout,
 }
@@ -136,6 +136,10 @@ impl Closed {
             factors[r] = real(0.0);
         }
         Closed { batch: 0i32, head: 0i32, row: 0i32, existing: 0u32, factors, layout }
+    }
+
+    pub fn has_all_rows(&self) -> bool {
+        self.existing == comptime!((1u32 << self.layout.rows) - 1)
     }
 }
 

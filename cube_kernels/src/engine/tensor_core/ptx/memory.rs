@@ -85,6 +85,15 @@ pub fn clear_shared_if(condition: bool, address: u32, #[comptime] words: usize) 
     })
 }
 
+/// Stores the warp's four 8 x 8 blocks of 16-bit values. Lane `8 * b + i` gives the address of row `i` of block `b`.
+#[cube]
+pub fn store_blocks(address: u32, a: u32, b: u32, c: u32, d: u32) {
+    intrinsic!(|scope| {
+        let text = "stmatrix.sync.aligned.m8n8.x4.shared.b16 [$0], {$1, $2, $3, $4};";
+        run(scope, Effect::Memory, text, &[address.expand, a.expand, b.expand, c.expand, d.expand])
+    })
+}
+
 /// Stores the warp's four 8 x 8 blocks of 16-bit values, each transposed. Lane `8 * b + i` gives the
 /// address of the 16 bytes that column `i` of block `b` becomes.
 #[cube]
@@ -226,4 +235,20 @@ pub fn tensor_prefetch(map: u64, channel: i32, row: i32, head: i32, batch: i32) 
         let text = "cp.async.bulk.prefetch.tensor.4d.L2.global [$0, {$1, $2, $3, $4}];";
         run_once(scope, text, &[map.expand, channel.expand, row.expand, head.expand, batch.expand])
     })
+}
+
+/// The warp starts to store one box of a tensor map, apart from what lies behind the tensor.
+#[cube]
+pub fn tensor_store(from: u32, map: u64, channel: i32, row: i32, head: i32, batch: i32) {
+    intrinsic!(|scope| {
+        let text = "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [$1, {$2, $3, $4, $5}], [$0]; \
+                    cp.async.bulk.commit_group;";
+        run_once(scope, text, &[from.expand, map.expand, channel.expand, row.expand, head.expand, batch.expand])
+    })
+}
+
+/// The lane that started the warp's stores waits until they have read their shared memory.
+#[cube]
+pub fn wait_for_tensor_stores() {
+    intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.bulk.wait_group.read 0;", &[]))
 }
