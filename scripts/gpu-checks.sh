@@ -91,7 +91,7 @@ sanitize() {
   for engine in portable hopper ampere; do
     for group in "${!sanitized_cases[@]}"; do
       echo "logged $tool $engine-$group 400 env -C '$folder/unpooled' compute-sanitizer --tool $* --error-exitcode 1" \
-        "'$folder/suite' $engine::${sanitized_cases[group]//,/,$engine::}"
+        "'$folder/suite' ${SKIPPED:+--skip $SKIPPED} $engine::${sanitized_cases[group]//,/,$engine::}"
     done
   done | on_all_cores || status=1
   grep -o '[A-Z]* SUMMARY.*\|test result: [a-zA-Z]*' "$logs/$tool.log" | sort | uniq -c
@@ -100,7 +100,8 @@ sanitize() {
 
 check_memcheck() { sanitize memcheck --padding 1024; }
 check_synccheck() { sanitize synccheck; }
-check_racecheck() { TEST_SIZE=small sanitize racecheck; }
+# That test has more tiles than racecheck can keep records of, and no kernel of its own.
+check_racecheck() { TEST_SIZE=small SKIPPED=grid_limit sanitize racecheck; }
 
 check_training() {
   timeout 150 "$folder/train_gpt" --attention burn >"$folder/burn.log" 2>&1 &
