@@ -100,7 +100,7 @@ sanitize() {
 
 check_memcheck() { sanitize memcheck --padding 1024; }
 check_synccheck() { sanitize synccheck; }
-# That test has more tiles than racecheck can keep records of, and no kernel of its own.
+# That test has more tiles than racecheck can keep records of.
 check_racecheck() { TEST_SIZE=small SKIPPED=grid_limit sanitize racecheck; }
 
 check_training() {

@@ -6,9 +6,9 @@
 use super::Job;
 use crate::{
     DeviceTensor,
-    launch::{Binding, Buffer, Launcher, Spec},
+    launch::{Binding, Buffer, COUNTER, Launcher, Spec},
 };
-use cubecl::{ir::UIntKind, prelude::*};
+use cubecl::prelude::*;
 use cubecl_common::device::ServiceId;
 use cubecl_environment::stream::StreamId;
 use std::{
@@ -43,7 +43,7 @@ pub(crate) fn refresh_seed(launcher: &Launcher<'_>, job: Job<'_>) {
     // A capture begins with warm-up runs, so a counter is cleared in one of those and not in the graph.
     let counter = counters
         .entry((launcher.client.service_id(), StreamId::current()))
-        .or_insert_with(|| launcher.zeros(&[1], ElemType::UInt(UIntKind::U32)));
+        .or_insert_with(|| launcher.zeros(&[1], COUNTER));
     for (_, seed) in
         job.inputs.captures.iter().enumerate().filter(|&(number, _)| !rule.reads([rule.retain], number).is_empty())
     {

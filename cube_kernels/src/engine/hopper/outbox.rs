@@ -44,7 +44,7 @@ impl Output {
 /// Rounds the warp's rows into swizzled panels at `strip`, a square of 16 channels at a time.
 #[cube]
 fn write_strip(strip: u32, closed: &Closed, #[comptime] sums: Registers, #[comptime] tiles: ForwardTiles) {
-    let own = strip + lane() % 16 * comptime!(ROW_BYTES as u32) + ((lane() / 16) ^ (lane() % 8)) * 16;
+    let own = strip + ptx::place_in_tile(lane() % 16, lane() / 16 * 16, comptime!(ROW_BYTES as u32));
     #[unroll]
     for square in 0..comptime!(sums.len / 8) {
         let mut blocks = Sequence::<u32>::new();
