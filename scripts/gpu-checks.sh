@@ -4,7 +4,7 @@ set -euo pipefail
 
 usage() {
   cat >&2 <<'TEXT'
-gpu-checks.sh pack ARCHIVE                 builds the programs, and packs them as a .tar.xz
+gpu-checks.sh pack ARCHIVE [CHECK...]      builds the checks' programs, and packs them as a .tar.xz
 gpu-checks.sh run ARCHIVE LOGS [CHECK...]  runs them, with the logs in the folder LOGS
 
 The checks are tests, sweep, memcheck, synccheck, racecheck, training, ddp and bench; all by default.
@@ -13,14 +13,31 @@ TEXT
   exit 2
 }
 
-pack() {
-  local root programs
+all_checks=(tests sweep memcheck synccheck racecheck training ddp bench)
+
+# Copies the program that these arguments of `cargo build` make.
+add_program() {
+  local root program
   root=$(dirname "$(realpath "${BASH_SOURCE[0]}")")/..
-  programs=$("$root/dev" cargo build --manifest-path "$root/Cargo.toml" --features cpu --message-format json-render-diagnostics \
-    --test suite --bench scoreboard --example train_gpt --example train_packed | sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
-  for program in $programs; do strip -o "$folder/$(basename "${program%-????????????????}")" "$program"; done
+  program=$("$root/dev" cargo build --manifest-path "$root/Cargo.toml" --message-format json-render-diagnostics "$@" |
+    sed -n 's/.*"executable":"\([^"]*\)".*/\1/p')
+  strip -o "$folder/$(basename "${program%-????????????????}")" "$program"
+}
+
+pack() {
+  local archive=$1 check
+  shift
+  for check in "${@:-${all_checks[@]}}"; do
+    case $check in
+    tests | sweep | memcheck | synccheck | racecheck) add_program --features cpu --test suite ;;
+    training) add_program --features cpu --example train_gpt ;;
+    ddp) add_program --features cpu --example train_packed ;;
+    bench) add_program --release --bench scoreboard ;;
+    *) usage ;;
+    esac
+  done
   # The programs are mostly the same, which a dictionary larger than one of them finds.
-  tar -C "$folder" -c . | xz -T1 --lzma2=preset=1,dict=192MiB >"$1"
+  tar -C "$folder" -c . | xz -T1 --lzma2=preset=1,dict=192MiB >"$archive"
 }
 
 # logged LOG LABEL SECONDS COMMAND...
@@ -69,7 +86,7 @@ check_sweep() {
 
 # Each line is a process for each engine.
 sanitized_cases=(
-  "dense::ragged_tile,dense::f16_overflow,dense::padding_is_not"
+  "dense::one_key_past,dense::ragged_tile,dense::f16_overflow,dense::padding_is_not"
   "dense::causal_alignment,dense::every_head_is,dense::grouped_heads_backward"
   "head_sizes::odd_sizes,dense::grid_limit"
   "head_sizes::sizes_that_are_not"
@@ -80,6 +97,7 @@ sanitized_cases=(
   "scores::learned_by_query_key"
   "packed::wrong_offsets,packed::tokens_outside,packed::empty_sequences,packed::nan_stays"
   "cached::wrong_lengths,cached::nan_in_unused,cached::mixed_batches,kv_cache::refilled"
+  "cached::group_and_head_sizes,cached::huge_scores"
 )
 
 sanitize() {
@@ -134,7 +152,7 @@ run() {
   logs=$(realpath "$2")
   export logs
   shift 2
-  (($# > 0)) || set -- tests sweep memcheck synccheck racecheck training ddp bench
+  (($# > 0)) || set -- "${all_checks[@]}"
   for check; do
     start=$SECONDS
     if "check_$check"; then echo "== $check passed"; else echo "== $check FAILED" && status=1; fi
@@ -146,7 +164,7 @@ run() {
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 case ${1:-}:$# in
-pack:2) pack "$2" ;;
+pack:[2-9] | pack:10) pack "${@:2}" ;;
 run:[3-9] | run:1[01]) run "${@:2}" ;;
 *) usage ;;
 esac
