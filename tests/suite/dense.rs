@@ -10,8 +10,8 @@ use std::iter::repeat_n;
 
 tests! {
     All: ragged_tile, row_with_no_key, f16_overflow_before_scaling, padding_is_not_counted_as_keys,
-        causal_alignment, every_head_is_computed, grouped_heads_backward, gradient_of_the_lse,
-        every_dtype, lengths_around_tile_edges, grouped_and_multi_query_heads,
+        causal_alignment, one_key_past_a_tile_edge, every_head_is_computed, grouped_heads_backward,
+        gradient_of_the_lse, every_dtype, lengths_around_tile_edges, grouped_and_multi_query_heads,
         zero_and_negative_scales, huge_scores, empty_tensors, nan_in_a_query_shows_in_its_row_only,
         key_with_a_score_of_minus_infinity;
     Engines: grid_limit;
@@ -73,6 +73,19 @@ fn causal_alignment(target: &Target) {
     for (mask, keys, rows) in cases {
         let case = Case::cross([1, 1, rows.len(), 64], [1, keys, 64], F16).ramp();
         assert_rounds_to(&case.run(target, &Attention::new().mask(mask)).out.values, spread(rows.to_vec(), 64), F16);
+    }
+}
+
+/// The last of 64 queries sees up to the edge of a tile of keys, or one key more. Hopper leaves out that step if it can.
+fn one_key_past_a_tile_edge(target: &Target) {
+    let queries = target.size(64, 192);
+    for (size, edge) in target.size([(8, 0), (8, 16)], [(64, 0), (256, 16)]) {
+        for earlier_keys in [edge, edge + 1] {
+            let case = Case::cross([1, 1, queries, size], [1, earlier_keys + queries, size], F16).ramp();
+            let lse = case.run(target, &causal()).lse;
+            let counted: Vec<_> = lse.values.iter().map(|lse| lse.exp().round() as usize).collect();
+            assert_eq!(counted, (earlier_keys + 1..=earlier_keys + queries).collect::<Vec<_>>());
+        }
     }
 }
 

@@ -65,9 +65,14 @@ pub struct Streams {
 }
 
 impl Streams {
-    /// A warp's unfinished result: its output, and four words for each lane's softmax.
+    /// The channels that each warp takes when their results are joined. The last may lie past the output's.
+    pub(crate) fn joined_channels(self) -> usize {
+        self.tiles.heads.weighting.div_ceil(self.warps).next_multiple_of(8)
+    }
+
+    /// An unfinished result: its output, and four words for each lane's softmax.
     pub(crate) fn part_bytes(self) -> usize {
-        (self.tiles.rows() * self.tiles.heads.weighting + 32 * 4) * 4
+        (self.tiles.rows() * self.warps * self.joined_channels() + 32 * 4) * 4
     }
 
     pub(crate) fn warp_bytes(self) -> usize {

@@ -6,6 +6,9 @@ use crate::{Problem, rule::Rule};
 /// Room for a kernel's barriers, behind its tiles.
 const BARRIER_BYTES: usize = 256;
 
+/// The rows of a warpgroup's products.
+pub(crate) const GROUP_ROWS: usize = 64;
+
 /// The channels that a tile has in shared memory. Products skip those past the heads' own.
 fn width(heads: Heads) -> usize {
     heads.widest().next_power_of_two().max(64)
@@ -56,11 +59,16 @@ impl ForwardTiles {
     }
 
     pub(crate) fn queries(&self) -> usize {
-        64 * self.groups
+        GROUP_ROWS * self.groups
+    }
+
+    /// The queries of one warpgroup.
+    pub(crate) fn group_bytes(&self) -> usize {
+        GROUP_ROWS * self.width * 2
     }
 
     pub(crate) fn query_bytes(&self) -> usize {
-        self.queries() * self.width * 2
+        self.groups * self.group_bytes()
     }
 
     pub(crate) fn outbox_bytes(&self) -> usize {

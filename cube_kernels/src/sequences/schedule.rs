@@ -84,6 +84,25 @@ pub(crate) struct Entry {
 }
 
 #[cube]
+impl Entry {
+    fn of(task: &Task, words: &Sequence<i32>) -> Entry {
+        let (queries, keys) = ((words[1usize], words[2usize]), (words[3usize], words[4usize]));
+        Entry {
+            segment: Segment::packed(task, words[0usize], queries, keys),
+            tile: words[5usize],
+            part: words[6usize],
+            parts: words[7usize],
+            share: words[8usize],
+        }
+    }
+}
+
+#[cube]
+fn first_word(entry: u32) -> usize {
+    1 + entry as usize * WORDS
+}
+
+#[cube]
 impl Schedule {
     pub fn is_bound(&self) -> comptime_type!(bool) {
         self.words.is_bound()
@@ -93,26 +112,30 @@ impl Schedule {
         self.words.load::<u32>(0usize)
     }
 
-    fn word(&self, entry: u32, #[comptime] word: usize) -> i32 {
-        self.words.load::<i32>(entry as usize * WORDS + comptime!(1 + word))
+    pub fn entry(&self, task: &Task, number: u32) -> Entry {
+        let mut words = Sequence::<i32>::new();
+        #[unroll]
+        for word in 0..WORDS {
+            words.push(self.words.load::<i32>(first_word(number) + word));
+        }
+        Entry::of(task, &words)
     }
 
-    pub fn entry(&self, task: &Task, number: u32) -> Entry {
-        let (queries, keys) = (
-            (self.word(number, 1usize), self.word(number, 2usize)),
-            (self.word(number, 3usize), self.word(number, 4usize)),
-        );
-        Entry {
-            segment: Segment::packed(task, self.word(number, 0usize), queries, keys),
-            tile: self.word(number, 5usize),
-            part: self.word(number, 6usize),
-            parts: self.word(number, 7usize),
-            share: self.word(number, 8usize),
+    /// Whether there is such an entry, and the entry if so. For a whole warp, whose lanes each load a word, so
+    /// that it waits for memory once. `number` must be below [`Scheduled::most_entries`].
+    pub fn entry_if_any(&self, task: &Task, number: u32) -> (bool, Entry) {
+        let lane = UNIT_POS_X as usize % 32;
+        let own = self.words.load::<i32>(select(lane < WORDS, first_word(number) + lane, 0usize));
+        let mut words = Sequence::<i32>::new();
+        #[unroll]
+        for word in 0..comptime!(WORDS as u32 + 1) {
+            words.push(plane_broadcast(own, word));
         }
+        (number < words[WORDS] as u32, Entry::of(task, &words))
     }
 
     pub(super) fn store(&self, number: i32, entry: Entry) {
-        let (first, segment) = (number as usize * WORDS + 1, entry.segment);
+        let (first, segment) = (first_word(number as u32), entry.segment);
         self.words.store::<i32>(first, segment.number);
         self.words.store::<i32>(first + 1, segment.first_query);
         self.words.store::<i32>(first + 2, segment.queries);

@@ -10,7 +10,7 @@ use crate::{
     call::Targets,
     engine::tensor_core::{
         lanes::{self, Warp},
-        ptx,
+        ptx::{self, Registers},
         store::{Destination, store_row},
     },
     launch::{Launcher, Spec, real},
@@ -104,11 +104,17 @@ impl Walked {
         Walked { slot, site, scale: rows.scale, softmax: pass.walk(memory, &rows, keys, walk) }
     }
 
-    /// For rows that have seen all their keys.
-    pub fn store(&self, pass: &Pass, entry: Entry, #[comptime] tiles: Tiles) {
+    /// The queries from the unit's first on. Only so many of its rows exist.
+    pub fn live_rows(&self, entry: Entry) -> i32 {
+        entry.segment.queries - self.slot.query
+    }
+
+    /// For rows that have seen all their keys, and whose `sums` start at `channel`.
+    pub fn store(&self, pass: &Pass, entry: Entry, channel: u32, #[comptime] sums: Registers) {
         let item = Item { segment: entry.segment, head: self.slot.head, tile: entry.tile };
-        let output = comptime!(tiles.output().result);
-        pass.results.store(&pass.task, &self.site, item, self.slot.query, &self.softmax, self.scale, output);
+        let closed =
+            pass.results.close(&pass.task, &self.site, item, (self.slot.query, channel), &self.softmax, self.scale);
+        pass.results.store(&closed, sums);
     }
 }
 
@@ -120,10 +126,9 @@ fn kernel(args: &Args, #[comptime] tiles: Tiles) {
         let entry = args.schedule.entry(&pass.task, number);
         let walked = Walked::new(pass, &memory, entry, key_head, UNIT_POS_X / 4, tiles, 1usize);
         if entry.parts == 1 {
-            walked.store(pass, entry, tiles);
+            walked.store(pass, entry, 0u32, comptime!(tiles.output().result));
         } else {
-            let live = entry.segment.queries - walked.slot.query;
-            store_part(&args.parts, entry, key_head, live, &walked.softmax, tiles);
+            store_part(&args.parts, entry, key_head, walked.live_rows(entry), &walked.softmax, tiles);
         }
     }
 }

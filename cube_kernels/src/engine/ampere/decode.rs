@@ -6,7 +6,7 @@
 use super::{
     cached::Walked,
     forward::{Memory, Pass},
-    join::Join,
+    join::{Join, own_channel},
 };
 use crate::{
     algorithm::Job,
@@ -32,14 +32,13 @@ fn kernel(args: &Args, #[comptime] streams: Streams) {
     let (pass, tiles) = (&args.pass, comptime!(streams.tiles));
     let (arena, warp) = (ptx::shared_arena(comptime!(streams.shared_bytes())), UNIT_POS_X / 32);
     let memory = Memory::at(arena + warp * comptime!(streams.warp_bytes() as u32), tiles);
-    Join::declare();
+    Join::declare(streams);
     let (number, key_head) = (CUBE_POS_X / args.key_heads, (CUBE_POS_X % args.key_heads) as i32);
-    if number < args.schedule.entries() {
-        let entry = args.schedule.entry(&pass.task, number);
+    let (has_entry, entry) = args.schedule.entry_if_any(&pass.task, number);
+    if has_entry {
         let mut walked = Walked::new(pass, &memory, entry, key_head, lane() / 4, tiles, streams.warps);
-        let first_place = (entry.share - entry.part) as u32 + key_head as u32 * args.join.shares;
-        if args.join.run(arena, &mut walked.softmax, walked.scale, entry, first_place, streams) {
-            walked.store(pass, entry, tiles);
+        if args.join.run(arena, &mut walked, entry, key_head, streams) {
+            walked.store(pass, entry, own_channel(streams), comptime!(streams.joined()));
         }
     }
 }

@@ -200,7 +200,8 @@ fn attend(args: &Args, memory: &Memory, number: u32, #[comptime] tiles: Tiles) {
     let rows =
         Rows::new::<Warp>(task, &site, span, query, comptime!(lanes::layout(tiles.strips, tiles.columns, false)));
     let softmax = pass.walk(memory, &rows, keys, walk);
-    pass.results.store(task, &site, item, query, &softmax, rows.scale, comptime!(tiles.output().result));
+    let closed = pass.results.close(task, &site, item, (query, 0u32.runtime()), &softmax, rows.scale);
+    pass.results.store(&closed, comptime!(tiles.output().result));
 }
 
 #[cube]

@@ -1,10 +1,11 @@
 //! Joining the results of all warps that have the same rows, without another launch.
 //!
-//! A *part* is a warp's softmax and weighted values, stored as its lanes hold them. A cube joins its warps' parts
-//! in shared memory. Cubes that share a tile form a tree: each stores its part and counts itself, and the last of a
-//! group joins the group's parts and goes on for all. No cube waits for another, and parts are added in a fixed
-//! order, whichever cube comes last.
+//! A *part* is a softmax and its weighted values, stored as a warp's lanes hold them. A cube joins its warps' parts
+//! through shared memory, and each warp takes a run of the channels. Cubes that share a tile form a tree: each stores
+//! its part and counts itself, and the last of a group joins the group's parts and goes on for all. No cube waits for
+//! another, and parts are added in a fixed order, whichever cube comes last.
 
+use super::cached::Walked;
 use crate::{
     DeviceTensor,
     algorithm::{Scale, Softmax},
@@ -23,9 +24,28 @@ const GROUP: u32 = 16;
 const LEVELS: u32 = 3;
 /// Four registers of each lane.
 const QUAD_BYTES: u64 = 32 * 16;
+/// What a lane may fill with parts that it has asked for at once.
+const BURST_REGISTERS: usize = 160;
 
-fn quad() -> Registers {
-    Registers::new("quad", 4)
+impl Streams {
+    /// Where a warp has its run of the joined channels.
+    pub(super) fn joined(self) -> Registers {
+        self.tiles.output().result.chunk(0, self.joined_channels() / 2)
+    }
+
+    /// The parts that a warp asks for at once. A join is a chain of waits for memory, and little else.
+    fn burst(self) -> usize {
+        (BURST_REGISTERS / (4 + self.joined().len)).clamp(1, GROUP as usize / 2)
+    }
+
+    /// For each part of a burst, the softmax and then the warp's channels.
+    fn fetched(self) -> Registers {
+        Registers::new("fetched", self.burst() * (4 + self.joined().len))
+    }
+
+    fn fetched_quad(self, part: usize, quad: usize) -> Registers {
+        self.fetched().chunk(part, 4 + self.joined().len).chunk(quad, 4)
+    }
 }
 
 /// Each cube that shares its tile has a *place*, and the places of a tile are adjacent.
@@ -36,7 +56,7 @@ pub(super) struct Join {
     /// For each place and level, the cubes that have arrived of the group that starts there.
     counters: Buffer,
     /// The places of one key head.
-    pub shares: u32,
+    shares: u32,
 }
 
 impl Join {
@@ -54,124 +74,175 @@ impl Join {
     }
 }
 
+/// The first of the channels that this unit's warp joins.
 #[cube]
-fn store_part(address: u64, softmax: &Softmax, #[comptime] output: Registers) {
-    let own = address + lane() as u64 * 16;
+pub(super) fn own_channel(#[comptime] streams: Streams) -> u32 {
+    UNIT_POS_X / 32 * comptime!(streams.joined_channels() as u32)
+}
+
+/// Where a part has this lane's softmax.
+#[cube]
+fn softmax_in(part: u64) -> u64 {
+    part + lane() as u64 * 16
+}
+
+/// Where a part has this lane's values of the octet that starts at `channel`.
+#[cube]
+fn values_in(part: u64, channel: u32) -> u64 {
+    softmax_in(part) + (1 + channel / 8) as u64 * QUAD_BYTES
+}
+
+#[cube]
+fn store_softmax(part: u64, softmax: &Softmax, #[comptime] streams: Streams) {
+    let quad = comptime!(streams.fetched_quad(0, 0));
     #[unroll]
     for r in 0..2usize {
         let (max, sum) = softmax.own_share(r);
-        ptx::set::<Real>(comptime!(quad()), comptime!(2 * r), max);
-        ptx::set::<Real>(comptime!(quad()), comptime!(2 * r + 1), sum);
+        ptx::set::<Real>(quad, comptime!(2 * r), max);
+        ptx::set::<Real>(quad, comptime!(2 * r + 1), sum);
     }
-    ptx::store_quad_anywhere(own, comptime!(quad()));
+    ptx::store_quad_anywhere(softmax_in(part), quad);
+}
+
+#[cube]
+fn store_values(part: u64, channel: u32, #[comptime] values: Registers) {
+    let own = values_in(part, channel);
     #[unroll]
-    for octet in 0..comptime!(output.len / 4) {
-        ptx::store_quad_anywhere(own + comptime!((octet as u64 + 1) * QUAD_BYTES), comptime!(output.chunk(octet, 4)));
+    for octet in 0..comptime!(values.len / 4) {
+        ptx::store_quad_anywhere(own + comptime!(octet as u64 * QUAD_BYTES), comptime!(values.chunk(octet, 4)));
+    }
+}
+
+/// Loads part number `slot` of a burst.
+#[cube]
+fn fetch(part: u64, #[comptime] slot: usize, #[comptime] streams: Streams) {
+    ptx::load_quad_anywhere(comptime!(streams.fetched_quad(slot, 0)), softmax_in(part));
+    let own = values_in(part, own_channel(streams));
+    #[unroll]
+    for octet in 0..comptime!(streams.joined().len / 4) {
+        let quad = comptime!(streams.fetched_quad(slot, 1 + octet));
+        ptx::load_quad_anywhere(quad, own + comptime!(octet as u64 * QUAD_BYTES));
     }
 }
 
 #[cube]
-fn add_part(address: u64, softmax: &mut Softmax, scale: Scale, #[comptime] output: Registers) {
-    let (own, other) = (address + lane() as u64 * 16, comptime!(quad()));
+fn add_fetched(softmax: &mut Softmax, scale: Scale, #[comptime] slot: usize, #[comptime] streams: Streams) {
+    let (joined, other) = (comptime!(streams.joined()), comptime!(streams.fetched_quad(slot, 0)));
     let mut factors = Array::<Real>::new(2usize);
-    ptx::load_quad_anywhere(other, own);
     #[unroll]
     for r in 0..2usize {
         let share = (ptx::get::<Real>(other, comptime!(2 * r)), ptx::get::<Real>(other, comptime!(2 * r + 1)));
         factors[r] = softmax.absorb::<Warp>(r, share, scale);
     }
-    ptx::scale_rows(output, &softmax.correction, 2usize);
+    ptx::scale_rows(joined, &softmax.correction, 2usize);
     #[unroll]
-    for octet in 0..comptime!(output.len / 4) {
-        ptx::load_quad_anywhere(other, own + comptime!((octet as u64 + 1) * QUAD_BYTES));
+    for i in 0..joined.len {
+        let value = ptx::get::<Real>(comptime!(streams.fetched_quad(slot, 1 + i / 4)), comptime!(i % 4));
+        ptx::set::<Real>(joined, i, fma(value, factors[comptime!(i / 2 % 2)], ptx::get::<Real>(joined, i)));
+    }
+}
+
+/// Replaces the warp's result with its channels of the join of `count` parts, which lie `spacing` bytes apart.
+#[cube]
+fn gather(first: u64, spacing: u64, count: u32, softmax: &mut Softmax, scale: Scale, #[comptime] streams: Streams) {
+    let burst = comptime!(streams.burst());
+    softmax.clear();
+    ptx::clear(comptime!(streams.joined()));
+    for done in range_stepped(0u32, count, comptime!(burst as u32)) {
         #[unroll]
-        for i in 0..4usize {
-            let index = comptime!(4 * octet + i);
-            let sum = fma(ptx::get::<Real>(other, i), factors[comptime!(i / 2)], ptx::get::<Real>(output, index));
-            ptx::set::<Real>(output, index, sum);
+        for slot in 0..burst {
+            if done + comptime!(slot as u32) < count {
+                fetch(first + (done + comptime!(slot as u32)) as u64 * spacing, slot, streams);
+            }
+        }
+        #[unroll]
+        for slot in 0..burst {
+            if done + comptime!(slot as u32) < count {
+                add_fetched(softmax, scale, slot, streams);
+            }
         }
     }
 }
 
-/// Gathers the cube's parts in its first warp. The others leave theirs in their own buffers, which they are done with.
+/// Each warp leaves its part in its own buffers, which it is done with.
 #[cube]
 fn join_warps(arena: u32, softmax: &mut Softmax, scale: Scale, #[comptime] streams: Streams) {
-    let (output, warp_bytes) = (comptime!(streams.tiles.output().result), comptime!(streams.warp_bytes() as u32));
-    if UNIT_POS_X >= 32 {
-        store_part(ptx::anywhere(arena + UNIT_POS_X / 32 * warp_bytes), &*softmax, output);
-    }
+    let (first, spacing) = (ptx::anywhere(arena), comptime!(streams.warp_bytes() as u64));
+    let own = first + (UNIT_POS_X / 32) as u64 * spacing;
+    store_softmax(own, &*softmax, streams);
+    store_values(own, 0u32, comptime!(streams.tiles.output().result));
     ptx::meet();
-    if UNIT_POS_X < 32 {
-        for warp in 1..comptime!(streams.warps as u32).runtime() {
-            add_part(ptx::anywhere(arena + warp * warp_bytes), softmax, scale, output);
-        }
-    }
+    gather(first, spacing, comptime!(streams.warps as u32), softmax, scale, streams);
 }
 
 #[cube]
 impl Join {
     /// Must come at the start of the kernel.
-    pub fn declare() {
-        ptx::declare(comptime!(quad()));
+    pub fn declare(#[comptime] streams: Streams) {
+        ptx::declare(comptime!(streams.fetched()));
     }
 
-    fn part(&self, place: u32, #[comptime] streams: Streams) -> u64 {
-        ptx::address_of(&self.parts) + place as u64 * comptime!(streams.part_bytes() as u64)
-    }
-
-    /// Counts the cube, whose first warp has stored a part. Tells the whole cube if it is the last of `members`.
-    fn is_last(&self, arena: u32, counter: u32, members: u32) -> bool {
-        if UNIT_POS_X < 32 {
-            ptx::warp_sync();
-            if lane() == 0 {
-                let earlier = ptx::arrive(ptx::address_of(&self.counters) + counter as u64 * 4, members - 1);
-                ptx::set::<u32>(comptime!(quad()), 0usize, earlier);
-                ptx::store_shared_registers(arena, comptime!(quad().chunk(0, 1)));
-            }
+    /// Counts the cube, which has stored a part. Tells the whole cube if it is the last of `members`.
+    fn is_last(&self, arena: u32, counter: u32, members: u32, #[comptime] streams: Streams) -> bool {
+        let word = comptime!(streams.fetched().chunk(0, 1));
+        ptx::meet();
+        if UNIT_POS_X == 0 {
+            let earlier = ptx::arrive(ptx::address_of(&self.counters) + counter as u64 * 4, members - 1);
+            ptx::set::<u32>(word, 0usize, earlier);
+            ptx::store_shared_registers(arena, word);
         }
         ptx::meet();
         ptx::load_shared::<u32>(arena) == members - 1
     }
 
-    /// For the whole cube. Tells one warp among all of the tile's cubes that it now holds the tile's result.
+    /// For the whole cube. Tells one of the tile's cubes that its warps now hold the tile's result.
     pub fn run(
         &self,
         arena: u32,
-        softmax: &mut Softmax,
-        scale: Scale,
+        walked: &mut Walked,
         entry: Entry,
-        first_place: u32,
+        key_head: i32,
         #[comptime] streams: Streams,
     ) -> bool {
-        let output = comptime!(streams.tiles.output().result);
+        let first_place = (entry.share - entry.part) as u32 + key_head as u32 * self.shares;
+        // With one query for each head most lanes have no row, and the last cube loads all parts by itself.
+        let (has_rows, scale) = (walked.live_rows(entry) > 0, walked.scale);
+        let softmax = &mut walked.softmax;
+        let (parts, part_bytes) = (ptx::address_of(&self.parts), comptime!(streams.part_bytes() as u64));
+        join_warps(arena, softmax, scale, streams);
         // At this level of the tree, the cube has number `own` of `count` parts, which are `spacing` places apart.
         let mut own = entry.part as u32;
         let mut count = entry.parts as u32;
         let mut spacing = 1u32;
         let mut level = 0u32;
-        loop {
-            join_warps(arena, softmax, scale, streams);
-            if count == 1 {
-                break;
-            }
-            if UNIT_POS_X < 32 {
-                store_part(self.part(first_place + own * spacing, streams), &*softmax, output);
+        while count > 1 {
+            let part = parts + (first_place + own * spacing) as u64 * part_bytes;
+            if has_rows {
+                if UNIT_POS_X < 32 {
+                    store_softmax(part, &*softmax, streams);
+                }
+                store_values(part, own_channel(streams), comptime!(streams.joined()));
             }
             let first = own / GROUP * GROUP;
             let (group, members) = (first_place + first * spacing, min(count - first, GROUP));
-            if !self.is_last(arena, group * LEVELS + level, members) {
+            if !self.is_last(arena, group * LEVELS + level, members, streams) {
                 break;
             }
-            softmax.clear();
-            ptx::clear(output);
-            for member in range_stepped(UNIT_POS_X / 32, members, comptime!(streams.warps as u32)) {
-                add_part(self.part(group + member * spacing, streams), softmax, scale, output);
+            if has_rows {
+                gather(
+                    parts + group as u64 * part_bytes,
+                    spacing as u64 * part_bytes,
+                    members,
+                    softmax,
+                    scale,
+                    streams,
+                );
             }
             own /= GROUP;
             count = (count - 1) / GROUP + 1;
             spacing *= GROUP;
             level += 1;
         }
-        count == 1 && UNIT_POS_X < 32
+        count == 1
     }
 }

@@ -5,7 +5,6 @@
 
 mod backward;
 mod forward;
-mod outbox;
 mod pipeline;
 mod queue;
 mod tile;

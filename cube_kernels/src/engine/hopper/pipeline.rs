@@ -63,6 +63,12 @@ impl Ring {
     pub fn release(&self, turn: u32) {
         self.release_if(true, turn);
     }
+
+    /// Releases a buffer unread. Without the wait, that could count towards the buffer's previous use.
+    pub fn pass_over(&self, turn: u32) {
+        self.wait_full(turn);
+        self.release(turn);
+    }
 }
 
 /// Tells the computing warps which item is next, together with the tiles that stay in shared memory

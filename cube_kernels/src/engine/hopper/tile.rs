@@ -61,6 +61,10 @@ impl Source {
         }
     }
 
+    pub fn prefetch_map(&self) {
+        ptx::prefetch_map(tensor_map_address(&self.map));
+    }
+
     /// For a tile of `channels` whose buffer is not free yet.
     pub fn prefetch(&self, rows: Run, #[comptime] channels: usize) {
         let map = tensor_map_address(&self.map);

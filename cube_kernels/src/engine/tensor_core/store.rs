@@ -8,7 +8,7 @@ use crate::{
     algorithm::{Item, Layout, Scale, Softmax, Task, Totals},
     call::Targets,
     engine::backward::Side,
-    launch::{Real, View, real},
+    launch::{Real, View},
     rule::Site,
 };
 use cubecl::prelude::*;
@@ -119,6 +119,8 @@ pub struct Closed {
     pub head: i32,
     /// The unit's first.
     pub row: i32,
+    /// Of the first sum.
+    channel: u32,
     /// A bit for each of the unit's rows.
     existing: u32,
     pub factors: Array<Real>,
@@ -128,16 +130,6 @@ pub struct Closed {
 
 #[cube]
 impl Closed {
-    /// Storing these writes nothing.
-    pub fn none(#[comptime] layout: Layout) -> Closed {
-        let mut factors = Array::<Real>::new(layout.rows);
-        #[unroll]
-        for r in 0..layout.rows {
-            factors[r] = real(0.0);
-        }
-        Closed { batch: 0i32, head: 0i32, row: 0i32, existing: 0u32, factors, layout }
-    }
-
     pub fn has_all_rows(&self) -> bool {
         self.existing == comptime!((1u32 << self.layout.rows) - 1)
     }
@@ -145,62 +137,45 @@ impl Closed {
 
 #[cube]
 impl Results {
-    /// Finishes the softmax of the unit's rows, of which `query` is the first, and stores their totals.
-    #[allow(clippy::too_many_arguments)]
+    /// Finishes the softmax of the unit's rows, and stores their totals. `first` holds the query and the channel at
+    /// which the unit's sums start.
     pub fn close(
         &self,
         task: &Task,
         site: &Site,
         item: Item,
-        query: i32,
+        first: (i32, u32),
         softmax: &Softmax,
         scale: Scale,
-        closed: &mut Closed,
-    ) {
-        let layout = comptime!(softmax.layout);
-        closed.batch = item.segment.batch;
-        closed.head = item.head;
-        closed.row = item.segment.first_query + query;
-        closed.existing = 0u32;
+    ) -> Closed {
+        let (layout, segment) = (comptime!(softmax.layout), item.segment);
+        let (query, channel) = first;
+        let mut factors = Array::<Real>::new(layout.rows);
+        let mut existing = 0u32;
         #[unroll]
         for r in 0..layout.rows {
             let total = softmax.finish::<Warp>(site, scale, r);
             let row = query + comptime!(layout.row_offset(r));
-            let exists = row >= 0 && row < item.segment.queries;
-            closed.existing |= select(exists, comptime!(1u32 << r), 0u32);
-            closed.factors[r] = total.factor;
-            if exists && first_column() == 0 {
-                self.totals.store(task, item.segment, item.head, row, &total);
+            let exists = row >= 0 && row < segment.queries;
+            existing |= select(exists, comptime!(1u32 << r), 0u32);
+            factors[r] = total.factor;
+            if exists && channel == 0 && first_column() == 0 {
+                self.totals.store(task, segment, item.head, row, &total);
             }
         }
+        let row = segment.first_query + query;
+        Closed { batch: segment.batch, head: item.head, row, channel, existing, factors, layout }
     }
 
-    pub fn store_closed(&self, closed: &Closed, #[comptime] sums: Registers) {
+    pub fn store(&self, closed: &Closed, #[comptime] sums: Registers) {
         let layout = comptime!(closed.layout);
         #[unroll]
         for r in 0..layout.rows {
             let (row, exists) =
                 (closed.row + comptime!(layout.row_offset(r)), closed.existing & comptime!(1u32 << r) != 0);
-            let to = Destination { batch: closed.batch, head: closed.head, row, exists, channel: 0u32 };
+            let to = Destination { batch: closed.batch, head: closed.head, row, exists, channel: closed.channel };
             store_row(&self.out, to, sums, layout, r, closed.factors[r]);
         }
-    }
-
-    /// Closes the unit's rows and stores them at once.
-    #[allow(clippy::too_many_arguments)]
-    pub fn store(
-        &self,
-        task: &Task,
-        site: &Site,
-        item: Item,
-        query: i32,
-        softmax: &Softmax,
-        scale: Scale,
-        #[comptime] sums: Registers,
-    ) {
-        let mut closed = Closed::none(comptime!(softmax.layout));
-        self.close(task, site, item, query, softmax, scale, &mut closed);
-        self.store_closed(&closed, sums);
     }
 }
 

@@ -237,6 +237,12 @@ pub fn tensor_prefetch(map: u64, channel: i32, row: i32, head: i32, batch: i32) 
     })
 }
 
+/// The warp starts to fetch a tensor map, which each first copy through it would otherwise wait for.
+#[cube]
+pub fn prefetch_map(map: u64) {
+    intrinsic!(|scope| run_once(scope, "prefetch.tensormap [$0];", &[map.expand]))
+}
+
 /// The warp starts to store one box of a tensor map, apart from what lies behind the tensor.
 #[cube]
 pub fn tensor_store(from: u32, map: u64, channel: i32, row: i32, head: i32, batch: i32) {

@@ -3,9 +3,9 @@
 //! Plain stores hold a warp up until they have left its multiprocessor. Given an *outbox* in shared memory, the
 //! warp leaves its strip there, and TMA stores it meanwhile.
 
-use super::tile::panel_map;
 use crate::{
     call::Targets,
+    engine::hopper::tile::panel_map,
     engine::tensor_core::{
         OCTET,
         lanes::lane,
@@ -85,10 +85,10 @@ impl Output {
                 if plane_all(closed.has_all_rows()) {
                     send(tensor_map_address(map), outbox, closed, sums, tiles);
                 } else {
-                    self.results.store_closed(closed, sums);
+                    self.results.store(closed, sums);
                 }
             }
-            ComptimeOption::None => self.results.store_closed(closed, sums),
+            ComptimeOption::None => self.results.store(closed, sums),
         }
     }
 
