@@ -217,6 +217,10 @@ impl Join {
         let mut level = 0u32;
         while count > 1 {
             let part = parts + (first_place + own * spacing) as u64 * part_bytes;
+            // The part replaces the first of the level below, whose softmax every warp must have read.
+            if level > 0 {
+                ptx::meet();
+            }
             if has_rows {
                 if UNIT_POS_X < 32 {
                     store_softmax(part, &*softmax, streams);
