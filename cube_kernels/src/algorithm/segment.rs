@@ -98,11 +98,6 @@ impl Segment {
 
 #[cube]
 impl Run {
-    /// From a row of a tensor on, with no end.
-    pub fn at(batch: i32, head: i32, row: i32) -> Run {
-        Run { batch, head, origin: 0i32, first: row, end: i32::MAX, may_start_early: false }
-    }
-
     /// The same rows, from another one on.
     pub fn from(&self, first: i32) -> Run {
         let may_start_early = comptime!(self.may_start_early);

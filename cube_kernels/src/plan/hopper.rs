@@ -4,7 +4,7 @@ use super::{Hardware, Heads, Kernels, Operand, Sweep, Unfit, tensor_core::first_
 use crate::{Problem, rule::Rule};
 
 /// Room for a kernel's barriers, behind its tiles.
-const BARRIER_BYTES: usize = 256;
+pub(crate) const BARRIER_BYTES: usize = 256;
 
 /// The rows of a warpgroup's products.
 pub(crate) const GROUP_ROWS: usize = 64;

@@ -11,7 +11,7 @@ mod tensor_core;
 
 pub use ampere::{Streams, SweepTiles, Tiles};
 pub use hardware::Hardware;
-pub(crate) use hopper::GROUP_ROWS;
+pub(crate) use hopper::{BARRIER_BYTES, GROUP_ROWS};
 pub use hopper::{BackwardTiles, ForwardTiles};
 pub use portable::PortablePlan;
 pub use summation::{Summation, Unordered};

@@ -24,7 +24,7 @@ use crate::{
         ptx::{self, Product, Registers},
     },
     launch::Launcher,
-    plan::{ForwardTiles, GROUP_ROWS},
+    plan::{BARRIER_BYTES, ForwardTiles, GROUP_ROWS},
 };
 use cubecl::prelude::*;
 use loader::load;
@@ -90,13 +90,16 @@ struct Memory {
 #[cube]
 impl Memory {
     fn new(#[comptime] tiles: ForwardTiles) -> Memory {
+        let (mailbox_bytes, stage_bytes) =
+            (comptime!(tiles.groups * tiles.items * MAILBOX_BYTES), comptime!(tiles.stages * STAGE_BYTES));
+        comptime!(assert!(mailbox_bytes + 2 * stage_bytes <= BARRIER_BYTES));
         let ring_bytes = comptime!((tiles.stages * tiles.key_bytes()) as u32);
         let q = ptx::shared_arena(comptime!(tiles.shared_bytes()));
         let k = q + comptime!((tiles.items * tiles.query_bytes()) as u32);
         let outbox = k + 2 * ring_bytes;
         let mailboxes = outbox + comptime!(tiles.outbox_bytes() as u32);
-        let keys = mailboxes + comptime!((tiles.groups * tiles.items * MAILBOX_BYTES) as u32);
-        let values = keys + comptime!((tiles.stages * STAGE_BYTES) as u32);
+        let keys = mailboxes + comptime!(mailbox_bytes as u32);
+        let values = keys + comptime!(stage_bytes as u32);
         Memory {
             q,
             k,
