@@ -8,12 +8,14 @@ gpu-checks.sh pack ARCHIVE [CHECK...]      builds the checks' programs, and pack
 gpu-checks.sh run ARCHIVE LOGS [CHECK...]  runs them, with the logs in the folder LOGS
 
 The checks are tests, sweep, memcheck, synccheck, racecheck, training, ddp and bench; all by default.
-TESTS holds a filter for the suite, and BENCH the arguments of the scoreboard.
+TESTS holds a filter for the suite, and BENCH the arguments of the scoreboard. ENGINES limits the sweep and the
+sanitizers to some of portable, hopper and ampere.
 TEXT
   exit 2
 }
 
 all_checks=(tests sweep memcheck synccheck racecheck training ddp bench)
+read -ra engines <<<"${ENGINES:-portable hopper ampere}"
 
 # Copies the program that these arguments of `cargo build` make.
 add_program() {
@@ -74,12 +76,12 @@ check_tests() {
 check_sweep() {
   local status=0 engine first
   : >"$logs/sweep.log"
-  for engine in hopper ampere portable; do
+  for engine in "${engines[@]}"; do
     for first in {0..15}; do
       echo "SWEEP_SEEDS=$first..704/16 logged sweep $engine-$first 300 '$folder/suite' $engine::sweep::random"
     done
   done | on_all_cores || status=1
-  echo "$(grep -c 'test result: ok. 1 passed' "$logs/sweep.log") of 48 runs of 44 seeds passed"
+  echo "$(grep -c 'test result: ok. 1 passed' "$logs/sweep.log") of $((16 * ${#engines[@]})) runs of 44 seeds passed"
   grep -A1 '] seed ' "$logs/sweep.log" || true
   return $status
 }
@@ -106,7 +108,7 @@ sanitize() {
   mkdir -p "$folder/unpooled"
   printf '[memory]\npersistent_memory = "enforced"\n' >"$folder/unpooled/cubecl.toml"
   : >"$logs/$tool.log"
-  for engine in portable hopper ampere; do
+  for engine in "${engines[@]}"; do
     for group in "${!sanitized_cases[@]}"; do
       echo "logged $tool $engine-$group 400 env -C '$folder/unpooled' compute-sanitizer --tool $* --error-exitcode 1" \
         "'$folder/suite' ${SKIPPED:+--skip $SKIPPED} $engine::${sanitized_cases[group]//,/,$engine::}"
