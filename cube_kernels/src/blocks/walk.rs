@@ -126,7 +126,6 @@ pub(crate) struct Walk {
     #[cube(comptime)]
     is_packed: bool,
     /// From one of the band's tiles to the next that it visits.
-    #[cube(comptime)]
     stride: i32,
 }
 
@@ -177,37 +176,34 @@ impl Walk {
         }
     }
 
-    /// One of `parts` equal runs of the band's tiles. With no lists, a mask rule applies in all of them.
-    pub fn part(span: Span, site: &Site, part: i32, parts: i32, #[comptime] tiling: Tiling) -> Walk {
-        let band = Walk::of_band(span, tiling);
-        let (each, spare) = (band.steps / parts, band.steps % parts);
+    /// Some of the band's tiles. With no lists, a mask rule applies in all of them.
+    fn share_of(band: Walk, site: &Site, skipped: i32, steps: i32, stride: i32) -> Walk {
         Walk {
-            steps: each + select(part < spare, 1i32, 0i32),
-            first: band.first + part * each + min(part, spare),
+            steps,
+            first: band.first + skipped,
             first_full: band.first_full,
             end_full: if site.has_keep() { 0i32.runtime() } else { band.end_full },
-            list: 0usize,
-            is_packed: false,
-            stride: 1i32,
-        }
-    }
-
-    /// Every `turns`-th tile of a [part](Self::part), from number `turn` on.
-    pub fn in_turn(&self, turn: i32, #[comptime] turns: usize) -> Walk {
-        let stride = comptime!(turns as i32);
-        Walk {
-            steps: (self.steps - turn + comptime!(stride - 1)) / stride,
-            first: self.first + turn,
-            first_full: self.first_full,
-            end_full: self.end_full,
             list: 0usize,
             is_packed: false,
             stride,
         }
     }
 
+    /// One of `parts` equal runs of the band's tiles.
+    pub fn part(span: Span, site: &Site, part: i32, parts: i32, #[comptime] tiling: Tiling) -> Walk {
+        let band = Walk::of_band(span, tiling);
+        let (each, spare) = (band.steps / parts, band.steps % parts);
+        Walk::share_of(band, site, part * each + min(part, spare), each + select(part < spare, 1i32, 0i32), 1i32)
+    }
+
+    /// Every `turns`-th tile of the band, from number `turn` on.
+    pub fn in_turn(span: Span, site: &Site, turn: i32, turns: i32, #[comptime] tiling: Tiling) -> Walk {
+        let band = Walk::of_band(span, tiling);
+        Walk::share_of(band, site, turn, (band.steps - turn + turns - 1) / turns, turns)
+    }
+
     pub fn band_step(&self, index: i32) -> Step {
-        let tile = self.first + index * comptime!(self.stride);
+        let tile = self.first + index * self.stride;
         Step { tile, partial: tile < self.first_full || tile >= self.end_full }
     }
 

@@ -76,7 +76,7 @@ impl Schedule {
 pub(crate) struct Entry {
     pub segment: Segment,
     pub tile: i32,
-    /// It has this one of `parts` equal runs of the tile's steps.
+    /// It has this one of `parts` equal shares of the tile's steps.
     pub part: i32,
     pub parts: i32,
     /// Its number among the entries that share their tile with others.

@@ -92,9 +92,13 @@ impl Walked {
         let (segment, slot) = (entry.segment, Slot::new(task, key_head, entry.tile, place, fold));
         let site = task.site::<Warp>(segment, slot.head);
         let span = Slot::span(task, segment, &site, entry.tile, fold);
-        let part = Walk::part(span, &site, entry.part, entry.parts, comptime!(fold.tiling()));
-        let walk =
-            if comptime!(tiles.streams()) { part.in_turn(ptx::uniform(UNIT_POS_X / 32) as i32, turns) } else { part };
+        let walk = if comptime!(tiles.streams()) {
+            // The warps of all parts take turns, since memory is faster when they read close to each other.
+            let (warp, warps) = (ptx::uniform(UNIT_POS_X / 32) as i32, comptime!(turns as i32));
+            Walk::in_turn(span, &site, entry.part * warps + warp, entry.parts * warps, comptime!(fold.tiling()))
+        } else {
+            Walk::part(span, &site, entry.part, entry.parts, comptime!(fold.tiling()))
+        };
         let keys = segment.cached_keys(key_head, span.end_column);
         if walk.steps > 0 {
             load_queries(pass, memory, entry, key_head, tiles);
