@@ -8,8 +8,8 @@ use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Precision, Score
 use std::thread;
 
 tests! {
-    Caches: nan_in_unused_slots, decoding, many_short_sequences, mixed_batches, group_and_head_sizes, rules, huge_scores_in_parts,
-        wrong_lengths_and_pages_are_clamped, nothing_to_attend, calls_that_are_refused;
+    Caches: nan_in_unused_slots, decoding, many_short_sequences, more_parts_than_cubes, mixed_batches, group_and_head_sizes,
+        rules, huge_scores_in_parts, wrong_lengths_and_pages_are_clamped, nothing_to_attend, calls_that_are_refused;
     FusedCaches: a_window_reads_only_its_keys, pools_are_read_in_place, replayed_with_other_tables,
         parts_join_alike_every_time;
     Host: validation_names_the_fault;
@@ -77,6 +77,21 @@ fn many_short_sequences(target: &Target) {
     let pack = Pack::cross(&vec![1; lengths.len()], &lengths);
     let case = pack.case([16, 8], target.size(8, 128), target.dtype());
     verify(target, &case, &pack, &[16], &causal(), Meaning::causal());
+}
+
+/// The sequences alone fill one wave, of 132 multiprocessors or of 108. So the long one's parts wait for cubes that
+/// have ended another tile. A second call finds the counters as the first left them.
+fn more_parts_than_cubes(target: &Target) {
+    for sequences in [11, 9] {
+        let mut lengths: Vec<_> = (0..sequences).map(|sequence| sequence * 37 % 100).collect();
+        lengths[sequences - 3] = target.size(4000, 12_000);
+        let pack = Pack::cross(&vec![1; sequences], &lengths);
+        let case = pack.case([24, 12], target.size(8, 64), target.dtype());
+        let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &target.plain_device());
+        for _ in 0..2 {
+            case.assert_outputs_meet(target, attend(target, &causal(), &case, &keys), &Meaning::causal().within(&pack));
+        }
+    }
 }
 
 /// Decoding, speculation, a chunk of a prompt and a whole one, with spare queries.

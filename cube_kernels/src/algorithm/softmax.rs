@@ -45,17 +45,17 @@ impl Softmax {
             correction: Array::new(layout.rows),
             layout,
         };
-        softmax.clear();
+        #[unroll]
+        for r in 0..layout.rows {
+            softmax.clear(r);
+        }
         softmax
     }
 
-    /// Forgets all keys.
-    pub fn clear(&mut self) {
-        #[unroll]
-        for r in 0..comptime!(self.layout.rows) {
-            self.max[r] = real(f64::NEG_INFINITY);
-            self.sum[r] = real(0.0);
-        }
+    /// Forgets a row's keys.
+    pub fn clear(&mut self, #[comptime] row: usize) {
+        self.max[row] = real(f64::NEG_INFINITY);
+        self.sum[row] = real(0.0);
     }
 
     /// Of one row whose keys have all been seen.
@@ -77,15 +77,31 @@ impl Softmax {
         (self.max[row], self.sum[row])
     }
 
-    /// Takes in the [share](Self::own_share) of a softmax over other keys, and sets the row's correction.
-    /// Returns what the other's sums are to be multiplied by.
-    pub fn absorb<L: Lanes>(&mut self, #[comptime] row: usize, other: (Real, Real), scale: Scale) -> Real {
-        let top = max(self.max[row], other.0);
-        let factor = L::power((other.0 - origin(top)) * scale.to_exponent);
+    /// Takes in the [shares](Self::own_share) of softmaxes over other keys, and sets the row's correction.
+    /// Returns what each one's weighted values are to be multiplied by.
+    pub fn absorb<L: Lanes>(
+        &mut self,
+        #[comptime] row: usize,
+        maxima: &Sequence<Real>,
+        sums: &Sequence<Real>,
+        scale: Scale,
+    ) -> Sequence<Real> {
+        let mut top = self.max[row];
+        #[unroll]
+        for other in 0..maxima.len() {
+            top = max(top, maxima[other]);
+        }
         self.correction[row] = L::power((self.max[row] - origin(top)) * scale.to_exponent);
-        self.sum[row] = self.sum[row] * self.correction[row] + other.1 * factor;
         self.max[row] = top;
-        factor
+        self.sum[row] *= self.correction[row];
+        let mut factors = Sequence::<Real>::new();
+        #[unroll]
+        for other in 0..maxima.len() {
+            let factor = L::power((maxima[other] - origin(top)) * scale.to_exponent);
+            self.sum[row] += sums[other] * factor;
+            factors.push(factor);
+        }
+        factors
     }
 
     /// Turns one step's dot products into weights, in place.

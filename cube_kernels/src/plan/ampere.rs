@@ -184,7 +184,8 @@ pub(super) fn plan_cached(problem: &Problem, rule: &Rule, hardware: &Hardware) -
     }
     // With waves of cubes, two share a multiprocessor, so that one loads while the other starts or ends.
     let is_crowded = problem.sequences() * problem.key_heads > 3 * hardware.multiprocessors;
-    let most_bytes = if is_crowded { STREAMED_BYTES / 2 } else { STREAMED_BYTES };
+    // Large loads are for a cube that outlasts the others, and the parts of a single sequence end together.
+    let most_bytes = if is_crowded || problem.sequences() == 1 { STREAMED_BYTES / 2 } else { STREAMED_BYTES };
     let tiles = [128, 64, 32, 16].map(|columns| Tiles { heads, warps: 1, strips: 1, sharers: 1, columns });
     let tiles = tiles
         .into_iter()

@@ -121,9 +121,9 @@ impl Schedule {
         Entry::of(task, &words)
     }
 
-    /// Whether there is such an entry, and the entry if so. For a whole warp, whose lanes each load a word, so
+    /// The count of entries, and the entry if there is one. For a whole warp, whose lanes each load a word, so
     /// that it waits for memory once. `number` must be below [`Scheduled::most_entries`].
-    pub fn entry_if_any(&self, task: &Task, number: u32) -> (bool, Entry) {
+    pub fn entries_and_entry(&self, task: &Task, number: u32) -> (u32, Entry) {
         let lane = UNIT_POS_X as usize % 32;
         let own = self.words.load::<i32>(select(lane < WORDS, first_word(number) + lane, 0usize));
         let mut words = Sequence::<i32>::new();
@@ -131,7 +131,7 @@ impl Schedule {
         for word in 0..comptime!(WORDS as u32 + 1) {
             words.push(plane_broadcast(own, word));
         }
-        (number < words[WORDS] as u32, Entry::of(task, &words))
+        (words[WORDS] as u32, Entry::of(task, &words))
     }
 
     pub(super) fn store(&self, number: i32, entry: Entry) {

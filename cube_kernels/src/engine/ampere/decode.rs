@@ -1,12 +1,14 @@
 //! The Ampere pass over a cache for few queries, where memory is the limit.
 //!
 //! All warps of a cube have the same rows. Each streams its turn of the keys through buffers of its own, and
-//! they meet only to [join](super::join) their results.
+//! they meet only to [join](super::join) their results. An *item* is an entry of the schedule for one key head.
 
 use super::{
     cached::Walked,
     forward::{Memory, Pass},
-    join::{Join, own_channel},
+    join::Join,
+    part::own_channel,
+    tally::Tally,
 };
 use crate::{
     algorithm::Job,
@@ -24,6 +26,7 @@ struct Args {
     pass: Pass,
     schedule: Schedule,
     join: Join,
+    tally: Tally,
     key_heads: u32,
 }
 
@@ -33,12 +36,24 @@ fn kernel(args: &Args, #[comptime] streams: Streams) {
     let (arena, warp) = (ptx::shared_arena(comptime!(streams.shared_bytes())), UNIT_POS_X / 32);
     let memory = Memory::at(arena + warp * comptime!(streams.warp_bytes() as u32), tiles);
     Join::declare(streams);
-    let (number, key_head) = (CUBE_POS_X / args.key_heads, (CUBE_POS_X % args.key_heads) as i32);
-    let (has_entry, entry) = args.schedule.entry_if_any(&pass.task, number);
-    if has_entry {
+    let mut item = CUBE_POS_X;
+    loop {
+        let (number, key_head) = (item / args.key_heads, (item % args.key_heads) as i32);
+        let (entries, entry) = args.schedule.entries_and_entry(&pass.task, number);
+        if number >= entries {
+            break;
+        }
         let mut walked = Walked::new(pass, &memory, entry, key_head, lane() / 4, tiles, streams.warps);
-        if args.join.run(arena, &mut walked, entry, key_head, streams) {
+        if args.join.run(&args.tally, arena, &mut walked, entry, key_head, streams) {
             walked.store(pass, entry, own_channel(streams), comptime!(streams.joined()));
+        }
+        let items = entries * args.key_heads;
+        if items <= CUBE_COUNT_X {
+            break;
+        }
+        item = args.tally.take(arena, items);
+        if item >= items {
+            break;
         }
     }
 }
@@ -48,17 +63,17 @@ pub(crate) fn decode(launcher: &mut Launcher<'_>, job: Job<'_>, streams: Streams
     let cubes = Streams::wanted_cubes(job.call.problem.sequences() * key_heads, &launcher.hardware);
     let shares = (cubes / key_heads).clamp(1, Join::MOST_PARTS);
     let round = Fold { keys: tiles.columns * streams.warps, ..tiles.fold() };
-    let scheduled = Scheduled::cached(launcher, job, round, shares, Join::counters(shares * key_heads));
+    let counters = Tally::counters(Join::most_groups(shares * key_heads));
+    let scheduled = Scheduled::cached(launcher, job, round, shares, counters);
+    // A GPU spreads one wave evenly over its groups of multiprocessors only if no cube is spare, not even an idle one.
+    let entries = if cubes <= launcher.hardware.multiprocessors { shares } else { scheduled.most_entries() };
     let args = ArgsLaunch::new(
         Pass::bind(launcher, job, tiles, TileLists::absent(), targets),
         Schedule::bind(Some(&scheduled)),
-        Join::bind(launcher, &scheduled, [key_heads, shares], streams),
+        Join::bind(launcher, [key_heads, shares], streams),
+        Tally::bind(&scheduled),
         key_heads as u32,
     );
-    let spec = Spec {
-        name: "attention_ampere_decode",
-        units: 32 * streams.warps,
-        cubes: scheduled.most_entries() * key_heads,
-    };
+    let spec = Spec { name: "attention_ampere_decode", units: 32 * streams.warps, cubes: entries * key_heads };
     launcher.launch::<Args, Streams>(spec, kernel::expand, args, streams);
 }

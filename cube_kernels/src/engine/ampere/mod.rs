@@ -8,6 +8,8 @@ mod cached;
 mod decode;
 mod forward;
 mod join;
+mod part;
+mod tally;
 mod tile;
 
 pub(super) use backward::backward;

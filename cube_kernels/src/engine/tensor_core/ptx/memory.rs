@@ -1,6 +1,6 @@
 //! Loads, stores and bulk copies by address. Vector accesses need addresses aligned to their size.
 
-use super::{Effect, Registers, evaluate, run, run_if, run_once, shared_memory_clobbers};
+use super::{Effect, Registers, clear, evaluate, run, run_if, run_once, shared_memory_clobbers};
 use crate::launch::{Access, Buffer, BufferExpand, Real};
 use cubecl::{intrinsic, ir::dialect::InlineAsmOp, prelude::*};
 use cubecl_cpp::cuda::ptx::generic_to_shared;
@@ -66,6 +66,12 @@ pub fn load_shared_pair(#[comptime] into: Registers, address: u32) {
 #[cube]
 pub fn store_shared(address: u32, value: u32) {
     intrinsic!(|scope| run_once(scope, "st.shared.b32 [$0], $1;", &[address.expand, value.expand]))
+}
+
+/// Stores for this unit alone.
+#[cube]
+pub fn store_own_shared(address: u32, value: u32) {
+    intrinsic!(|scope| run(scope, Effect::Memory, "st.shared.b32 [$0], $1;", &[address.expand, value.expand]))
 }
 
 #[cube]
@@ -141,14 +147,16 @@ pub fn anywhere(shared: u32) -> u64 {
     })
 }
 
+/// Fills two registers, with zeros if the words do not `exist`.
 #[cube]
-pub fn load_quad_anywhere(#[comptime] into: Registers, address: u64) {
-    intrinsic!(|scope| run(scope, Effect::Memory, format!("ld.v4.b32 {}, [$0];", into.list()), &[address.expand]))
+pub fn load_pair_anywhere(#[comptime] into: Registers, address: u64, exist: bool) {
+    clear(into);
+    intrinsic!(|scope| run_if(scope, exist, &format!("ld.v2.b32 {}, [$1];", into.list()), &[address.expand]))
 }
 
 #[cube]
-pub fn store_quad_anywhere(address: u64, #[comptime] from: Registers) {
-    intrinsic!(|scope| run(scope, Effect::Memory, format!("st.v4.b32 [$0], {};", from.list()), &[address.expand]))
+pub fn store_pair_anywhere(address: u64, a: Real, b: Real) {
+    intrinsic!(|scope| run(scope, Effect::Memory, "st.v2.b32 [$0], {$1, $2};", &[address.expand, a.expand, b.expand]))
 }
 
 /// Adds a register to a float, atomically.
