@@ -79,14 +79,14 @@ fn many_short_sequences(target: &Target) {
     verify(target, &case, &pack, &[16], &causal(), Meaning::causal());
 }
 
-/// The sequences alone fill one wave, of 132 multiprocessors or of 108. So the long one's parts wait for cubes that
-/// have ended another tile. A second call finds the counters as the first left them.
+/// The cubes are one wave, of 132 multiprocessors or of 108, so some parts wait for a cube that has ended another tile.
+/// With four key heads they are joined in two rounds. A second call finds the counters as the first left them.
 fn more_parts_than_cubes(target: &Target) {
-    for sequences in [11, 9] {
+    for (sequences, key_heads, long) in [(11, 12, 12_000), (9, 12, 12_000), (11, 4, 28_000)] {
         let mut lengths: Vec<_> = (0..sequences).map(|sequence| sequence * 37 % 100).collect();
-        lengths[sequences - 3] = target.size(4000, 12_000);
+        lengths[sequences - 3] = target.size(4000, long);
         let pack = Pack::cross(&vec![1; sequences], &lengths);
-        let case = pack.case([24, 12], target.size(8, 64), target.dtype());
+        let case = pack.case([2 * key_heads, key_heads], target.size(8, 64), target.dtype());
         let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &target.plain_device());
         for _ in 0..2 {
             case.assert_outputs_meet(target, attend(target, &causal(), &case, &keys), &Meaning::causal().within(&pack));

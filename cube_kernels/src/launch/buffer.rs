@@ -39,8 +39,8 @@ impl Binding {
         Self::new(tensor, Access::Atomic)
     }
 
-    /// For counters that a launch leaves as it found them. It is said to only read them: if it failed, CubeCL would
-    /// otherwise fail every later launch that has them.
+    /// For counters that a launch leaves as it found them, and scratch memory. It is said to only read them: if it
+    /// failed, CubeCL would otherwise fail every later launch that has them.
     pub fn restored(counters: &DeviceTensor) -> Self {
         Self::read(counters)
     }

@@ -1,6 +1,6 @@
 //! The schedules that a set of sequences keeps, so that layers share them.
 
-use super::{Cut, Fold, Scheduled, survey::survey};
+use super::{Cut, Fold, Scheduled, Workspace, survey::survey};
 use crate::{Band, Problem, algorithm::Job, blocks::Tiling, in_place::Freshness, launch::Launcher};
 use cubecl_environment::stream::StreamId;
 use std::sync::{
@@ -16,8 +16,8 @@ const SCHEDULES_KEPT: usize = 8;
 struct Key {
     cut: Cut,
     wanted: usize,
-    counters: usize,
-    /// Launches that count must take turns, as those of one stream do.
+    workspace: Workspace,
+    /// Launches that share a workspace must take turns, as those of one stream do.
     stream: Option<StreamId>,
     queries: usize,
     keys: usize,
@@ -51,29 +51,29 @@ impl Scheduled {
     /// The schedule of a packed call, or `None` for a dense one.
     pub fn packed(launcher: &mut Launcher<'_>, job: Job<'_>, tiling: Tiling) -> Option<Self> {
         let cut = Cut::Packed { rows: tiling.rows, transposed: tiling.transposed };
-        job.call.schedules.as_ref().map(|_| Self::of(launcher, job, cut, 0, 0))
+        job.call.schedules.as_ref().map(|_| Self::of(launcher, job, cut, 0, Workspace::NONE))
     }
 
-    /// The schedule of a cached call, with some `counters`. Tiles are split until there are about `wanted` entries.
-    pub fn cached(launcher: &mut Launcher<'_>, job: Job<'_>, fold: Fold, wanted: usize, counters: usize) -> Self {
-        Self::of(launcher, job, Cut::Cached(fold), wanted, counters)
+    /// The schedule of a cached call. Tiles are split until there are about `wanted` entries.
+    pub fn cached(launcher: &mut Launcher<'_>, job: Job<'_>, fold: Fold, wanted: usize, workspace: Workspace) -> Self {
+        Self::of(launcher, job, Cut::Cached(fold), wanted, workspace)
     }
 
     /// Built now unless the sequences have it.
-    fn of(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut, wanted: usize, counters: usize) -> Self {
+    fn of(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut, wanted: usize, workspace: Workspace) -> Self {
         let (problem, cache) = (&job.call.problem, job.call.schedules.as_ref().expect("the call is not dense"));
         let Some(overwrites) = cache.freshness.stamp(launcher.client) else {
-            return survey(launcher, job, cut, wanted, counters);
+            return survey(launcher, job, cut, wanted, workspace);
         };
         let group = problem.heads / problem.key_heads;
-        let (Problem { queries, keys, band, .. }, stream) = (*problem, (counters > 0).then(StreamId::current));
-        let key = Key { cut, wanted, counters, stream, queries, keys, group, band, overwrites };
+        let (Problem { queries, keys, band, .. }, stream) = (*problem, (workspace.words > 0).then(StreamId::current));
+        let key = Key { cut, wanted, workspace, stream, queries, keys, group, band, overwrites };
         let mut known = cache.known.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((_, scheduled)) = known.iter().find(|(known, _)| *known == key) {
             launcher.address([&scheduled.entries]);
             return scheduled.clone();
         }
-        let scheduled = survey(launcher, job, cut, wanted, counters);
+        let scheduled = survey(launcher, job, cut, wanted, workspace);
         if known.len() == SCHEDULES_KEPT {
             known.remove(0);
         }

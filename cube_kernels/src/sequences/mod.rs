@@ -20,7 +20,7 @@ pub(crate) use indices::Indices;
 pub(crate) use pages::Pages;
 pub(crate) use parts::{Parts, Split};
 use schedule::Cut;
-pub(crate) use schedule::{Entry, Schedule, Scheduled};
+pub(crate) use schedule::{Entry, Schedule, Scheduled, Workspace};
 
 /// The integer tensors that say where the sequences of a call lie.
 #[derive(Debug, Clone)]

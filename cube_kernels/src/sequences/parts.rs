@@ -4,7 +4,7 @@
 //! maxima, sums and weighted values as they are, and a last launch joins those. The Ampere engine's
 //! kernel for few queries joins its own parts instead, which are small enough for one cube.
 
-use super::{Entry, Fold, Schedule, Scheduled, Slot, fold::slot_count};
+use super::{Entry, Fold, Schedule, Scheduled, Slot, Workspace, fold::slot_count};
 use crate::{
     DeviceTensor,
     algorithm::{Job, Scale, Softmax, Task, Totals},
@@ -172,7 +172,7 @@ impl Split {
         // The rows stay padded, since the tensor-core kernels store whole octets.
         values.shape[3] = problem.value_size;
         launcher.address([&values]);
-        Self { scheduled: Scheduled::cached(launcher, job, fold, wanted, 0), fold, values, totals }
+        Self { scheduled: Scheduled::cached(launcher, job, fold, wanted, Workspace::NONE), fold, values, totals }
     }
 
     pub fn parts(&self) -> PartsLaunch {

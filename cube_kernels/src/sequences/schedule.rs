@@ -34,6 +34,19 @@ impl Cut {
     }
 }
 
+/// Memory that stays with a schedule, for the launches that use it. It spares each of them an allocation.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) struct Workspace {
+    /// The first words, which are zero between launches.
+    pub counters: usize,
+    /// Those words and the rest, which may hold anything.
+    pub words: usize,
+}
+
+impl Workspace {
+    pub const NONE: Self = Self { counters: 0, words: 0 };
+}
+
 /// The host side of a [`Schedule`].
 #[derive(Debug, Clone)]
 pub(crate) struct Scheduled {
@@ -41,8 +54,7 @@ pub(crate) struct Scheduled {
     pub(super) entries: DeviceTensor,
     /// The number of entries that share their tile with others, and then which they are.
     pub(super) shared: DeviceTensor,
-    /// Zero between launches.
-    pub(super) counters: Option<DeviceTensor>,
+    pub(super) workspace: Option<DeviceTensor>,
     /// How many entries to launch cubes for. Where there are more, cubes take several in turn.
     pub likely_entries: usize,
 }
@@ -52,9 +64,9 @@ impl Scheduled {
         self.entries.len() / WORDS
     }
 
-    /// For a launch that leaves them at zero.
-    pub fn counters(&self) -> Binding {
-        Binding::restored(self.counters.as_ref().expect("counters were asked for"))
+    /// For a launch that leaves the counters at zero.
+    pub fn workspace(&self) -> Binding {
+        Binding::restored(self.workspace.as_ref().expect("a workspace was asked for"))
     }
 }
 

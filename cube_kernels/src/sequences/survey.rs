@@ -5,7 +5,7 @@
 //! row of every result is written exactly once.
 
 use super::{
-    Cut, Entry, Indices, Schedule, Scheduled, Sequences,
+    Cut, Entry, Indices, Schedule, Scheduled, Sequences, Workspace,
     fold::slot_count,
     offsets,
     scan::{Join, join, own_run, scan},
@@ -181,7 +181,7 @@ pub(super) fn survey(
     job: Job<'_>,
     cut: Cut,
     wanted: usize,
-    counter_count: usize,
+    workspace: Workspace,
 ) -> Scheduled {
     let problem = &job.call.problem;
     let converted;
@@ -201,7 +201,7 @@ pub(super) fn survey(
     let most = cut.most_tiles(problem) + wanted;
     let words = |len| DeviceTensor::empty(launcher.client, &[len], ElemType::Int(IntKind::I32));
     let [entries, shared] = [1 + most * WORDS, 1 + wanted].map(words);
-    let counters = (counter_count > 0).then(|| words(counter_count));
+    let memory = (workspace.words > 0).then(|| words(workspace.words));
     launcher.address([&entries]);
     let args = ArgsLaunch::new(
         job.task_without_rule(),
@@ -211,8 +211,8 @@ pub(super) fn survey(
         wanted as i32,
         ScheduleLaunch::new(Binding::write(&entries)),
         Binding::write(&shared),
-        counters.as_ref().map_or_else(Binding::absent, Binding::write),
-        counter_count,
+        memory.as_ref().map_or_else(Binding::absent, Binding::write),
+        workspace.counters,
     );
     let spec = launcher.scanning("attention_survey");
     launcher.launch::<Args, (Cut, usize)>(spec, kernel::expand, args, (cut, spec.units));
@@ -221,5 +221,5 @@ pub(super) fn survey(
         Cut::Packed { rows, .. } => most.min(2 * problem.queries.max(problem.keys).div_ceil(rows) + 8),
         Cut::Cached(_) => most,
     };
-    Scheduled { entries, shared, counters, likely_entries }
+    Scheduled { entries, shared, workspace: memory, likely_entries }
 }

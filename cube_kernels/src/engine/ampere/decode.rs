@@ -63,14 +63,14 @@ pub(crate) fn decode(launcher: &mut Launcher<'_>, job: Job<'_>, streams: Streams
     let cubes = Streams::wanted_cubes(job.call.problem.sequences() * key_heads, &launcher.hardware);
     let shares = (cubes / key_heads).clamp(1, Join::MOST_PARTS);
     let round = Fold { keys: tiles.columns * streams.warps, ..tiles.fold() };
-    let counters = Tally::counters(Join::most_groups(shares * key_heads));
-    let scheduled = Scheduled::cached(launcher, job, round, shares, counters);
+    let workspace = Join::workspace(shares * key_heads, streams);
+    let scheduled = Scheduled::cached(launcher, job, round, shares, workspace);
     // A GPU spreads one wave evenly over its groups of multiprocessors only if no cube is spare, not even an idle one.
     let entries = if cubes <= launcher.hardware.multiprocessors { shares } else { scheduled.most_entries() };
     let args = ArgsLaunch::new(
         Pass::bind(launcher, job, tiles, TileLists::absent(), targets),
         Schedule::bind(Some(&scheduled)),
-        Join::bind(launcher, [key_heads, shares], streams),
+        Join::bind(workspace, shares),
         Tally::bind(&scheduled),
         key_heads as u32,
     );

@@ -10,12 +10,10 @@ use super::{
     tally::Tally,
 };
 use crate::{
-    DeviceTensor,
     algorithm::{Scale, Softmax},
     engine::tensor_core::ptx,
-    launch::{Binding, Buffer, Launcher},
     plan::Streams,
-    sequences::Entry,
+    sequences::{Entry, Workspace},
 };
 use cubecl::prelude::*;
 
@@ -24,25 +22,23 @@ const LEVELS: u32 = 3;
 /// Each cube that shares its tile has a *place*, and the places of a tile are adjacent.
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Join {
-    /// One for each place.
-    parts: Buffer,
     /// The places of one key head.
     shares: u32,
+    /// The word of the workspace at which the parts start, one for each place.
+    first_word: u32,
 }
 
 impl Join {
     pub const MOST_PARTS: usize = GROUP.pow(LEVELS) as usize;
 
-    /// On each level, a group may start at any place.
-    pub fn most_groups(places: usize) -> usize {
-        places * LEVELS as usize
+    pub fn workspace(places: usize, streams: Streams) -> Workspace {
+        // On each level, a group may start at any place. The parts start on a line of the cache.
+        let counters = Tally::counters(places * LEVELS as usize).next_multiple_of(32);
+        Workspace { counters, words: counters + places * streams.part_bytes() / 4 }
     }
 
-    /// `places` holds the key heads, and the places of each.
-    pub fn bind(launcher: &Launcher<'_>, places: [usize; 2], streams: Streams) -> JoinLaunch {
-        let parts =
-            DeviceTensor::empty(launcher.client, &[places[0], places[1], streams.part_bytes() / 4], launcher.real);
-        JoinLaunch::new(Binding::write(&parts), places[1] as u32)
+    pub fn bind(workspace: Workspace, shares: usize) -> JoinLaunch {
+        JoinLaunch::new(shares as u32, workspace.counters as u32)
     }
 }
 
@@ -76,7 +72,7 @@ impl Join {
         let first_place = (entry.share - entry.part) as u32 + key_head as u32 * self.shares;
         let (live, scale) = (walked.live_rows(entry), walked.scale);
         let softmax = &mut walked.softmax;
-        let (parts, part_bytes) = (ptx::address_of(&self.parts), comptime!(streams.part_bytes() as u64));
+        let (parts, part_bytes) = (tally.word(self.first_word), comptime!(streams.part_bytes() as u64));
         join_warps(arena, softmax, scale, live, streams);
         // At this level of the tree, the cube has number `own` of `count` parts, which are `spacing` places apart.
         let mut own = entry.part as u32;

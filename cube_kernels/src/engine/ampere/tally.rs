@@ -3,10 +3,10 @@
 use crate::{engine::tensor_core::ptx, launch::Buffer, sequences::Scheduled};
 use cubecl::prelude::*;
 
-/// The first counter is for the items that cubes take beyond their first, and the others are for joins.
+/// The schedule's workspace. Its first counter is for the items that cubes take beyond their first, and the others are for joins.
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Tally {
-    counters: Buffer,
+    workspace: Buffer,
 }
 
 impl Tally {
@@ -15,18 +15,23 @@ impl Tally {
     }
 
     pub fn bind(scheduled: &Scheduled) -> TallyLaunch {
-        TallyLaunch::new(scheduled.counters())
+        TallyLaunch::new(scheduled.workspace())
     }
 }
 
-// Each of these is for the whole cube, and tells it the count through the word at `scratch` in shared memory.
 #[cube]
 impl Tally {
-    /// The earlier arrivals at a counter, which the last of `arrivals` returns to zero.
+    /// The address of a word of the workspace.
+    pub fn word(&self, number: u32) -> u64 {
+        ptx::address_of(&self.workspace) + number as u64 * 4
+    }
+
+    /// The earlier arrivals at a counter, which the last of `arrivals` returns to zero. For the whole cube, which
+    /// learns the count through the word at `scratch` in shared memory.
     fn count(&self, scratch: u32, counter: u32, arrivals: u32) -> u32 {
         ptx::meet();
         if UNIT_POS_X == 0 {
-            let earlier = ptx::arrive(ptx::address_of(&self.counters) + counter as u64 * 4, arrivals - 1);
+            let earlier = ptx::arrive(self.word(counter), arrivals - 1);
             ptx::store_own_shared(scratch, earlier);
         }
         ptx::meet();
