@@ -39,6 +39,11 @@ impl Tiles {
         if self.streams() { bytes.next_multiple_of(128) } else { bytes + 16 }
     }
 
+    /// Whether a step's keys, and its values, take at most `bytes`, or as few as they can.
+    fn loads_within(self, bytes: usize) -> bool {
+        self.columns == 16 || self.columns * self.pitch(self.heads.widest()) <= bytes
+    }
+
     /// A row of q and of the output, or of k and v.
     pub(crate) fn pair_pitch(self) -> usize {
         self.pitch(self.heads.scoring) + self.pitch(self.heads.weighting)
@@ -81,6 +86,13 @@ impl Streams {
 
     pub(crate) fn shared_bytes(self) -> usize {
         self.warps * self.warp_bytes()
+    }
+
+    /// Large loads pay where a cube outlasts the others, or waits for a block table. A single sequence without pages
+    /// has neither, and its parts end closer together with small ones.
+    pub(crate) fn for_lone_sequence(self) -> Self {
+        let halved = Tiles { columns: self.tiles.columns / 2, ..self.tiles };
+        if self.tiles.loads_within(STREAMED_BYTES / 2) { self } else { Self { tiles: halved, ..self } }
     }
 
     /// The most cubes to split a call into, if it has `tiles` before that. Each cube ends in a join, so one wave of
@@ -184,12 +196,9 @@ pub(super) fn plan_cached(problem: &Problem, rule: &Rule, hardware: &Hardware) -
     }
     // With waves of cubes, two share a multiprocessor, so that one loads while the other starts or ends.
     let is_crowded = problem.sequences() * problem.key_heads > 3 * hardware.multiprocessors;
-    // Large loads are for a cube that outlasts the others, and the parts of a single sequence end together.
-    let most_bytes = if is_crowded || problem.sequences() == 1 { STREAMED_BYTES / 2 } else { STREAMED_BYTES };
+    let most_bytes = if is_crowded { STREAMED_BYTES / 2 } else { STREAMED_BYTES };
     let tiles = [128, 64, 32, 16].map(|columns| Tiles { heads, warps: 1, strips: 1, sharers: 1, columns });
-    let tiles = tiles
-        .into_iter()
-        .filter(|tiles| tiles.columns == 16 || tiles.columns * tiles.pitch(heads.widest()) <= most_bytes);
+    let tiles = tiles.into_iter().filter(|tiles| tiles.loads_within(most_bytes));
     let choices = [4, 2, 1].into_iter().flat_map(|warps| tiles.clone().map(move |tiles| Streams { tiles, warps }));
     first_that_fits(choices, |streams| streams.shared_bytes(), hardware.shared_memory).map(Shapes::AmpereDecode)
 }

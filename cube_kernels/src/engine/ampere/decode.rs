@@ -17,7 +17,7 @@ use crate::{
     engine::tensor_core::{lanes::lane, ptx},
     launch::{Launcher, Spec},
     plan::Streams,
-    sequences::{Fold, Schedule, Scheduled},
+    sequences::{Fold, Schedule, Scheduled, Sequences},
 };
 use cubecl::prelude::*;
 
@@ -59,6 +59,9 @@ fn kernel(args: &Args, #[comptime] streams: Streams) {
 }
 
 pub(crate) fn decode(launcher: &mut Launcher<'_>, job: Job<'_>, streams: Streams, targets: Targets<'_>) {
+    let is_lone =
+        job.call.problem.sequences() == 1 && matches!(job.inputs.sequences, Sequences::Cached { table: None, .. });
+    let streams = if is_lone { streams.for_lone_sequence() } else { streams };
     let (key_heads, tiles) = (job.call.problem.key_heads, streams.tiles);
     let cubes = Streams::wanted_cubes(job.call.problem.sequences() * key_heads, &launcher.hardware);
     let shares = (cubes / key_heads).clamp(1, Join::MOST_PARTS);
