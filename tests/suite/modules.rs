@@ -92,15 +92,15 @@ fn multi_head_equals_burns(target: &Target) {
     }
 }
 
-/// Ours is converted from a live module, and gets its causal mask as a rule. The activation is ReLU, since Burn's
-/// GELU differs between backends in the fourth digit.
+/// Ours is converted from a live module, and gets its causal mask as a rule. The activation is tanh. Burn's GELU
+/// differs between backends in the fourth digit, and at ReLU's kink a rounding to TF32 can switch a gradient on or off.
 fn encoder_equals_burns(target: &Target) {
     let host = Target::reference().device;
     for norm_first in [false, true] {
         let theirs = burns_transformer::TransformerEncoderConfig::new(WIDTH, 2 * WIDTH, 2, 2)
             .with_dropout(0.0)
             .with_norm_first(norm_first)
-            .with_activation(ActivationConfig::Relu)
+            .with_activation(ActivationConfig::Tanh)
             .init(&host);
         weights_of(&theirs);
         let ours = TransformerEncoder::from(theirs.clone()).fork(&target.device);
