@@ -8,8 +8,9 @@ use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Precision, Score
 use std::thread;
 
 tests! {
-    Caches: nan_in_unused_slots, decoding, many_short_sequences, more_parts_than_cubes, mixed_batches, group_and_head_sizes,
-        rules, huge_scores_in_parts, wrong_lengths_and_pages_are_clamped, nothing_to_attend, calls_that_are_refused;
+    Caches: nan_in_unused_slots, decoding, many_short_sequences, more_parts_than_cubes, mixed_batches,
+        group_and_head_sizes, rules, huge_scores_in_parts, wrong_lengths_and_pages_are_clamped, nothing_to_attend,
+        calls_that_are_refused;
     FusedCaches: a_window_reads_only_its_keys, pools_are_read_in_place, replayed_with_other_tables,
         parts_join_alike_every_time;
     Host: validation_names_the_fault;

@@ -3,7 +3,8 @@
 use crate::{engine::tensor_core::ptx, launch::Buffer, sequences::Scheduled};
 use cubecl::prelude::*;
 
-/// The schedule's workspace. Its first counter is for the items that cubes take beyond their first, and the others are for joins.
+/// The schedule's workspace. Its first counter is for the items that cubes take beyond their first, and the
+/// others are for joins.
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Tally {
     workspace: Buffer,
