@@ -6,7 +6,7 @@
 
 use super::{
     cached::Walked,
-    part::{GROUP, Group, store_joined, store_walked},
+    part::{GROUP, Group, own_channel, store_part},
     tally::Tally,
 };
 use crate::{
@@ -46,7 +46,8 @@ impl Join {
 #[cube]
 fn join_warps(arena: u32, softmax: &mut Softmax, scale: Scale, live: i32, #[comptime] streams: Streams) {
     let (first, spacing) = (ptx::anywhere(arena), comptime!(streams.warp_bytes() as u64).runtime());
-    store_walked(first + (UNIT_POS_X / 32) as u64 * spacing, &*softmax, live, streams);
+    let own = first + (UNIT_POS_X / 32) as u64 * spacing;
+    store_part(own, &*softmax, true, live, 0u32, comptime!(streams.tiles.output().result), streams);
     ptx::meet();
     let group = Group { first, spacing, count: comptime!(streams.warps as u32) };
     group.join(softmax, scale, live, streams.warps, streams);
@@ -85,7 +86,15 @@ impl Join {
             if level > 0 {
                 ptx::meet();
             }
-            store_joined(part, &*softmax, live, streams);
+            store_part(
+                part,
+                &*softmax,
+                UNIT_POS_X < 32,
+                live,
+                own_channel(streams),
+                comptime!(streams.joined()),
+                streams,
+            );
             let first = own / GROUP * GROUP;
             let (place, members) = (first_place + first * spacing, min(count - first, GROUP));
             if !tally.is_last(arena, place * LEVELS + level, members) {

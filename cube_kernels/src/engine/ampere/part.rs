@@ -48,11 +48,6 @@ impl Streams {
     }
 }
 
-/// Where an accumulator has the first of a row's two values in an octet.
-fn pair_index(row: usize, octet: usize) -> usize {
-    (octet * ROWS + row) * 2
-}
-
 /// The first of the channels that this unit's warp joins.
 #[cube]
 pub(super) fn own_channel(#[comptime] streams: Streams) -> u32 {
@@ -71,43 +66,35 @@ fn values_in(part: u64, channel: u32, #[comptime] r: usize, #[comptime] streams:
     softmax_in(part, r, streams) + (1 + channel / 8) as u64 * PAIR_BYTES
 }
 
+/// Stores the warp's `values`, which start at `channel`. One warp of those that fill a part is `with_softmax`.
 #[cube]
-fn store_softmax(part: u64, softmax: &Softmax, #[comptime] r: usize, #[comptime] streams: Streams) {
-    let (max, sum) = softmax.own_share(r);
-    ptx::store_pair_anywhere(softmax_in(part, r, streams), max, sum);
-}
-
-#[cube]
-fn store_values(to: u64, #[comptime] values: Registers, #[comptime] r: usize) {
-    #[unroll]
-    for octet in 0..comptime!(values.len / 4) {
-        let (i, address) = (comptime!(pair_index(r, octet)), to + comptime!(octet as u64 * PAIR_BYTES));
-        ptx::store_pair_anywhere(address, ptx::get::<Real>(values, i), ptx::get::<Real>(values, comptime!(i + 1)));
-    }
-}
-
-/// Stores all channels of the warp's own result.
-#[cube]
-pub(super) fn store_walked(part: u64, softmax: &Softmax, live: i32, #[comptime] streams: Streams) {
+pub(super) fn store_part(
+    part: u64,
+    softmax: &Softmax,
+    with_softmax: bool,
+    live: i32,
+    channel: u32,
+    #[comptime] values: Registers,
+    #[comptime] streams: Streams,
+) {
+    let layout = comptime!(softmax.layout);
     #[unroll]
     for r in 0..ROWS {
         if comptime!(r as i32) < live {
-            store_softmax(part, softmax, r, streams);
-            store_values(values_in(part, 0u32, r, streams), comptime!(streams.tiles.output().result), r);
-        }
-    }
-}
-
-/// The whole cube stores what its warps have joined.
-#[cube]
-pub(super) fn store_joined(part: u64, softmax: &Softmax, live: i32, #[comptime] streams: Streams) {
-    #[unroll]
-    for r in 0..ROWS {
-        if comptime!(r as i32) < live {
-            if UNIT_POS_X < 32 {
-                store_softmax(part, softmax, r, streams);
+            if with_softmax {
+                let (max, sum) = softmax.own_share(r);
+                ptx::store_pair_anywhere(softmax_in(part, r, streams), max, sum);
             }
-            store_values(values_in(part, own_channel(streams), r, streams), comptime!(streams.joined()), r);
+            let to = values_in(part, channel, r, streams);
+            #[unroll]
+            for octet in 0..comptime!(values.len / 4) {
+                let (i, address) = (comptime!(layout.index(r, 2 * octet)), to + comptime!(octet as u64 * PAIR_BYTES));
+                ptx::store_pair_anywhere(
+                    address,
+                    ptx::get::<Real>(values, i),
+                    ptx::get::<Real>(values, comptime!(i + 1)),
+                );
+            }
         }
     }
 }
@@ -148,11 +135,11 @@ impl Group {
         #[comptime] r: usize,
         #[comptime] streams: Streams,
     ) {
-        let joined = comptime!(streams.joined());
+        let (joined, layout) = (comptime!(streams.joined()), comptime!(softmax.layout));
         softmax.clear(r);
         #[unroll]
         for octet in 0..comptime!(streams.joined_octets()) {
-            ptx::clear(comptime!(joined.chunk(pair_index(r, octet) / 2, 2)));
+            ptx::clear(comptime!(joined.chunk(layout.index(r, 2 * octet) / 2, 2)));
         }
         for done in range_stepped(0u32, self.count, comptime!(burst as u32)) {
             self.fetch(done, burst, r, streams);
@@ -168,7 +155,7 @@ impl Group {
             let factors = softmax.absorb::<Warp>(r, &maxima, &sums, scale);
             #[unroll]
             for column in 0..comptime!(2 * streams.joined_octets()) {
-                let i = comptime!(pair_index(r, column / 2) + column % 2);
+                let i = comptime!(layout.index(r, column));
                 let mut total = ptx::get::<Real>(joined, i) * softmax.correction[r];
                 #[unroll]
                 for slot in 0..burst {
