@@ -7,14 +7,14 @@ usage() {
 gpu-checks.sh pack ARCHIVE [CHECK...]      builds the checks' programs, and packs them as a .tar.xz
 gpu-checks.sh run ARCHIVE LOGS [CHECK...]  runs them, with the logs in the folder LOGS
 
-The checks are tests, sweep, memcheck, synccheck, racecheck, training, ddp and bench; all by default.
-TESTS holds a filter for the suite, and BENCH the arguments of the scoreboard. ENGINES limits the sweep and the
-sanitizers to some of portable, hopper and ampere.
+The checks are tests, compute_80, sweep, memcheck, synccheck, racecheck, training, ddp, bench and model; all by default.
+TESTS holds a filter for the suite, and BENCH and MODEL the arguments of the two benchmarks. ENGINES limits the sweep
+and the sanitizers to some of portable, hopper and ampere.
 TEXT
   exit 2
 }
 
-all_checks=(tests sweep memcheck synccheck racecheck training ddp bench)
+all_checks=(tests compute_80 sweep memcheck synccheck racecheck training ddp bench model)
 read -ra engines <<<"${ENGINES:-portable hopper ampere}"
 
 # Copies the program that these arguments of `cargo build` make.
@@ -31,10 +31,11 @@ pack() {
   shift
   for check in "${@:-${all_checks[@]}}"; do
     case $check in
-    tests | sweep | memcheck | synccheck | racecheck) add_program --features cpu --test suite ;;
+    tests | compute_80 | sweep | memcheck | synccheck | racecheck) add_program --features cpu --test suite ;;
     training) add_program --features cpu --example train_gpt ;;
     ddp) add_program --features cpu --example train_packed ;;
     bench) add_program --release --bench scoreboard ;;
+    model) add_program --release --features burn/autotune --bench model ;;
     *) usage ;;
     esac
   done
@@ -54,23 +55,27 @@ export -f logged
 # Runs each line of its input as a command, one on each core.
 on_all_cores() { xargs -d '\n' -n1 -P "$(nproc)" bash -c; }
 
-check_tests() {
-  local shards=$((3 * $(nproc))) status=0 shard
-  : >"$logs/tests.log"
+# suite LOG FILTER
+suite() {
+  local log=$1 filter=$2 shards=$((3 * $(nproc))) status=0 shard
+  : >"$logs/$log.log"
   {
     # Each of these takes half the memory of a card, so they run in turn.
-    if "$folder/suite" --list "${TESTS:-}" | grep offsets_past >/dev/null; then
-      echo "logged tests large 400 '$folder/suite' offsets_past"
-    fi
+    local large
+    large=$("$folder/suite" --list "$filter" | sed -n 's/^\(.*offsets_past.*\): test$/\1/p' | paste -sd,)
+    [[ -z $large ]] || echo "logged $log large 400 '$folder/suite' $large"
     for ((shard = 0; shard < shards; shard++)); do
-      echo "TEST_SHARD=$shard/$shards logged tests $shard 400 '$folder/suite'" \
-        "--skip offsets_past --skip reference:: --skip null_driver:: ${TESTS:-}"
+      echo "TEST_SHARD=$shard/$shards logged $log $shard 400 '$folder/suite'" \
+        "--skip offsets_past --skip reference:: --skip null_driver:: $filter"
     done
   } | on_all_cores || status=1
-  echo "$(grep -c '\.\.\. ok$' "$logs/tests.log") passed"
-  grep ' test .* \.\.\. ' "$logs/tests.log" | grep -v ' ok$' || true
+  echo "$(grep -c '\.\.\. ok$' "$logs/$log.log") passed"
+  grep ' test .* \.\.\. ' "$logs/$log.log" | grep -v ' ok$' || true
   return $status
 }
+
+check_tests() { suite tests "${TESTS:-}"; }
+check_compute_80() { FLASH_ATTENTION_COMPUTE_80=1 suite compute_80 "${TESTS:-ampere::}"; }
 
 # 704 seeds for each engine.
 check_sweep() {
@@ -97,6 +102,7 @@ sanitized_cases=(
   "layouts::incoming_gradient"
   "masks::rule_called_past_the_end"
   "scores::learned_by_query_key"
+  "large_rules::second_dot_product,large_rules::hashing_mask"
   "packed::wrong_offsets,packed::tokens_outside,packed::empty_sequences,packed::nan_stays"
   "cached::wrong_lengths,cached::nan_in_unused,cached::mixed_batches,kv_cache::refilled"
   "cached::group_and_head_sizes,cached::huge_scores"
@@ -148,6 +154,11 @@ check_bench() {
   timeout 1200 "$folder/scoreboard" ${BENCH:-} 2>&1 | tee "$logs/bench.log" | grep -v '^[a-z]*,.*,[0-9.]*$'
 }
 
+check_model() {
+  # shellcheck disable=SC2086
+  timeout 1200 "$folder/model" ${MODEL:-} 2>&1 | tee "$logs/model.log"
+}
+
 run() {
   local check start status=0
   tar -C "$folder" -xJf "$1"
@@ -167,7 +178,7 @@ run() {
 folder=$(mktemp -d)
 trap 'rm -rf "$folder"' EXIT
 case ${1:-}:$# in
-pack:[2-9] | pack:10) pack "${@:2}" ;;
-run:[3-9] | run:1[01]) run "${@:2}" ;;
+pack:[2-9] | pack:1?) pack "${@:2}" ;;
+run:[3-9] | run:1?) run "${@:2}" ;;
 *) usage ;;
 esac

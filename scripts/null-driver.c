@@ -1,17 +1,24 @@
 /* A CUDA driver that reports a GPU and executes nothing, so that a machine without a GPU can
  * compile every kernel through the real launch path. Whatever is read back from it is meaningless.
  * `./dev` adds a stub that succeeds for each function of the driver that is not here. */
+#define _GNU_SOURCE
+#include <elf.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 
-enum { SUCCESS = 0, INVALID_PTX = 218, NOT_FOUND = 500 };
+enum { SUCCESS = 0, INVALID_VALUE = 1, INVALID_PTX = 218, NOT_FOUND = 500 };
 static const size_t MEMORY_BYTES = (size_t)80 << 30;
 
 static int give(int *to, int value) { *to = value; return SUCCESS; }
 
-int cuDriverGetVersion(int *version) { return give(version, 13000); }
+static int setting(const char *name, int otherwise) {
+  const char *chosen = getenv(name);
+  return chosen ? atoi(chosen) : otherwise;
+}
+
+int cuDriverGetVersion(int *version) { return give(version, setting("NULL_CUDA_VERSION", 13000)); }
 int cuDeviceGetCount(int *count) { return give(count, 1); }
 int cuDeviceGet(int *device) { return give(device, 0); }
 int cuStreamIsCapturing(void *stream, int *status) { return give(status, 0); }
@@ -24,10 +31,7 @@ int cuDeviceTotalMem_v2(size_t *total) { *total = MEMORY_BYTES; return SUCCESS; 
 int cuMemGetInfo_v2(size_t *unused, size_t *total) { *unused = *total = MEMORY_BYTES; return SUCCESS; }
 
 /* Ten times the compute capability: $NULL_CUDA_CAPABILITY, or else an H100's. */
-static int capability(void) {
-  const char *chosen = getenv("NULL_CUDA_CAPABILITY");
-  return chosen ? atoi(chosen) : 90;
-}
+static int capability(void) { return setting("NULL_CUDA_CAPABILITY", 90); }
 
 static int shared_kib(void) { return capability() == 80 ? 163 : capability() == 90 || capability() == 100 ? 227 : 99; }
 
@@ -50,23 +54,53 @@ int cuDeviceGetAttribute(int *value, int attribute) {
 MAKES_HANDLE(cuCtxGetCurrent)
 MAKES_HANDLE(cuDevicePrimaryCtxRetain)
 MAKES_HANDLE(cuEventCreate)
-MAKES_HANDLE(cuModuleGetFunction)
 MAKES_HANDLE(cuStreamCreate)
 MAKES_HANDLE(cuStreamCreateWithPriority)
 
-/* Keeps each kernel as $NULL_CUDA_PTX/N.ptx. CubeCL's own dump gives some kernels the same name.
- * A kernel whose text holds $NULL_CUDA_REFUSE fails to load. */
-int cuModuleLoadData(void **module, const char *ptx) {
-  static int loaded;
-  const char *folder = getenv("NULL_CUDA_PTX"), *refused = getenv("NULL_CUDA_REFUSE");
-  if (refused && strstr(ptx, refused)) return INVALID_PTX;
-  if (folder) {
-    char path[4096];
-    snprintf(path, sizeof path, "%s/%04d.ptx", folder, loaded++);
-    FILE *file = fopen(path, "w");
-    if (!file || fputs(ptx, file) < 0 || fclose(file)) return NOT_FOUND;
-  }
-  *module = malloc(1);
+struct kernel {
+  const char *form;
+  char *name;
+  int most_shared;
+};
+
+/* A kernel whose code holds $NULL_CUDA_REFUSE fails to load: always, or the first $NULL_CUDA_REFUSALS times. */
+int cuModuleLoadData(struct kernel **module, const char *code) {
+  static int refusals;
+  const Elf64_Ehdr *elf = (const Elf64_Ehdr *)code;
+  int is_cubin = !memcmp(code, ELFMAG, SELFMAG);
+  /* A cubin's names lie before its table of sections. */
+  size_t bytes = is_cubin ? elf->e_shoff : strlen(code);
+  const char *refused = getenv("NULL_CUDA_REFUSE");
+  if (refused && memmem(code, bytes, refused, strlen(refused)) && refusals++ < setting("NULL_CUDA_REFUSALS", 1 << 30))
+    return INVALID_PTX;
+  *module = malloc(sizeof **module);
+  **module = (struct kernel){.form = is_cubin ? "cubin" : "ptx", .most_shared = 48 << 10};
+  return SUCCESS;
+}
+
+int cuModuleGetFunction(struct kernel **function, struct kernel *module, const char *name) {
+  module->name = strdup(name);
+  *function = module;
+  return SUCCESS;
+}
+
+int cuFuncSetAttribute(struct kernel *function, int attribute, int value) {
+  if (attribute != 8) return SUCCESS; /* the most dynamic shared memory */
+  return value > shared_kib() << 10 ? INVALID_VALUE : give(&function->most_shared, value);
+}
+
+struct launch {
+  unsigned grid[3], block[3], shared;
+  void *stream, *attributes;
+  unsigned attribute_count;
+};
+
+/* Only this crate launches so. With $NULL_CUDA_TRACE, each launch is a line on standard error. */
+int cuLaunchKernelEx(const struct launch *launch, struct kernel *function) {
+  if (launch->shared > function->most_shared) return INVALID_VALUE;
+  if (getenv("NULL_CUDA_TRACE"))
+    fprintf(stderr, "launched %s %s %u %s\n", function->name, function->form, launch->shared,
+            launch->attribute_count ? "dependent" : "serial");
   return SUCCESS;
 }
 

@@ -63,32 +63,50 @@ provision_llvm() {
   provide XDG_DATA_HOME "$cache/llvm"
 }
 
-# NVRTC, its headers and ptxas, from NVIDIA's own Python packages.
-cuda_wheels=$cache/cuda/nvidia/cu13
-
-provision_cuda_wheels() {
-  [[ ! -e $cache/cuda/complete ]] || return 0
+# install_wheels FOLDER PACKAGE...
+install_wheels() {
   python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
-  echo "dev: installing NVRTC and ptxas into $cache/cuda" >&2
-  python3 -m pip install --quiet --no-deps --upgrade --target "$cache/cuda" \
-    nvidia-cuda-{nvrtc,nvcc,runtime,cccl,crt}'==13.0.*' >&2 || fail "could not install NVIDIA's compiler packages"
-  ln -sf libnvrtc.so.13 "$cuda_wheels/lib/libnvrtc.so"
-  touch "$cache/cuda/complete"
+  echo "dev: installing NVIDIA's compilers into $1" >&2
+  python3 -m pip install --quiet --no-deps --upgrade --target "$@" >&2 || fail "could not install NVIDIA's compiler packages"
+}
+
+# Two small toolkits, from NVIDIA's own Python packages. This crate needs NVRTC, and its tests ptxas. Burn's kernels
+# need libdevice, or the headers if the application gives them to NVRTC too.
+cuda_13=$cache/cuda/nvidia/cu13
+cuda_12=$cache/cuda-12/toolkit
+
+provision_cuda_13() {
+  [[ ! -e $cuda_13/installed ]] || return 0
+  install_wheels "$cache/cuda" nvidia-{nvvm,cuda-{nvrtc,nvcc,runtime,cccl,crt}}'==13.0.*'
+  ln -sf libnvrtc.so.13 "$cuda_13/lib/libnvrtc.so"
+  touch "$cuda_13/installed"
+}
+
+provision_cuda_12() {
+  [[ ! -e $cuda_12/installed ]] || return 0
+  install_wheels "$cache/cuda-12" nvidia-cuda-{nvrtc,nvcc,runtime,cccl}'-cu12==12.8.*'
+  # Each of these packages has a tree of its own.
+  mkdir -p "$cuda_12"
+  cp -alf "$cache"/cuda-12/nvidia/cuda_*/. "$cuda_12"
+  ln -sf libnvrtc.so.12 "$cuda_12/lib/libnvrtc.so"
+  touch "$cuda_12/installed"
 }
 
 has_gpu() { nvidia-smi -L 2>/dev/null | grep -q '^GPU'; }
 
-# Kernels are compiled at run time, so a GPU needs NVRTC and the CUDA headers.
+# Kernels are compiled at run time, so a GPU needs a toolkit that its driver can serve.
 provision_cuda() {
   local toolkit=${CUDA_PATH:-/usr/local/cuda} version=13000
   if [[ -e $toolkit/include/cuda.h ]]; then
     version=$(awk '$2 == "CUDA_VERSION" { print $3 }' "$toolkit/include/cuda.h")
   elif has_gpu; then
-    [[ $(nvidia-smi) != *"CUDA Version: 1"[0-2].* ]] ||
-      fail "the driver predates CUDA 13; update it, or install a CUDA 12 toolkit and set CUDA_PATH"
-    provision_cuda_wheels
-    provide CUDA_PATH "$cuda_wheels"
-    provide LD_LIBRARY_PATH "$cuda_wheels/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+    case $(nvidia-smi) in
+    *"CUDA Version: 1"[01].*) fail "the driver predates CUDA 12; update it" ;;
+    *"CUDA Version: 12."*) provision_cuda_12; toolkit=$cuda_12 version=12080 ;;
+    *) provision_cuda_13; toolkit=$cuda_13 ;;
+    esac
+    provide CUDA_PATH "$toolkit"
+    provide LD_LIBRARY_PATH "$toolkit/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
   fi
   # Left alone, cudarc binds to the newest CUDA that it knows of.
   provide CUDARC_CUDA_VERSION "${CUDARC_CUDA_VERSION:-$version}"
@@ -117,7 +135,8 @@ provision_build() {
 # Lets the suite compile and assemble the tensor-core kernels on any machine.
 provision_null_driver() {
   [[ $(uname) == Linux ]] || return 0
-  provision_cuda_wheels
+  provision_cuda_13
+  provision_cuda_12
   local folder=$cache/null-driver source=$root/scripts/null-driver.c
   if ! cmp -s "$source" "$folder/built-from.c"; then
     mkdir -p "$folder"
@@ -128,5 +147,5 @@ provision_null_driver() {
     ln -sf libcuda.so.1 "$folder/libcuda.so"
     cp "$source" "$folder/built-from.c"
   fi
-  export NULL_CUDA_DRIVER=$folder NULL_CUDA_TOOLKIT=$cuda_wheels
+  export NULL_CUDA_DRIVER=$folder NULL_CUDA_TOOLKIT=$cuda_13 NULL_CUDA_TOOLKIT_12=$cuda_12
 }

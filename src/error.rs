@@ -146,6 +146,11 @@ pub enum AttentionError {
     #[non_exhaustive]
     FeatureOff { device: String },
 
+    /// The machine lacks NVRTC or a recent driver, or a variable of the environment is wrong.
+    #[error("the CUDA kernels cannot be compiled: {reason}")]
+    #[non_exhaustive]
+    CudaSetup { reason: String },
+
     /// The tensor of a built-in mask or score, the bias or the sinks do not fit the call.
     #[error("{tensor} has shape {found:?}, but this call needs {expected:?}; only {broadcast} may be 1 instead")]
     #[non_exhaustive]

@@ -68,7 +68,10 @@ fn check_summations(checked: &Checked, hardware: &kernels::Hardware) -> Result<(
 #[cfg(feature = "cubecl")]
 pub(crate) fn hardware(device: &Device) -> Result<Option<kernels::Hardware>, AttentionError> {
     Ok(match device.as_dispatch().clone().inner() {
-        burn::backend::DispatchDevice::Cube(device) => Some(kernels::Hardware::of(&device.client())),
+        burn::backend::DispatchDevice::Cube(device) => {
+            let hardware = kernels::Hardware::of(&device.client());
+            Some(hardware.map_err(|error| AttentionError::CudaSetup { reason: error.to_string() })?)
+        }
         #[allow(unreachable_patterns)] // the other variants depend on Burn's features
         _ => None,
     })

@@ -6,7 +6,6 @@ use crate::{
 };
 use burn::tensor::{DType, Device, Tensor};
 use burn_flash_attention::{Attention, Engine, Mask, Score, lookup};
-use std::time::Instant;
 
 const MIB: f64 = (1 << 20) as f64;
 
@@ -32,6 +31,14 @@ pub fn long_sequence_memory(device: &Device) {
     );
 }
 
+/// A typical small rule: a mask as a closure, and a learned table by distance.
+pub fn learned_table(heads: usize, device: &Device) -> Attention {
+    let table = lookup(Tensor::<2>::zeros([heads, 257], &device.clone().autodiff()).require_grad());
+    Attention::new()
+        .mask(Mask::keep(|at| at.distance.ge(0) | at.kv.eq(1_000_000)))
+        .score(Score::from_fn(|score, at| score + table.at((at.head, at.distance.clamp(-128, 128) + 128))))
+}
+
 pub fn rules(device: &Device) {
     let tensors = Tensors::random(FLEX_SHAPE, DType::BF16, device);
     let both_passes = |mask: Mask| {
@@ -55,21 +62,10 @@ pub fn rules(device: &Device) {
         (rebuilt / kept - 1.0) * 100.0
     );
 
-    // A literal that no earlier run has used keeps the driver's cache of compiled kernels out of it.
-    let unseen = 1000 + (std::time::UNIX_EPOCH.elapsed().expect("it is after 1970").as_millis() % 1_000_000) as i32;
-    let table = lookup(Tensor::<2>::zeros([FLEX_SHAPE[1], 257], &device.clone().autodiff()).require_grad());
-    let learned = Attention::new()
-        .mask(Mask::keep(|at| at.distance.ge(0) | at.kv.eq(unseen)))
-        .score(Score::from_fn(|score, at| score + table.at((at.head, at.distance.clamp(-128, 128) + 128))));
-    sync(device);
-    let start = Instant::now();
-    let results = tensors.results(|q, k, v| learned.forward(q, k, v));
-    sync(device);
-    println!("first forward and backward of a new mask and learned score rule: {:.1} s", start.elapsed().as_secs_f64());
-    drop(results);
+    let learned = learned_table(FLEX_SHAPE[1], device);
     let (forward, backward) = (tensors.forward_ms(|| learned.clone()), tensors.backward_ms(&learned));
     println!(
-        "that rule, a causal table by distance: {:.2}x the time of Mask::causal() forward, {:.2}x backward",
+        "a causal closure with a learned table by distance: {:.2}x the time of Mask::causal() forward, {:.2}x backward",
         forward / band.0,
         backward / band.1
     );

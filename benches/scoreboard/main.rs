@@ -4,8 +4,10 @@ mod accuracy;
 #[path = "../../tests/support/backward_from.rs"]
 mod backward_from;
 mod cases;
+mod compiling;
 mod costs;
-mod model;
+#[path = "../../tests/support/large_rule.rs"]
+mod large_rule;
 mod python;
 mod report;
 mod sequences;
@@ -31,11 +33,11 @@ enum Suite {
     Packed,
     /// One query against a cache, contiguous and in shuffled pages, beside cuDNN and FlashAttention-2.
     Decode,
-    /// A training step of a model of GPT-2 small's size, beside Burn's own attention.
-    Model,
+    /// The time until a new rule has run in both passes, without the disk cache and with it.
+    Compile,
     /// Errors against f64, over those of FlashAttention-2 on the same inputs.
     Accuracy,
-    /// Memory, tile tables, compile time, host time, head sizes and determinism.
+    /// Memory, tile tables, host time, head sizes and determinism.
     Costs,
 }
 
@@ -53,9 +55,9 @@ struct Options {
     /// A Python that has PyTorch with CUDA.
     #[arg(long, default_value = "python3")]
     python: String,
-    /// The model suite starts this program again for each of its cases.
+    /// The compile suite starts this program again for each of its cases.
     #[arg(long, hide = true)]
-    model_case: Option<String>,
+    compile_case: Option<String>,
     /// `cargo bench` passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -105,14 +107,10 @@ fn compare(
 fn run(options: &Options) -> Result<(), String> {
     let device =
         Device::enumerate(DeviceType::Cuda).into_vec().into_iter().next().ok_or("the benchmark needs an NVIDIA GPU")?;
-    if let Some(case) = &options.model_case {
-        return model::measure(case, &device);
+    if let Some(case) = &options.compile_case {
+        return compiling::measure(case, &device);
     }
     let wanted = |suite| options.suites.is_empty() || options.suites.contains(&suite);
-    // It goes first, while this process holds none of the card's memory.
-    if wanted(Suite::Model) {
-        model::print_table(&options.filter)?;
-    }
     eprintln!("{}", device.identity().map_or("an unknown card".into(), |card| card.name));
     if wanted(Suite::Costs) {
         costs::long_sequence_memory(&device);
@@ -120,7 +118,10 @@ fn run(options: &Options) -> Result<(), String> {
         costs::rules(&device);
         costs::head_sizes_and_determinism(&device);
     }
-    let mut has_run = wanted(Suite::Costs) || wanted(Suite::Model);
+    let mut has_run = wanted(Suite::Costs);
+    if wanted(Suite::Compile) {
+        has_run |= compiling::print_table(&options.filter)?;
+    }
 
     let both = [("ours", None), ("ours-ampere", Some(Engine::Ampere))];
     let batched = [

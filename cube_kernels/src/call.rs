@@ -80,6 +80,12 @@ impl<T> Inputs<T> {
         [&self.q, &self.k, &self.v].into_iter().chain(&self.captures).chain(self.sequences.iter())
     }
 
+    /// Borrows the tensors.
+    pub fn each_ref(&self) -> Inputs<&T> {
+        let Self { q, k, v, captures, sequences } = self;
+        Inputs { q, k, v, captures: captures.iter().collect(), sequences: sequences.each_ref() }
+    }
+
     /// Converts the tensors, in the order of [`Self::iter`].
     pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Inputs<U> {
         Inputs {

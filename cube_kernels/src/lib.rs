@@ -19,11 +19,13 @@ pub mod plan;
 mod problem;
 pub mod rule;
 mod sequences;
+mod setup_error;
 
 pub use blocks::{CELL, TableCache};
 pub use call::{Call, Gradients, Incoming, Inputs, Outputs};
-pub use engine::{backward, forward, forward_for_output};
+pub use engine::{Compiling, Outline, backward, compile_ahead, forward, forward_for_output};
 pub use in_place::{Refusal, append, overwrite};
 pub use launch::DeviceTensor;
 pub use problem::{Arrangement, Band, MAX_LENGTH, Precision, Problem};
 pub use sequences::{ScheduleCache, Sequences};
+pub use setup_error::SetupError;

@@ -16,7 +16,7 @@ use burn::backend::{
     tensor::FloatTensor,
 };
 use burn::tensor::{DType, Shape};
-use burn_flash_attention_kernels::{Call, Incoming, Inputs, Outputs, Sequences};
+use burn_flash_attention_kernels::{Call, Compiling, Incoming, Inputs, Outputs, Sequences};
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// q, k, v, and a place for each capture.
@@ -30,6 +30,7 @@ type Handover<B> = Arc<Mutex<Option<FloatTensor<B>>>>;
 #[derive(Debug, Clone)]
 struct Saved<B: FusedAttention> {
     call: Arc<Call>,
+    kernels: Compiling,
     /// Gradient checkpointing may drop q, k and v, and compute them again.
     qkv: [NodeId; 3],
     captures: Vec<FloatTensor<B>>,
@@ -45,7 +46,8 @@ impl<B: FusedAttention> Backward<B, PARENTS> for OutputStep {
     type State = Saved<B>;
 
     fn backward(self, ops: Ops<Saved<B>, PARENTS>, grads: &mut Gradients, checkpointer: &mut Checkpointer) {
-        let Saved { call, qkv, captures, sequences, outputs, lse_gradient } = ops.state;
+        let Saved { call, kernels, qkv, captures, sequences, outputs, lse_gradient } = ops.state;
+        kernels.wait();
         let [q, k, v] = qkv.map(|node| checkpointer.retrieve_node_output::<FloatTensor<B>>(node));
         let lse = lse_gradient.lock().unwrap_or_else(PoisonError::into_inner).take();
         // The kernels read these by address, so they must have the types of what they belong to.
@@ -91,10 +93,11 @@ impl<B: FusedAttention> Backward<B, 1> for LseStep {
     }
 }
 
-/// The output and the log-sum-exp.
+/// The output and the log-sum-exp. `kernels` are those of the backward pass.
 pub(super) fn attend<B: FusedAttention, C: CheckpointStrategy>(
     call: Arc<Call>,
     inputs: Inputs<Operand<B>>,
+    kernels: Compiling,
 ) -> [Graphed<B>; 2] {
     let captures: Vec<_> = inputs.captures.iter().map(Operand::plain).collect();
     let sequences = inputs.sequences.map(|indices| indices.plain());
@@ -116,7 +119,7 @@ pub(super) fn attend<B: FusedAttention, C: CheckpointStrategy>(
     let out = match Backward::<B, PARENTS>::prepare::<C>(OutputStep, parents).compute_bound().stateful() {
         OpsKind::Tracked(mut node) => {
             let qkv = qkv.each_ref().map(|input| node.checkpoint(input));
-            node.finish(Saved { call, qkv, captures, sequences, outputs, lse_gradient: handover.clone() }, out)
+            node.finish(Saved { call, kernels, qkv, captures, sequences, outputs, lse_gradient: handover.clone() }, out)
         }
         OpsKind::UnTracked(node) => node.finish(out),
     };

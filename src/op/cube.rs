@@ -9,18 +9,22 @@ use burn_cubecl::{CubeBackend, kernel::untile, tensor::CubeTensor};
 use burn_flash_attention_kernels::{
     self as kernels, Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs, Refusal,
 };
-use cubecl::zspace::metadata::Metadata;
+use cubecl::{ir::ElemType, zspace::metadata::Metadata};
 use std::sync::Arc;
 
 use crate::check::real_dtype;
 
+/// The type that the kernels see.
+pub(super) fn element(dtype: DType) -> ElemType {
+    dtype_to_storage_type(if dtype == DType::Flex32 { DType::F32 } else { dtype })
+}
+
 fn lower(tensor: CubeTensor) -> DeviceTensor {
     let tensor = untile(tensor);
-    let dtype = if tensor.dtype == DType::Flex32 { DType::F32 } else { tensor.dtype };
     DeviceTensor {
         shape: tensor.shape().to_vec(),
         strides: tensor.meta.strides().to_vec(),
-        dtype: dtype_to_storage_type(dtype),
+        dtype: element(tensor.dtype),
         handle: tensor.handle,
     }
 }

@@ -3,6 +3,7 @@
 //! A call has a varying number of tensors, which `#[backend_extension]` cannot route, so each side
 //! is written out: dispatch here, then autodiff, fusion and CubeCL.
 
+mod ahead;
 mod autodiff;
 mod cube;
 mod fusion;
@@ -92,11 +93,11 @@ pub(crate) fn attend<const Q: usize, const K: usize>(
 ) -> (Tensor<Q>, Option<Tensor<3>>) {
     let Checked { problem, program } = checked;
     let captures = program.captures.iter().map(|capture| capture.tensor.clone()).collect();
+    let is_tracked = q.is_tracked() || k.is_tracked() || v.is_tracked();
     let [q, k, v] = [q.into_dispatch(), k.into_dispatch(), v.into_dispatch()];
     let inputs = Inputs { q, k, v, captures, sequences: placement.sequences.clone() };
     let context =
         inputs.iter().fold(DispatchAutodiffContext::Disabled, |context, tensor| context.merge(tensor.autodiff));
-    let inputs = inputs.map(|tensor| unwrap(tensor.kind));
     let call = Arc::new(Call {
         problem,
         rule: program.rule,
@@ -105,6 +106,10 @@ pub(crate) fn attend<const Q: usize, const K: usize>(
         tables,
         schedules: placement.schedules.clone(),
     });
+
+    let [forward, backward] = ahead::compile(&call, &inputs, &program.captures, is_tracked);
+    forward.wait();
+    let inputs = inputs.map(|tensor| unwrap(tensor.kind));
 
     let wrap = |kind| DispatchTensor { kind, autodiff: context };
     let [out, lse] = match context {
@@ -118,9 +123,11 @@ pub(crate) fn attend<const Q: usize, const K: usize>(
         }
         DispatchAutodiffContext::Enabled(strategy) => {
             let results = match strategy {
-                GradientCheckpointingStrategy::Disabled => autodiff::attend::<Cube, NoCheckpointing>(call, inputs),
+                GradientCheckpointingStrategy::Disabled => {
+                    autodiff::attend::<Cube, NoCheckpointing>(call, inputs, backward)
+                }
                 GradientCheckpointingStrategy::Balanced => {
-                    autodiff::attend::<Cube, BalancedCheckpointing>(call, inputs)
+                    autodiff::attend::<Cube, BalancedCheckpointing>(call, inputs, backward)
                 }
             };
             results.map(|tensor| {

@@ -23,6 +23,8 @@ mod backward_from;
 #[path = "../../examples/variants/catalogue/mod.rs"]
 mod catalogue;
 mod harness;
+#[path = "../support/large_rule.rs"]
+mod large_rule;
 
 mod cached;
 mod dense;
@@ -35,6 +37,7 @@ mod head_sizes;
 mod integration;
 mod kv_cache;
 mod language;
+mod large_rules;
 mod layouts;
 mod masks;
 mod modules;
@@ -72,6 +75,7 @@ fn trials() -> Vec<Trial> {
         scores::tests,
         language::tests,
         random_rules::tests,
+        large_rules::tests,
         variants::tests,
         dropout::tests,
         determinism::tests,

@@ -2,12 +2,17 @@
 //!
 //! Scores that are known to read one element are summed inside the tile: a row, a column, a diagonal
 //! or all of it, as the indices say. Each unit then keeps a running sum for as long as the element
-//! stays the same, across tiles too, and only a change of element costs an atomic add.
+//! stays the same, across tiles too, and only a change of element costs an atomic add. Where one element
+//! serves a whole head, the units' sums meet only at the end.
 
-use super::{Lanes, Layout, recompute::weighted};
+use super::{
+    Lanes, Layout,
+    recompute::weighted,
+    rounds::{Round, rotate, rounds_for},
+};
 use crate::{
     launch::{Buffer, Real, real},
-    rule::{Depends, Id, Node, Offsets, Site, SiteExpand},
+    rule::{Depends, Id, Node, Offsets, Site, SiteExpand, Use},
 };
 use cubecl::{intrinsic, prelude::*};
 use std::collections::BTreeMap;
@@ -35,10 +40,22 @@ impl Run {
 
     fn add(&self, gradient: &Buffer, offset: usize, value: Real, owned: bool) {
         let moved = offset != self.offset.read();
-        if moved {
-            self.flush(gradient);
+        if moved && self.sum.read() != real(0.0) {
+            gradient.accumulate(self.offset.read(), self.sum.read());
         }
         self.sum.store(select(moved, real(0.0), self.sum.read()) + select(owned, value, real(0.0)));
+        self.offset.store(offset);
+    }
+
+    /// For an element that all units read throughout.
+    fn add_own(&self, value: Real) {
+        self.sum.store(self.sum.read() + value);
+    }
+
+    /// Leaves the sum of all units' [own](Self::add_own) sums with one of them, to be flushed to `offset`.
+    fn gather<L: Lanes>(&self, offset: usize, active: bool) {
+        let total = L::column_sum(L::row_sum(self.sum.read()));
+        self.sum.store(select(active && L::leads_row() && L::leads_column(), total, real(0.0)));
         self.offset.store(offset);
     }
 }
@@ -61,12 +78,57 @@ impl CaptureGradients {
         })
     }
 
-    /// Adds one step, given the gradients of the rule's results, row by row.
-    pub fn add<L: Lanes>(&self, site: &Site, to_scores: &Sequence<Real>, #[comptime] layout: Layout) {
+    /// Adds one step, given its `scaled` dot products and the gradients of the rule's results. `site` is the rule at
+    /// the unit's `first` row and column.
+    pub fn add<L: Lanes>(
+        &self,
+        site: &Site,
+        first: (i32, i32),
+        scaled: &Array<Real>,
+        to_scores: &mut Array<Real>,
+        #[comptime] layout: Layout,
+    ) {
+        let rounds = rounds_for(site, comptime!(Use::Gradients), layout);
+        if comptime!(rounds.is_loop()) {
+            let mut rotating = Array::<Real>::new(comptime!(layout.len()));
+            #[unroll]
+            for i in 0..comptime!(layout.len()) {
+                rotating[i] = scaled[i];
+            }
+            for number in 0..site.unknown(comptime!(rounds.count())) {
+                self.add_round::<L>(&Round::new(site, first, number, rounds).site, &rotating, &*to_scores, rounds.each);
+                rotate(&mut rotating, rounds);
+                rotate(to_scores, rounds);
+            }
+        } else {
+            self.add_round::<L>(site, scaled, &*to_scores, layout);
+        }
+    }
+
+    fn add_round<L: Lanes>(
+        &self,
+        site: &Site,
+        scaled: &Array<Real>,
+        to_scores: &Array<Real>,
+        #[comptime] layout: Layout,
+    ) {
+        let mut by_row = Sequence::<Real>::new();
+        #[unroll]
+        for r in 0..layout.rows {
+            #[unroll]
+            for c in 0..layout.columns {
+                site.set_scaled(scaled[comptime!(layout.index(r, c))], comptime!(layout.offsets(r, c)));
+                by_row.push(to_scores[comptime!(layout.index(r, c))]);
+            }
+        }
         intrinsic!(|scope| {
             for (number, learned) in site.learned().iter().enumerate() {
                 let run = self.runs.__expand_index_method(scope, number.into());
-                let terms = terms(scope, site, learned.derivative, to_scores, layout);
+                let terms = terms(scope, site, learned.derivative, &by_row, layout);
+                if is_uniform(site, learned.load) {
+                    terms.into_iter().for_each(|(_, term)| run.__expand_add_own_method(scope, term));
+                    continue;
+                }
                 for (at, value, owned) in reduce::<L>(scope, site.graph().depends(learned.load), terms, layout) {
                     let offset = site.gradient_offset(scope, learned.load, at);
                     run.__expand_add_method(
@@ -81,15 +143,27 @@ impl CaptureGradients {
         })
     }
 
-    pub fn flush(&self, site: &Site) {
+    /// For all the units that share a tile together.
+    pub fn flush<L: Lanes>(&self, site: &Site) {
         intrinsic!(|scope| {
             for (number, learned) in site.learned().iter().enumerate() {
-                self.runs
-                    .__expand_index_method(scope, number.into())
-                    .__expand_flush_method(scope, site.gradient(learned.load));
+                let run = self.runs.__expand_index_method(scope, number.into());
+                if is_uniform(site, learned.load) {
+                    run.__expand_gather_method::<L>(
+                        scope,
+                        site.gradient_offset(scope, learned.load, (0, 0)),
+                        self.active,
+                    );
+                }
+                run.__expand_flush_method(scope, site.gradient(learned.load));
             }
         })
     }
+}
+
+/// Whether all the scores of a head read the same element.
+fn is_uniform(site: &SiteExpand, load: Id) -> bool {
+    site.graph().depends(load).within_tile() == Depends::NOTHING
 }
 
 /// What each score adds to the element that it read, with its row and column offsets.
@@ -128,8 +202,7 @@ fn reduce<L: Lanes>(
     };
     let depends = depends.within_tile();
     let diagonal = depends == Depends::DISTANCE;
-    let along_rows = [Depends::NOTHING, on_rows].contains(&depends);
-    let along_columns = [Depends::NOTHING, on_columns].contains(&depends);
+    let (along_rows, along_columns) = (depends == on_rows, depends == on_columns);
 
     let mut sums = BTreeMap::<(i32, i32), Value>::new();
     for ((row, column), term) in terms {

@@ -36,7 +36,7 @@ fn kernel(args: &Args, #[comptime] _config: ()) {
 /// Changes the seed of `job` in place, where backward finds it too, if a graph is being made.
 pub(crate) fn refresh_seed(launcher: &Launcher<'_>, job: Job<'_>) {
     let rule = &job.call.rule;
-    if rule.retain.is_none() || !launcher.client.is_capturing() {
+    if rule.retain.is_none() || !launcher.client.is_capturing() || !launcher.executes() {
         return;
     }
     let mut counters = COUNTERS.lock().unwrap_or_else(PoisonError::into_inner);

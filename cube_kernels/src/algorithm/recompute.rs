@@ -1,10 +1,10 @@
 //! The softmax of the backward pass: weights again from the saved normalizers, then their gradient.
 
-use super::{CaptureGradients, Columns, Lanes, Layout, Rows, Segment, Task, rows::Visible};
+use super::{CaptureGradients, Columns, Lanes, Layout, Rows, Segment, Task, rows::Visible, scores::Scores};
 use crate::{
     DeviceTensor,
     launch::{Binding, Buffer, Real, real},
-    rule::Site,
+    rule::{Site, Use},
 };
 use cubecl::prelude::*;
 
@@ -78,7 +78,11 @@ pub(crate) struct Weights {
     values: Array<Real>,
     /// The weights times the score rule's derivative, if that is not one.
     sloped: Array<Real>,
+    /// The scaled dot products, from which the gradients of learned tensors start.
+    scaled: Array<Real>,
     site: Site,
+    /// The unit's first row and column.
+    first: (i32, i32),
     survivor_scale: Real,
     #[cube(comptime)]
     layout: Layout,
@@ -88,7 +92,9 @@ pub(crate) struct Weights {
 impl Weights {
     pub fn recompute<L: Lanes>(rows: &Rows, columns: Columns, products: &Array<Real>, saved: &Normalizers) -> Weights {
         let layout = comptime!(rows.layout);
-        let site = rows.site(columns);
+        let rule = Scores::new(rows, columns, products, comptime!(Use::ScoreAndSlope));
+        let site = &rule.site;
+        let mut scaled = Array::<Real>::new(comptime!(layout.len()));
         let mut values = Array::<Real>::new(comptime!(layout.len()));
         let mut sloped = Array::<Real>::new(comptime!(layout.len()));
         // A branch after the rule would hold every slope in a register across it.
@@ -102,17 +108,19 @@ impl Weights {
         for c in 0..layout.columns {
             #[unroll]
             for r in 0..layout.rows {
-                let (i, at) = (comptime!(layout.index(r, c)), comptime!(layout.offsets(r, c)));
-                let query = comptime!(layout.query(r, c));
+                let (i, query) = (comptime!(layout.index(r, c)), comptime!(layout.query(r, c)));
+                if site.has_learned() {
+                    scaled[i] = products[i] * rows.scale.whole;
+                }
                 let below_max = if site.has_score() {
-                    rows.scale.below(site.score(products[i] * rows.scale.whole, at), saved.max[query])
+                    rows.scale.below(rule.result(products[i], r, c), saved.max[query])
                 } else {
                     fma(products[i], rows.scale.sign, -saved.max[query])
                 };
                 let weight = L::power(fma(below_max, rows.scale.to_exponent, -saved.log_sum[query]));
                 if site.has_slope() {
                     values[i] = select(visible.at(r, c), weight, real(0.0));
-                    sloped[i] = weighted(values[i], site.slope(at));
+                    sloped[i] = weighted(values[i], rule.slope(r, c));
                 } else {
                     values[i] = weight;
                 }
@@ -134,7 +142,15 @@ impl Weights {
                 }
             }
         }
-        Weights { values, sloped, site, survivor_scale: rows.scale.survivor, layout }
+        Weights {
+            values,
+            sloped,
+            scaled,
+            site: rule.site,
+            first: rows.first(columns),
+            survivor_scale: rows.scale.survivor,
+            layout,
+        }
     }
 
     /// `value`, or zero if dropout takes weight `i`.
@@ -175,7 +191,7 @@ impl Weights {
     ) {
         let apart = to_lse.len();
         let layout = comptime!(self.layout);
-        let mut to_scores = Sequence::<Real>::new();
+        let mut to_scores = Array::<Real>::new(comptime!(layout.len()));
         #[unroll]
         for r in 0..layout.rows {
             #[unroll]
@@ -192,11 +208,15 @@ impl Weights {
                 let centred = if comptime!(apart > 0) { centred + to_lse[query] } else { centred };
                 let to_score = weight * centred;
                 gradients[i] = if self.site.has_slope() { self.sloped[i] * centred } else { to_score };
-                // A masked pair may read the element of another sequence's token, which must get no NaN from this one.
-                to_scores.push(if self.site.reads_by_token() { weighted(weight, centred) } else { to_score });
+                if self.site.has_learned() {
+                    // A masked pair may read the element of another sequence's token, which must get no NaN from this one.
+                    to_scores[i] = if self.site.reads_by_token() { weighted(weight, centred) } else { to_score };
+                }
             }
         }
-        captures.add::<L>(&self.site, &to_scores, layout);
+        if self.site.has_learned() {
+            captures.add::<L>(&self.site, self.first, &self.scaled, &mut to_scores, layout);
+        }
     }
 }
 

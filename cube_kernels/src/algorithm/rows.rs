@@ -1,10 +1,13 @@
 //! A unit's rows, and which of their scores the mask leaves visible.
 
-use super::{Lanes, Layout, Run, Task};
+use super::{
+    Lanes, Layout, Run, Task,
+    rounds::{Round, Rounds, rounds_for},
+};
 use crate::{
     blocks::Span,
     launch::{Real, real},
-    rule::Site,
+    rule::{Site, Use},
 };
 use cubecl::prelude::*;
 
@@ -105,6 +108,24 @@ impl Visible {
         Visible { words, words_per_row }
     }
 
+    /// Hides what the mask rule does not keep among the scores of a round.
+    fn apply(&mut self, round: &Round, #[comptime] rounds: Rounds) {
+        let (each, per_row) = (comptime!(rounds.each), comptime!(self.words_per_row));
+        #[unroll]
+        for r in 0..each.rows {
+            #[unroll]
+            for c in 0..each.columns {
+                let column = round.column + comptime!(c as u32);
+                let own = (round.row + comptime!(r as u32)) * comptime!(per_row as u32) + column / 32;
+                let hidden = select(round.site.keep(comptime!(each.offsets(r, c))), 0u32, 1u32 << (column % 32));
+                #[unroll]
+                for word in 0..comptime!(rounds.all.rows * per_row) {
+                    self.words[word] &= select(own == comptime!(word as u32), hidden ^ u32::MAX, u32::MAX);
+                }
+            }
+        }
+    }
+
     pub fn at(&self, #[comptime] row: usize, #[comptime] column: usize) -> bool {
         self.words[comptime!(row * self.words_per_row + column / 32)] & comptime!(1u32 << (column % 32)) != 0
     }
@@ -141,10 +162,20 @@ impl Rows {
         self.site.at(columns.own, comptime!(!self.layout.transposed))
     }
 
+    /// The unit's first row and first column of one step.
+    pub fn first(&self, columns: Columns) -> (i32, i32) {
+        (self.own, columns.own)
+    }
+
+    pub fn round(&self, columns: Columns, number: u32, #[comptime] rounds: Rounds) -> Round {
+        Round::new(&self.site, self.first(columns), number, rounds)
+    }
+
     /// Applies the whole mask: the ends of the sequences, the band and the mask rule.
     pub fn mask(&self, columns: Columns, visible: &mut Visible) {
         let layout = comptime!(self.layout);
         let site = self.site(columns);
+        let (has_keep, rounds) = (site.has_keep(), rounds_for(&site, comptime!(Use::Keep), layout));
         #[unroll]
         for r in 0..layout.rows {
             let row = self.own + comptime!(layout.row_offset(r));
@@ -158,7 +189,7 @@ impl Rows {
                 let base = comptime!(word * 32);
                 let mut bits = low_bits(reached - comptime!(base as i32))
                     & (low_bits(skipped - comptime!(base as i32)) ^ u32::MAX);
-                if site.has_keep() {
+                if comptime!(has_keep && !rounds.is_loop()) {
                     #[unroll]
                     for bit in 0..comptime!((layout.columns - base).min(32)) {
                         bits &= select(
@@ -169,6 +200,11 @@ impl Rows {
                     }
                 }
                 visible.words[comptime!(r * visible.words_per_row + word)] = bits;
+            }
+        }
+        if comptime!(rounds.is_loop()) {
+            for number in 0..site.unknown(comptime!(rounds.count())) {
+                visible.apply(&self.round(columns, number, rounds), rounds);
             }
         }
     }

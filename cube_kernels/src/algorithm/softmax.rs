@@ -1,10 +1,10 @@
 //! The online softmax of the forward pass.
 
-use super::{Columns, Lanes, Layout, NO_SEQUENCE, Rows, Scale, Segment, Task};
+use super::{Columns, Lanes, Layout, NO_SEQUENCE, Rows, Scale, Segment, Task, scores::Scores};
 use crate::{
     call::Targets,
     launch::{Binding, Buffer, Real, real},
-    rule::{Site, Unary},
+    rule::{Site, Unary, Use},
 };
 use cubecl::prelude::*;
 
@@ -107,14 +107,15 @@ impl Softmax {
     /// Turns one step's dot products into weights, in place.
     pub fn step<L: Lanes>(&mut self, rows: &Rows, columns: Columns, scores: &mut Array<Real>) {
         let layout = comptime!(self.layout);
-        let site = rows.site(columns);
+        let rule = Scores::new(rows, columns, &*scores, comptime!(Use::Score));
+        let site = &rule.site;
         if site.has_score() {
             #[unroll]
             for c in 0..layout.columns {
                 #[unroll]
                 for r in 0..layout.rows {
                     let i = comptime!(layout.index(r, c));
-                    scores[i] = site.score(scores[i] * rows.scale.whole, comptime!(layout.offsets(r, c)));
+                    scores[i] = rule.result(scores[i], r, c);
                 }
             }
         }

@@ -66,9 +66,8 @@ impl TileLists {
         if call.rule.keep.is_none() {
             return Self::absent();
         }
-        let stamp = call.tables.freshness.stamp(launcher.client);
-        let is_pack_fresh =
-            call.schedules.as_ref().is_none_or(|cache| cache.freshness.stamp(launcher.client).is_some());
+        let stamp = call.tables.freshness.stamp(launcher);
+        let is_pack_fresh = call.schedules.as_ref().is_none_or(|cache| cache.freshness.stamp(launcher).is_some());
         let lists = match stamp.filter(|_| is_pack_fresh) {
             Some(overwrites) => call.tables.lists(launcher, job, tiling, scheduled, overwrites),
             None => TableCache::default().lists(launcher, job, tiling, scheduled, 0),

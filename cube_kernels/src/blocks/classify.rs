@@ -3,9 +3,9 @@
 use super::CELL;
 use crate::{
     DeviceTensor,
-    algorithm::{Job, Segment, Task},
+    algorithm::{Job, Layout, Round, Segment, Task, rounds_for},
     launch::{Binding, Buffer, Launcher, Spec},
-    rule::{Exact, Site, keep_bounds},
+    rule::{Exact, Site, Use, keep_bounds},
 };
 use cubecl::{ir::UIntKind, prelude::*};
 
@@ -53,19 +53,37 @@ struct Args {
 /// The class of the pairs of one patch that exist and lie in the band.
 #[cube]
 fn patch_class(segment: Segment, site: &Site, query: i32, key: i32, keys: i32) -> u32 {
+    let layout = comptime!(Layout { rows: PATCH, columns: PATCH, row_step: 1, pair_step: 2, transposed: false });
     let here = site.at(query, false).at(key, true);
+    let rounds = rounds_for(&here, comptime!(Use::Keep), layout);
+    let mut class = 0u32;
+    if comptime!(rounds.is_loop()) {
+        for number in 0..here.unknown(comptime!(rounds.count())) {
+            let round = Round::new(&here, (query, key), number, rounds);
+            let (query, key) = (query + round.row as i32, key + round.column as i32);
+            class |= block_class(segment, &round.site, query, key, keys, rounds.each);
+        }
+    } else {
+        class = block_class(segment, &here, query, key, keys, layout);
+    }
+    class
+}
+
+/// The same, of the rows and columns of `block` from `site` on.
+#[cube]
+fn block_class(segment: Segment, site: &Site, query: i32, key: i32, keys: i32, #[comptime] block: Layout) -> u32 {
     let mut kept = 0u32;
     let mut hidden = 0u32;
     #[unroll]
-    for row in 0..PATCH {
+    for row in 0..block.rows {
         let row = comptime!(row as i32);
         let first = query + row + segment.lowest - key;
         let end = select(query + row < segment.queries, min(query + row + segment.highest + 1, keys) - key, first);
-        let counted = columns_before(end) & (columns_before(first) ^ u32::MAX);
+        let counted = columns_before(min(end, comptime!(block.columns as i32))) & (columns_before(first) ^ u32::MAX);
         let mut bits = 0u32;
         #[unroll]
-        for column in 0..PATCH {
-            bits |= select(here.keep(comptime!((row, column as i32))), comptime!(1u32 << column), 0u32);
+        for column in 0..block.columns {
+            bits |= select(site.keep(comptime!((row, column as i32))), comptime!(1u32 << column), 0u32);
         }
         kept |= counted & bits;
         hidden |= counted & (bits ^ u32::MAX);
@@ -132,7 +150,7 @@ pub(super) fn classify(launcher: &mut Launcher<'_>, job: Job<'_>, matrices: [usi
     let problem = &job.call.problem;
     let shape =
         [matrices[0], matrices[1], problem.queries.div_ceil(CELL), problem.keys.div_ceil(CELL * CELLS_PER_WORD)];
-    let cells = DeviceTensor::empty(launcher.client, &shape, ElemType::UInt(UIntKind::U32));
+    let cells = DeviceTensor::empty(launcher, &shape, ElemType::UInt(UIntKind::U32));
     launcher.address([&cells]);
     let units = launcher.hardware.units_per_cube(PATCHES);
     let spec = Spec { name: "attention_classify_cells", units, cubes: cells.len() };

@@ -94,11 +94,8 @@ pub(super) fn list_tiles(
     tiling: Tiling,
 ) -> DeviceTensor {
     let (down, across) = tiling.counts(&job.call.problem);
-    let lists = DeviceTensor::empty(
-        launcher.client,
-        &[cells.shape[0], cells.shape[1], down, 1 + across],
-        ElemType::Int(IntKind::I32),
-    );
+    let lists =
+        DeviceTensor::empty(launcher, &[cells.shape[0], cells.shape[1], down, 1 + across], ElemType::Int(IntKind::I32));
     launcher.address([cells, &lists]);
     let units = launcher.hardware.units_per_cube(64);
     let spec = Spec { name: "attention_list_tiles", units, cubes: cells.shape[0] * cells.shape[1] * down };

@@ -103,7 +103,7 @@ pub(super) fn list_packed_tiles(
     tiling: Tiling,
 ) -> DeviceTensor {
     let (down, across) = tiling.counts(&job.call.problem);
-    let lists = DeviceTensor::empty(launcher.client, &[1, heads, 2 * down, 1 + across], ElemType::Int(IntKind::I32));
+    let lists = DeviceTensor::empty(launcher, &[1, heads, 2 * down, 1 + across], ElemType::Int(IntKind::I32));
     launcher.address([&lists]);
     let units = launcher.hardware.units_per_cube(PATCHES);
     let spec = Spec { name: "attention_list_packed_tiles", units, cubes: heads * scheduled.likely_entries };

@@ -1,6 +1,6 @@
 //! Knowing whether what was derived from a tensor still holds.
 
-use cubecl::prelude::Client;
+use crate::launch::Launcher;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 /// Any tensor may be a view of the one that was overwritten, so each overwrite outdates everything.
@@ -21,9 +21,12 @@ impl Freshness {
     /// A number that must be a part of the cache's keys, or `None` if the cache is not to be used.
     ///
     /// A replayed graph must see the tensors as they are then, and what is being recorded has not run.
-    /// So a recording neither uses a cache nor fills it.
-    pub fn stamp(&self, client: &Client) -> Option<u64> {
-        let is_recording = client.is_capturing();
+    /// So a recording neither uses a cache nor fills it, and nor does a pass whose launches are dropped.
+    pub fn stamp(&self, launcher: &Launcher<'_>) -> Option<u64> {
+        if !launcher.executes() {
+            return None;
+        }
+        let is_recording = launcher.client.is_capturing();
         let is_recorded = self.is_recorded.fetch_or(is_recording, Ordering::Relaxed) || is_recording;
         (!is_recorded).then(|| OVERWRITES.load(Ordering::SeqCst))
     }

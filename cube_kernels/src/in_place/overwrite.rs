@@ -59,7 +59,7 @@ fn copy(launcher: &Launcher<'_>, target: &DeviceTensor, source: &DeviceTensor) {
     for axis in (0..target.shape.len()).rev() {
         axes.push(AxisLaunch::new(target.shape[axis], target.strides[axis], source.strides[axis]));
     }
-    let args = ArgsLaunch::new(Binding::write(target), Binding::read(source), axes, target.len());
+    let args = ArgsLaunch::new(Binding::replace(target), Binding::read(source), axes, target.len());
     launcher.launch::<Args, ()>(launcher.elementwise("attention_overwrite", target.len()), kernel::expand, args, ());
 }
 
@@ -85,7 +85,7 @@ pub fn overwrite(client: &Client, target: &DeviceTensor, source: &DeviceTensor) 
         copy(&launcher, target, source);
     } else {
         // It may be a view of the target.
-        let staged = DeviceTensor::empty(client, &source.shape, source.dtype);
+        let staged = DeviceTensor::empty(&launcher, &source.shape, source.dtype);
         copy(&launcher, &staged, source);
         copy(&launcher, target, &staged);
     }

@@ -3,10 +3,10 @@
 //! CubeCL's own slices carry their element type in a generic, which cannot describe a rule's
 //! varying list of captures. Here the type is part of the compilation key instead.
 
-use super::{DeviceTensor, Real, float::round_to_bf16, opaque_cube_type};
+use super::{DeviceTensor, Real, float, kernel::is_for_nvrtc, opaque_cube_type, ptx, relayed};
 use cubecl::{
     intrinsic,
-    ir::{ExpandValue, FloatKind, dialect::memory::IndexOp, pliron::value::Value, types::AtomicType},
+    ir::{ExpandValue, dialect::memory::IndexOp, pliron::value::Value, types::AtomicType},
     prelude::*,
     server::Handle,
 };
@@ -15,6 +15,8 @@ use cubecl::{
 pub(crate) enum Access {
     Read,
     Write,
+    /// Writes all of it, and reads none.
+    Replace,
     Atomic,
 }
 
@@ -33,6 +35,11 @@ impl Binding {
 
     pub fn write(tensor: &DeviceTensor) -> Self {
         Self::new(tensor, Access::Write)
+    }
+
+    /// As [`Self::write`], for a launch that makes the tensor whole again if an earlier one failed to write it.
+    pub fn replace(tensor: &DeviceTensor) -> Self {
+        Self::new(tensor, Access::Replace)
     }
 
     pub fn atomic(tensor: &DeviceTensor) -> Self {
@@ -94,20 +101,21 @@ impl LaunchArg for Buffer {
         // A failed launch marks what it should have written, and leaves its inputs readable.
         launcher.declare_io(match access {
             Access::Read => BufferIOAttr::ReadOnly,
+            Access::Replace => BufferIOAttr::WriteOnly,
             Access::Write | Access::Atomic => BufferIOAttr::ReadWrite,
         });
         let len = handle.size_in_used() as usize / dtype.size();
         // SAFETY: the length is the handle's own.
-        launcher.register_buffer(unsafe { BufferArg::from_raw_parts(handle, len) }, dtype.size());
+        launcher.register_buffer(unsafe { BufferArg::from_raw_parts(relayed(handle), len) }, dtype.size());
         Some((dtype, access))
     }
 
     fn expand(arg: &Self::CompilationArg, builder: &mut KernelBuilder) -> BufferExpand {
         BufferExpand(arg.map(|(dtype, access)| {
-            let plain = dtype.to_type(builder.ctx_mut());
+            let plain = float::stored_as(&builder.scope, dtype).to_type(builder.ctx_mut());
             let element = match access {
                 Access::Atomic => AtomicType::get(builder.ctx(), plain).into(),
-                Access::Read | Access::Write => plain,
+                Access::Read | Access::Write | Access::Replace => plain,
             };
             (builder.buffer(element), dtype, access)
         }))
@@ -126,20 +134,14 @@ impl Buffer {
 
     pub fn load<T: Scalar>(&self, index: usize) -> T {
         intrinsic!(|scope| {
-            let stored = self.pointer(scope, index).read_value(scope);
+            let stored = float::from_stored(scope, self.pointer(scope, index).read_value(scope), self.dtype());
             cast_value(scope, stored, T::__expand_as_type(scope)).into()
         })
     }
 
     pub fn store<T: Scalar>(&self, index: usize, value: T) {
         intrinsic!(|scope| {
-            let stored = self.dtype().to_type(scope.ctx_mut());
-            let value = match self.dtype() {
-                ElemType::Float(FloatKind::BF16) => {
-                    round_to_bf16::expand(scope, f32::__expand_cast_from(scope, value)).read_value(scope)
-                }
-                _ => cast_value(scope, value.read_value(scope), stored),
-            };
+            let value = float::to_stored(scope, value.read_value(scope), self.dtype());
             assign::expand_element(scope, value.into(), self.pointer(scope, index));
         })
     }
@@ -155,8 +157,12 @@ impl Buffer {
     /// Adds atomically to a buffer of `T`.
     pub fn add<T: Numeric>(&self, index: usize, value: T) {
         intrinsic!(|scope| {
-            let element: NativeExpand<Atomic<T>> = self.pointer(scope, index).into();
-            element.__expand_fetch_add_method(scope, value);
+            let element = self.pointer(scope, index);
+            if is_for_nvrtc(scope) {
+                ptx::add_to_global(scope, element.value(scope), self.dtype(), value.expand);
+            } else {
+                NativeExpand::<Atomic<T>>::from(element).__expand_fetch_add_method(scope, value);
+            }
         })
     }
 }

@@ -18,8 +18,8 @@ pub(crate) struct Counters(Mutex<Vec<((ServiceId, StreamId), DeviceTensor)>>);
 impl Counters {
     /// A counter at zero, for a launch that leaves it so.
     pub fn bind(&self, launcher: &Launcher<'_>) -> Binding {
-        // A graph may be replayed on any stream, and what is being recorded has not run.
-        if launcher.client.is_capturing() {
+        // A graph may be replayed on any stream, and what is being recorded or dropped has not run.
+        if launcher.client.is_capturing() || !launcher.executes() {
             return Binding::restored(&launcher.zeros(&[1], COUNTER));
         }
         let stream = (launcher.client.service_id(), StreamId::current());

@@ -2,16 +2,23 @@
 
 mod buffer;
 mod counters;
+#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+mod cuda;
 mod exact_sum;
 mod float;
 mod kernel;
+mod launcher;
+pub(crate) mod ptx;
+mod target;
 mod tensor;
 mod utility;
 
 pub(crate) use buffer::{Access, Binding, Buffer, BufferExpand, View, ViewExpand};
 pub(crate) use counters::{COUNTER, Counters};
+pub(crate) use cuda::{Card, Compiled, relayed};
 pub(crate) use float::{Real, real};
-pub(crate) use kernel::{Launcher, Spec};
+pub(crate) use launcher::{Launcher, Spec};
+use target::Target;
 pub use tensor::DeviceTensor;
 
 /// Makes a hand-written `$expand` the compile-time side of the kernel type `$name`.

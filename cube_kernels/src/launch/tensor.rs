@@ -1,6 +1,7 @@
 //! A tensor on a device, as the host sees it.
 
-use cubecl::{ir::ElemType, prelude::Client, server::Handle};
+use super::Launcher;
+use cubecl::{ir::ElemType, server::Handle};
 use std::cmp::Reverse;
 
 /// A strided view of device memory. Strides count elements.
@@ -18,13 +19,13 @@ pub struct DeviceTensor {
 
 impl DeviceTensor {
     /// Uninitialized and contiguous.
-    pub(crate) fn empty(client: &Client, shape: &[usize], dtype: ElemType) -> Self {
-        Self::empty_in_order(client, shape, dtype, (0..shape.len()).collect(), 1)
+    pub(crate) fn empty(launcher: &Launcher<'_>, shape: &[usize], dtype: ElemType) -> Self {
+        Self::empty_in_order(launcher, shape, dtype, (0..shape.len()).collect(), 1)
     }
 
     /// Uninitialized, its axes in the memory order of `self`, the last innermost. The only gaps pad
     /// each row to a multiple of `row_multiple` elements.
-    pub(crate) fn empty_like(&self, client: &Client, shape: &[usize], row_multiple: usize) -> Self {
+    pub(crate) fn empty_like(&self, launcher: &Launcher<'_>, shape: &[usize], row_multiple: usize) -> Self {
         let last = shape.len() - 1;
         let mut order: Vec<usize> = (0..last).collect();
         // A broadcast view has no order to pass on.
@@ -32,11 +33,11 @@ impl DeviceTensor {
             order.sort_by_key(|&axis| (Reverse(self.strides[axis]), self.shape[axis] == 1));
         }
         order.push(last);
-        Self::empty_in_order(client, shape, self.dtype, order, row_multiple)
+        Self::empty_in_order(launcher, shape, self.dtype, order, row_multiple)
     }
 
     fn empty_in_order(
-        client: &Client,
+        launcher: &Launcher<'_>,
         shape: &[usize],
         dtype: ElemType,
         order: Vec<usize>,
@@ -53,7 +54,7 @@ impl DeviceTensor {
             step *= padded[axis].max(1);
         }
         let bytes = padded.iter().product::<usize>() * dtype.size();
-        Self { handle: client.empty(bytes), shape: shape.to_vec(), strides, dtype }
+        Self { handle: launcher.allocate(bytes), shape: shape.to_vec(), strides, dtype }
     }
 
     /// The number of elements.

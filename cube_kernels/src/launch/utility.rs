@@ -31,7 +31,7 @@ impl Launcher<'_> {
     }
 
     pub fn zeros(&self, shape: &[usize], dtype: ElemType) -> DeviceTensor {
-        let tensor = DeviceTensor::empty(self.client, shape, dtype);
+        let tensor = DeviceTensor::empty(self, shape, dtype);
         self.zero(&tensor);
         tensor
     }

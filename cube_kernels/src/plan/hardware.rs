@@ -1,16 +1,30 @@
 //! What a plan needs to know of a device.
 
+use crate::{SetupError, launch::Card};
 use cubecl::{
     features::AtomicUsage,
     ir::{ElemType, FloatKind, Type, UIntKind},
     prelude::Client,
 };
 
+/// What the compiler makes of the Hopper engine.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HopperSupport {
+    /// It is compiled as it should be.
+    Full,
+    /// CubeCL compiles it, without the `cuda` feature. Its warpgroups then cannot trade registers, and it spills.
+    Slow,
+    /// It does not assemble.
+    None,
+}
+
 /// The limits of a device.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Hardware {
-    /// Ten times the compute capability of an NVIDIA GPU from Ampere on, reached through NVRTC.
+    /// Ten times the compute capability that kernels are compiled for, if they may use Ampere's instructions.
     pub capability: Option<u32>,
+    /// Whether the Hopper engine can be compiled, and how well.
+    pub hopper: HopperSupport,
     /// It adds 64-bit integers atomically, and computes in f64.
     pub has_exact_sums: bool,
     /// Units are threads of the host.
@@ -24,19 +38,40 @@ pub struct Hardware {
 }
 
 impl Hardware {
-    /// Reads a device's limits.
-    pub fn of(client: &Client) -> Self {
-        let properties = client.properties();
+    /// Reads a device's limits. The first call for an NVIDIA GPU finds its compiler.
+    pub fn of(client: &Client) -> Result<Self, SetupError> {
+        Ok(Self::with_card(client, Card::of(client)?))
+    }
+
+    pub(crate) fn with_card(client: &Client, card: Option<&Card>) -> Self {
+        let (properties, target) = (client.properties(), card.map(Card::target));
         let hardware = &properties.hardware;
-        let capability = properties.identity.fingerprint.strip_prefix("ptx_sm").and_then(|digits| digits.parse().ok());
-        let wide_atomics = properties.atomic_type_usage(Type::atomic(ElemType::UInt(UIntKind::U64)));
+        let (capability, hopper) = match target {
+            Some(target) => {
+                (Some(target.capability), if target.has_hopper { HopperSupport::Full } else { HopperSupport::None })
+            }
+            // Of CubeCL's two CUDA compilers, the one that has inline PTX offers `cp.async`.
+            None => {
+                let digits = properties.identity.fingerprint.strip_prefix("ptx_sm");
+                (
+                    digits.filter(|_| properties.features.copy_async).and_then(|digits| digits.parse().ok()),
+                    HopperSupport::Slow,
+                )
+            }
+        };
+        let has_exact_sums = || {
+            let wide_atomics = properties.atomic_type_usage(Type::atomic(ElemType::UInt(UIntKind::U64)));
+            wide_atomics.contains(AtomicUsage::Add) && properties.supports_type(ElemType::Float(FloatKind::F64))
+        };
         Self {
-            // CubeCL's other CUDA compiler has no inline PTX, and shows it by offering no `cp.async`.
-            capability: capability.filter(|_| properties.features.copy_async),
-            has_exact_sums: wide_atomics.contains(AtomicUsage::Add)
-                && properties.supports_type(ElemType::Float(FloatKind::F64)),
+            capability: capability.filter(|&capability| capability >= 80),
+            hopper,
+            // The properties describe CubeCL's compiler, and not NVRTC.
+            has_exact_sums: target.is_some() || has_exact_sums(),
             is_cpu: hardware.num_cpu_cores.is_some(),
-            shared_memory: hardware.max_shared_memory_size,
+            shared_memory: hardware
+                .max_shared_memory_size
+                .min(target.map_or(usize::MAX, |target| target.most_shared_memory)),
             max_units: hardware.max_units_per_cube as usize,
             multiprocessors: hardware.num_streaming_multiprocessors.unwrap_or(1) as usize,
         }

@@ -1,6 +1,6 @@
 //! The tile sizes of the Hopper kernels, drawn from measurements on an H200.
 
-use super::{Hardware, Heads, Kernels, Operand, Sweep, Unfit, tensor_core::first_that_fits};
+use super::{Hardware, Heads, HopperSupport, Kernels, Operand, Sweep, Unfit, tensor_core::first_that_fits};
 use crate::{Problem, rule::Rule};
 
 /// Room for a kernel's barriers, behind its tiles.
@@ -168,6 +168,9 @@ pub(super) fn plan(
 ) -> Result<Kernels<ForwardTiles, BackwardTiles>, Unfit> {
     if hardware.capability != Some(90) {
         return Err(Unfit::Device("9.0"));
+    }
+    if hardware.hopper == HopperSupport::None {
+        return Err(Unfit::OldCompiler);
     }
     let heads = Heads::of(problem)?;
     if heads.operand == Operand::Tf32 {

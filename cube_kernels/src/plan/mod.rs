@@ -10,7 +10,7 @@ mod summation;
 mod tensor_core;
 
 pub use ampere::{Streams, SweepTiles, Tiles};
-pub use hardware::Hardware;
+pub use hardware::{Hardware, HopperSupport};
 pub(crate) use hopper::{BARRIER_BYTES, GROUP_ROWS};
 pub use hopper::{BackwardTiles, ForwardTiles};
 pub use portable::PortablePlan;
@@ -45,6 +45,12 @@ pub enum Unfit {
     /// The device is of another kind.
     #[error("the device is not an NVIDIA GPU of compute capability {0}")]
     Device(&'static str),
+    /// The compiler lacks an instruction.
+    #[error("it needs NVRTC from CUDA 12.1 or later")]
+    OldCompiler,
+    /// It would run, but more slowly than the next engine.
+    #[error("it is slow without the `cuda` feature")]
+    NoCudaFeature,
     /// Tensor cores round their operands.
     #[error("tensor cores have no exact {0}")]
     Exact(String),
@@ -73,7 +79,7 @@ pub enum Unfit {
 }
 
 /// An engine, and the shapes of its kernels.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(crate) enum Shapes {
     Hopper(Kernels<ForwardTiles, BackwardTiles>),
     Ampere(Kernels<Tiles, SweepTiles>),
@@ -98,6 +104,9 @@ impl Plan {
         let mut because = None;
         for engine in [Engine::Hopper, Engine::Ampere] {
             match Self::forced(problem, rule, hardware, engine) {
+                Ok(_) if engine == Engine::Hopper && hardware.hopper == HopperSupport::Slow => {
+                    because = Some((engine, Unfit::NoCudaFeature));
+                }
                 Ok(plan) => return Self { because, ..plan },
                 Err(unfit) => because = Some((engine, unfit)),
             }

@@ -85,7 +85,7 @@ impl Sweep {
 }
 
 /// The kernels of a tensor-core engine, by their shapes.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Kernels<Forward, Backward> {
     pub(crate) forward: Forward,
     /// One for each sweep. The first owns keys.

@@ -120,15 +120,14 @@ impl LaunchArg for RuleArgs {
 
         let mut rule = Rule::clone(&key.rule);
         let slope = derivative::slope(&mut rule.graph, rule.score);
-        let mut learned = Vec::new();
-        for load in rule.graph.reachable(rule.score) {
-            if let (&Node::Load { capture, .. }, Some(score)) = (rule.graph.node(load), rule.score)
-                && key.captures[capture].1.is_some()
-                && let Some(derivative) = derivative::derivative(&mut rule.graph, score, load)
-            {
-                learned.push(LearnedLoad { load, derivative });
-            }
-        }
+        let mut loads = rule.graph.reachable(rule.score);
+        loads.retain(
+            |&id| matches!(*rule.graph.node(id), Node::Load { capture, .. } if key.captures[capture].1.is_some()),
+        );
+        let derivatives = rule.score.map(|score| derivative::derivatives(&mut rule.graph, score, &loads));
+        let learned = (loads.into_iter().zip(derivatives.unwrap_or_default()))
+            .filter_map(|(load, derivative)| Some(LearnedLoad { load, derivative: derivative? }))
+            .collect();
         RuleArgsExpand(Rc::new(Bound { rule, slope, learned, ints, floats, captures }))
     }
 }

@@ -1,56 +1,154 @@
 //! Symbolic derivatives of a score rule.
 //!
-//! They are taken in forward mode, once for each variable. A `select` then picks between two
-//! derivatives, so a NaN in the branch not taken goes nowhere; reverse mode would multiply it by 0.
+//! Forward mode takes one pass for each variable. A `select` picks between two derivatives, so a NaN in the branch
+//! not taken goes nowhere. With many variables those passes would square a rule's size, so one pass in reverse mode
+//! serves them all. There the branch not taken gets a zero, and products are written so that it stays one.
 
 use super::{Binary, Graph, Id, Kind, Leaf, Node, Unary};
 use std::collections::HashMap;
 
+/// The most variables that get a forward pass each.
+const FEW_VARIABLES: usize = 4;
+
 /// The derivative of `score` to the dot product, or `None` if that is one.
 pub(super) fn slope(graph: &mut Graph, score: Option<Id>) -> Option<Id> {
     let variable = graph.add(Node::Leaf(Leaf::Score));
-    let slope = derivative(graph, score?, variable).unwrap_or_else(|| graph.add(Node::float(0.0)));
+    let slope = Pass::new(graph).forward(score?, variable).unwrap_or_else(|| graph.add(Node::float(0.0)));
     (*graph.node(slope) != Node::float(1.0)).then_some(slope)
 }
 
-/// The derivative of `root` to the float node `variable`, or `None` if that is zero.
-pub(super) fn derivative(graph: &mut Graph, root: Id, variable: Id) -> Option<Id> {
-    let one = graph.add(Node::float(1.0));
-    let mut pass = Pass { tangents: HashMap::from([(variable, one)]), one, graph };
-    for id in pass.graph.reachable([root]) {
-        if id != variable
-            && pass.graph.kind(id) == Kind::Float
-            && let Some(tangent) = pass.tangent_of(id)
-        {
-            pass.tangents.insert(id, tangent);
-        }
+/// The derivative of `root` to each of the float nodes `variables`, or `None` where that is zero.
+pub(super) fn derivatives(graph: &mut Graph, root: Id, variables: &[Id]) -> Vec<Option<Id>> {
+    let mut pass = Pass::new(graph);
+    match variables.len() {
+        ..=FEW_VARIABLES => variables.iter().map(|&variable| pass.forward(root, variable)).collect(),
+        _ => pass.reverse(root, variables),
     }
-    pass.tangents.get(&root).copied()
+}
+
+/// How a node changes with its operands.
+enum Local {
+    /// By a factor for each. The factors of a *steep* function are infinite in places.
+    Smooth { factors: Vec<(Id, Id)>, is_steep: bool },
+    /// It is `then` where `when` holds, and else `otherwise`.
+    Choice { when: Id, then: Id, otherwise: Id },
+}
+
+/// The derivative of the root to a node, in reverse mode.
+#[derive(Clone, Copy)]
+struct Adjoint {
+    value: Id,
+    /// It has come through a choice, and so may be a zero that has to stay one.
+    is_chosen: bool,
+    /// It has come through a steep function, and so may be infinite.
+    is_steep: bool,
 }
 
 struct Pass<'a> {
     graph: &'a mut Graph,
-    /// A missing entry is zero.
-    tangents: HashMap<Id, Id>,
     one: Id,
+    /// For the graph's first nodes, whether each is or is made of a `select`.
+    has_choice: Vec<bool>,
 }
 
-impl Pass<'_> {
-    fn tangent_of(&mut self, id: Id) -> Option<Id> {
-        match *self.graph.node(id) {
-            Node::Unary(op, a) => {
-                let inner = self.tangent(a)?;
-                let outer = self.unary_slope(op, a, id)?;
-                Some(self.chain(outer, inner, matches!(op, Unary::Sqrt | Unary::Ln | Unary::Recip | Unary::Exp)))
+impl<'a> Pass<'a> {
+    fn new(graph: &'a mut Graph) -> Self {
+        Self { one: graph.add(Node::float(1.0)), graph, has_choice: Vec::new() }
+    }
+
+    fn forward(&mut self, root: Id, variable: Id) -> Option<Id> {
+        // A missing entry is zero.
+        let mut tangents = HashMap::from([(variable, self.one)]);
+        for id in self.varying(root, &[variable]) {
+            let tangent = match self.local(id) {
+                Some(Local::Smooth { factors, is_steep }) => {
+                    let known =
+                        factors.into_iter().filter_map(|(operand, factor)| Some((factor, *tangents.get(&operand)?)));
+                    let terms: Vec<Id> = known.map(|(factor, tangent)| self.chain(factor, tangent, is_steep)).collect();
+                    terms.into_iter().reduce(|sum, term| self.graph.binary(Binary::Add, sum, term))
+                }
+                Some(Local::Choice { when, then, otherwise }) => {
+                    self.either(when, tangents.get(&then).copied(), tangents.get(&otherwise).copied())
+                }
+                None => None,
+            };
+            tangents.extend(tangent.map(|tangent| (id, tangent)));
+        }
+        tangents.get(&root).copied()
+    }
+
+    fn reverse(&mut self, root: Id, variables: &[Id]) -> Vec<Option<Id>> {
+        let varying = self.varying(root, variables);
+        let mut adjoints = HashMap::from([(root, Adjoint { value: self.one, is_chosen: false, is_steep: false })]);
+        for &id in varying.iter().rev() {
+            let Some((above, local)) = adjoints.get(&id).copied().zip(self.local(id)) else { continue };
+            for (operand, share) in self.shares(above, local) {
+                let sum = adjoints.get(&operand).map_or(share, |earlier| Adjoint {
+                    value: self.graph.binary(Binary::Add, earlier.value, share.value),
+                    is_chosen: earlier.is_chosen || share.is_chosen,
+                    is_steep: earlier.is_steep || share.is_steep,
+                });
+                adjoints.insert(operand, sum);
             }
-            Node::Binary(op, a, b) => self.binary_tangent(op, a, b, id),
-            Node::Select(when, a, b) => self.either(when, a, b),
-            _ => None,
+        }
+        variables.iter().map(|variable| adjoints.get(variable).map(|adjoint| adjoint.value)).collect()
+    }
+
+    /// What each operand gets of the adjoint of a node.
+    fn shares(&mut self, above: Adjoint, local: Local) -> Vec<(Id, Adjoint)> {
+        match local {
+            Local::Smooth { factors, is_steep } => {
+                let share = |(operand, factor)| {
+                    let mut value = self.chain(above.value, factor, above.is_steep);
+                    if above.is_chosen && factor != self.one {
+                        value = self.zero_or(above.value, value);
+                    }
+                    (operand, Adjoint { value, is_steep: above.is_steep || is_steep, ..above })
+                };
+                factors.into_iter().map(share).collect()
+            }
+            Local::Choice { when, then, otherwise } => {
+                let zero = self.constant(0.0);
+                let share =
+                    |(operand, node)| (operand, Adjoint { value: self.graph.add(node), is_chosen: true, ..above });
+                let (taken, left) = (Node::Select(when, above.value, zero), Node::Select(when, zero, above.value));
+                [(then, taken), (otherwise, left)].map(share).into()
+            }
         }
     }
 
-    fn tangent(&self, id: Id) -> Option<Id> {
-        self.tangents.get(&id).copied()
+    /// The float nodes of `root` that have one of `variables`, or such a node, for an operand. Operands come first.
+    fn varying(&self, root: Id, variables: &[Id]) -> Vec<Id> {
+        let mut varies = vec![false; self.graph.size()];
+        variables.iter().for_each(|variable| varies[variable.index()] = true);
+        let mut nodes = self.graph.reachable([root]);
+        nodes.retain(|&id| {
+            let is_varying = self.graph.kind(id) == Kind::Float
+                && self.graph.node(id).operands().iter().any(|operand| varies[operand.index()]);
+            varies[id.index()] |= is_varying;
+            is_varying
+        });
+        nodes
+    }
+
+    /// `None` where a node is flat.
+    fn local(&mut self, id: Id) -> Option<Local> {
+        Some(match *self.graph.node(id) {
+            Node::Unary(op, a) => Local::Smooth {
+                factors: vec![(a, self.unary_slope(op, a, id)?)],
+                is_steep: matches!(op, Unary::Sqrt | Unary::Ln | Unary::Recip | Unary::Exp),
+            },
+            Node::Binary(op @ (Binary::Min | Binary::Max), a, b) => {
+                let (low, high) = if op == Binary::Min { (a, b) } else { (b, a) };
+                Local::Choice { when: self.graph.binary(Binary::Le, low, high), then: a, otherwise: b }
+            }
+            Node::Binary(op, a, b) => {
+                let (to_a, to_b) = self.binary_slopes(op, a, b, id);
+                Local::Smooth { factors: vec![(a, to_a), (b, to_b)], is_steep: matches!(op, Binary::Div | Binary::Pow) }
+            }
+            Node::Select(when, then, otherwise) => Local::Choice { when, then, otherwise },
+            _ => return None,
+        })
     }
 
     /// The derivative of `result = op(a)` to `a`.
@@ -87,9 +185,9 @@ impl Pass<'_> {
         })
     }
 
-    fn binary_tangent(&mut self, op: Binary, a: Id, b: Id, result: Id) -> Option<Id> {
-        let (to_a, to_b) = match op {
-            _ if self.tangent(a).is_none() && self.tangent(b).is_none() => return None,
+    /// The derivatives of `result = op(a, b)` to `a` and to `b`.
+    fn binary_slopes(&mut self, op: Binary, a: Id, b: Id, result: Id) -> (Id, Id) {
+        match op {
             Binary::Add => (self.one, self.one),
             Binary::Sub => (self.one, self.constant(-1.0)),
             Binary::Mul => (b, a),
@@ -99,19 +197,7 @@ impl Pass<'_> {
                 (inverse, self.graph.unary(Unary::Neg, ratio))
             }
             Binary::Pow => self.power_slopes(a, b, result),
-            Binary::Min | Binary::Max => {
-                let (low, high) = if op == Binary::Min { (a, b) } else { (b, a) };
-                let takes_a = self.graph.binary(Binary::Le, low, high);
-                return self.either(takes_a, a, b);
-            }
-            _ => unreachable!("{op:?} does not give a float"),
-        };
-        let is_steep = matches!(op, Binary::Div | Binary::Pow);
-        let from_a = self.tangent(a).map(|tangent| self.chain(to_a, tangent, is_steep));
-        let from_b = self.tangent(b).map(|tangent| self.chain(to_b, tangent, is_steep));
-        match (from_a, from_b) {
-            (Some(x), Some(y)) => Some(self.graph.binary(Binary::Add, x, y)),
-            (x, y) => x.or(y),
+            _ => unreachable!("{op:?} is no smooth function of floats"),
         }
     }
 
@@ -126,23 +212,34 @@ impl Pass<'_> {
     /// The chain rule. A steep function's slope may be infinite just where a choice has made its
     /// argument a constant, as in `x.max(0).sqrt()`.
     fn chain(&mut self, outer: Id, inner: Id, is_steep: bool) -> Id {
-        let is_choice = |id: &Id| matches!(self.graph.node(*id), Node::Select(..));
-        match is_steep && self.graph.reachable([inner]).iter().any(is_choice) {
+        match is_steep && self.has_choice(inner) {
             true => self.zero_or_times(inner, outer),
             false => self.times(outer, inner),
         }
     }
 
+    fn has_choice(&mut self, id: Id) -> bool {
+        for node in &self.graph.nodes()[self.has_choice.len()..] {
+            let is_inherited = node.operands().iter().any(|operand| self.has_choice[operand.index()]);
+            self.has_choice.push(is_inherited || matches!(node, Node::Select(..)));
+        }
+        self.has_choice[id.index()]
+    }
+
     /// A product that is zero where `factor` is, whatever `other` is there.
     fn zero_or_times(&mut self, factor: Id, other: Id) -> Id {
+        let product = self.times(factor, other);
+        self.zero_or(factor, product)
+    }
+
+    /// Zero where `factor` is, and else `product`.
+    fn zero_or(&mut self, factor: Id, product: Id) -> Id {
         let zero = self.constant(0.0);
         let vanishes = self.graph.binary(Binary::Eq, factor, zero);
-        let product = self.times(factor, other);
         self.graph.add(Node::Select(vanishes, zero, product))
     }
 
-    fn either(&mut self, when: Id, a: Id, b: Id) -> Option<Id> {
-        let (a, b) = (self.tangent(a), self.tangent(b));
+    fn either(&mut self, when: Id, a: Option<Id>, b: Option<Id>) -> Option<Id> {
         if a == b {
             return a;
         }

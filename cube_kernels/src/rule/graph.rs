@@ -156,12 +156,13 @@ impl Node {
 
     /// The nodes that this one reads.
     pub fn operands(&self) -> Vec<Id> {
-        let mut operands = Vec::new();
-        self.clone().map_operands(|operand| {
-            operands.push(operand);
-            operand
-        });
-        operands
+        match *self {
+            Self::Load { ref indices, .. } => indices.clone(),
+            Self::Unary(_, a) => vec![a],
+            Self::Binary(_, a, b) => vec![a, b],
+            Self::Select(when, then, otherwise) => vec![when, then, otherwise],
+            _ => Vec::new(),
+        }
     }
 
     /// The same step on other operands.
@@ -297,6 +298,11 @@ impl Graph {
     /// The step that `id` names.
     pub fn node(&self, id: Id) -> &Node {
         &self.nodes[id.index()]
+    }
+
+    /// Every step, in the order of their ids.
+    pub(crate) fn nodes(&self) -> &[Node] {
+        &self.nodes
     }
 
     /// The type of a node.

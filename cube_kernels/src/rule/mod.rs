@@ -1,6 +1,7 @@
 //! The traced expression: its derivative, its range over a tile, and its inlining into kernels.
 
 mod bind;
+mod cost;
 mod derivative;
 mod graph;
 mod ops;
@@ -8,6 +9,7 @@ mod range;
 mod site;
 
 pub(crate) use bind::{RuleArgs, RuleBinding};
+pub(crate) use cost::Use;
 pub use graph::{Binary, Depends, Graph, Id, Kind, Leaf, Node, Part, Unary};
 pub(crate) use ops::load_int;
 pub(crate) use range::keep_bounds;

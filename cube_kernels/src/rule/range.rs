@@ -4,7 +4,10 @@
 
 use super::{Binary, Depends, Id, Kind, Leaf, Node, Site, SiteExpand, Unary, ops};
 use cubecl::{intrinsic, prelude::*};
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, VecDeque};
+
+/// Bounding an operation takes some 60 instructions. In a larger mask, only those nearest to the result are bounded.
+const MOST_OPERATIONS: usize = 128;
 
 /// Inclusive bounds. A boolean counts as 0 or 1.
 #[derive(CubeType, Clone, Copy)]
@@ -133,8 +136,26 @@ impl Analysis<'_> {
         })
     }
 
+    /// The nodes of `root` that get bounds, operands first.
+    fn nodes(&self, root: Id) -> BTreeSet<Id> {
+        let graph = self.site.graph();
+        let (mut nodes, mut waiting, mut operations) = (BTreeSet::from([root]), VecDeque::from([root]), 0);
+        while let Some(id) = waiting.pop_front() {
+            // Nothing is known of a float or a load, whatever it is made of.
+            if graph.kind(id) == Kind::Float || matches!(graph.node(id), Node::Load { .. }) {
+                continue;
+            }
+            let operands = graph.node(id).operands();
+            operations += usize::from(!operands.is_empty());
+            if operations <= MOST_OPERATIONS {
+                waiting.extend(operands.into_iter().filter(|&operand| nodes.insert(operand)));
+            }
+        }
+        nodes
+    }
+
     fn run(mut self, root: Id) -> IntervalExpand {
-        for id in self.site.graph().reachable([root]) {
+        for id in self.nodes(root) {
             let bounds = match (self.bound(id), self.site.graph().kind(id)) {
                 (Some(bounds), _) => bounds,
                 (None, Kind::Int) => self.constant(i32::MIN, i32::MAX),

@@ -33,6 +33,20 @@ impl Maths for Exact {
 /// How far a score lies from its site: `(queries, keys)`.
 pub(crate) type Offsets = (i32, i32);
 
+/// The most instructions that are taken out of a walk, as [`SiteExpand::cost`] counts them.
+const MOST_HOISTED: usize = 8000;
+
+/// The one place that stands for all those where a node that varies with `depends` has the value that it has `at`.
+pub(super) fn shared_place(depends: Depends, at: Offsets) -> Offsets {
+    match depends.within_tile() {
+        Depends::NOTHING => (0, 0),
+        Depends::QUERY => (at.0, 0),
+        Depends::KEY => (0, at.1),
+        Depends::DISTANCE => (at.0 - at.1, 0),
+        _ => at,
+    }
+}
+
 /// A rule at one place. What it emits is visible only in the block where that happens, so each
 /// branch or loop body evaluates on a site of its own, made by [`Site::at`].
 pub(crate) struct Site;
@@ -60,26 +74,25 @@ impl SiteExpand {
     }
 
     /// Emits the parts of the rule that vary with nothing in a tile but `axis`.
-    fn hoist(&self, scope: &Scope, axis: Depends, places: impl Iterator<Item = Offsets>) {
+    fn hoist(&self, scope: &Scope, axis: Depends, places: &[Offsets]) {
         let rule = &self.bound.rule;
-        let nodes = self.graph().reachable([rule.score, rule.keep, rule.retain].into_iter().flatten());
-        for place in places {
-            for &id in &nodes {
-                if [Depends::NOTHING, axis].contains(&self.graph().depends(id).within_tile()) {
+        let mut nodes = self.graph().reachable([rule.score, rule.keep, rule.retain].into_iter().flatten());
+        nodes.retain(|&id| [Depends::NOTHING, axis].contains(&self.graph().depends(id).within_tile()));
+        if self.cost_of(&nodes, places) <= MOST_HOISTED {
+            for &place in places {
+                for &id in &nodes {
                     self.value(scope, id, place);
                 }
             }
         }
     }
 
+    pub(super) fn has_emitted(&self, id: Id, place: Offsets) -> bool {
+        self.emitted.borrow().contains_key(&(id, place))
+    }
+
     pub fn value(&self, scope: &Scope, id: Id, at: Offsets) -> ExpandValue {
-        let key = match self.graph().depends(id).within_tile() {
-            Depends::NOTHING => (0, 0),
-            Depends::QUERY => (at.0, 0),
-            Depends::KEY => (0, at.1),
-            Depends::DISTANCE => (at.0 - at.1, 0),
-            _ => at,
-        };
+        let key = shared_place(self.graph().depends(id), at);
         if let Some(&value) = self.emitted.borrow().get(&(id, key)) {
             return value;
         }
@@ -202,6 +215,12 @@ impl SiteExpand {
     }
 }
 
+/// `count`, since no difference of two lengths is the lowest integer.
+#[cube]
+fn unless_impossible(offset: i32, #[comptime] count: u32) -> u32 {
+    select(offset == i32::MIN, u32::MAX, count)
+}
+
 #[cube]
 impl Site {
     /// The rule for one head of one sequence. `offset` is the keys less the queries, and `origin` the
@@ -236,17 +255,26 @@ impl Site {
         intrinsic!(|scope| {
             let site = self.__expand_at_method(scope, first, keys);
             let offsets = (0..count).map(|index| (index * step) as i32);
-            match keys {
-                true => site.hoist(scope, Depends::KEY, offsets.map(|offset| (0, offset))),
-                false => site.hoist(scope, Depends::QUERY, offsets.map(|offset| (offset, 0))),
-            }
+            let places: Vec<Offsets> = offsets.map(|offset| if keys { (0, offset) } else { (offset, 0) }).collect();
+            site.hoist(scope, if keys { Depends::KEY } else { Depends::QUERY }, &places);
             site
         })
     }
 
-    /// Fixes the first key, or the first query.
+    /// Fixes the first key, or the first query, and forgets what depended on the last.
     pub fn at(&self, first: i32, #[comptime] keys: bool) -> Site {
-        intrinsic!(|scope| self.clone().with(scope, if keys { Leaf::Key } else { Leaf::Query }, first))
+        intrinsic!(|scope| {
+            let (leaf, axis) = if keys { (Leaf::Key, Depends::KEY) } else { (Leaf::Query, Depends::QUERY) };
+            let site = self.clone().with(scope, leaf, first);
+            let moved = axis | Depends::DISTANCE | Depends::SCORE;
+            site.emitted.borrow_mut().retain(|&(id, _), _| !self.graph().depends(id).on(moved));
+            site
+        })
+    }
+
+    /// `count`, but not to the compilers, which would unroll a loop of known length.
+    pub fn unknown(&self, #[comptime] count: usize) -> u32 {
+        intrinsic!(|scope| unless_impossible::expand(scope, self.leaves[&Leaf::Offset].into(), count as u32))
     }
 
     pub fn has_score(&self) -> comptime_type!(bool) {
@@ -255,6 +283,11 @@ impl Site {
 
     pub fn has_slope(&self) -> comptime_type!(bool) {
         intrinsic!(|_| self.bound.slope.is_some())
+    }
+
+    /// Whether this kernel adds to the gradient of a tensor that the score rule reads.
+    pub fn has_learned(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| !self.learned().is_empty())
     }
 
     /// Whether the score rule counts tokens from the start of a pack.
@@ -281,12 +314,17 @@ impl Site {
         intrinsic!(|scope| self.value(scope, self.bound.rule.retain.expect("dropout"), at).into())
     }
 
-    /// The score rule, applied to a scaled dot product.
-    pub fn score(&self, scaled: Real, #[comptime] at: Offsets) -> Real {
+    /// Gives the scaled dot product of a place, which the score rule and its derivatives start from.
+    pub fn set_scaled(&self, scaled: Real, #[comptime] at: Offsets) {
         intrinsic!(|scope| {
             self.scores.borrow_mut().insert(at, scaled.read_value(scope).into());
-            self.value(scope, self.bound.rule.score.expect("a score rule"), at).into()
         })
+    }
+
+    /// The score rule, applied to a scaled dot product.
+    pub fn score(&self, scaled: Real, #[comptime] at: Offsets) -> Real {
+        self.set_scaled(scaled, at);
+        intrinsic!(|scope| self.value(scope, self.bound.rule.score.expect("a score rule"), at).into())
     }
 
     /// The derivative of [`Site::score`], which must have been called for the same place.

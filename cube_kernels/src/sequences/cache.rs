@@ -62,7 +62,7 @@ impl Scheduled {
     /// Built now unless the sequences have it.
     fn of(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut, wanted: usize, workspace: Workspace) -> Self {
         let (problem, cache) = (&job.call.problem, job.call.schedules.as_ref().expect("the call is not dense"));
-        let Some(overwrites) = cache.freshness.stamp(launcher.client) else {
+        let Some(overwrites) = cache.freshness.stamp(launcher) else {
             return survey(launcher, job, cut, wanted, workspace);
         };
         let group = problem.heads / problem.key_heads;

@@ -69,7 +69,7 @@ fn convert(
     source: &DeviceTensor,
     tokens: usize,
 ) -> DeviceTensor {
-    let offsets = DeviceTensor::empty(launcher.client, &[source.len() + 1], ElemType::Int(IntKind::I32));
+    let offsets = DeviceTensor::empty(launcher, &[source.len() + 1], ElemType::Int(IntKind::I32));
     let args =
         ArgsLaunch::new(Indices::bind(Some(source)), Binding::write(&offsets), source.len() as i32, tokens as i32);
     let spec = launcher.scanning(name);

@@ -163,11 +163,7 @@ impl Split {
         let problem = &job.call.problem;
         let wanted = (cubes / problem.key_heads).max(1);
         let [mut values, totals] = [problem.value_size.next_multiple_of(8), 2].map(|channels| {
-            DeviceTensor::empty(
-                launcher.client,
-                &[wanted, problem.key_heads, fold.tiling().rows, channels],
-                problem.real(),
-            )
+            DeviceTensor::empty(launcher, &[wanted, problem.key_heads, fold.tiling().rows, channels], problem.real())
         });
         // The rows stay padded, since the tensor-core kernels store whole octets.
         values.shape[3] = problem.value_size;

@@ -199,7 +199,7 @@ pub(super) fn survey(
         Sequences::Dense => unreachable!("a dense call has no schedule"),
     };
     let most = cut.most_tiles(problem) + wanted;
-    let words = |len| DeviceTensor::empty(launcher.client, &[len], ElemType::Int(IntKind::I32));
+    let words = |len| DeviceTensor::empty(launcher, &[len], ElemType::Int(IntKind::I32));
     let [entries, shared] = [1 + most * WORDS, 1 + wanted].map(words);
     let memory = (workspace.words > 0).then(|| words(workspace.words));
     launcher.address([&entries]);

@@ -13,7 +13,7 @@ mod target;
 pub use accuracy::{assert_equal, assert_rounds_to, relative_error};
 pub use array::Array;
 pub use case::{Case, Learned, Results};
-pub use device::{distinct_kernels, launched, panic_message};
+pub use device::{dirty_memory, distinct_kernels, launched, panic_message};
 pub use module::{assert_models_agree, copy_into, gradients_of, weights_of};
 pub use oracle::{At, Meaning, Reader};
 pub use pack::{Pack, as_batch, as_pack, vector};

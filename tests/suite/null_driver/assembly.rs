@@ -1,8 +1,8 @@
 //! What ptxas makes of the kernels.
 
-use super::{CARDS, child, output_of, passes::ALL_RESULTS, toolkit, trial};
+use super::{CARDS, child, dumped, output_of, passes::ALL_RESULTS, toolkit, toolkit_12, trial};
+use crate::large_rule::LargeRule;
 use libtest_mimic::Trial;
-use std::{fs, path::Path, process::Command};
 
 /// Each variant, and the bytes that a thread of one of its kernels may spill.
 const HOPPER_BUDGETS: [(&str, usize); 9] = [
@@ -46,28 +46,50 @@ const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 10] = [
 
 const HEAD_SIZES: [usize; 3] = [64, 128, 256];
 
-/// What ptxas says about a kernel.
-fn assemble(ptx: &Path, capability: u32) -> String {
-    let target = format!("-arch=sm_{capability}{}", if capability >= 90 { "a" } else { "" });
-    let mut ptxas = Command::new(format!("{}/bin/ptxas", toolkit()));
-    output_of(ptxas.args(["-v", &target, "-o"]).arg(ptx.with_extension("cubin")).arg(ptx)).join("\n")
-}
+/// As [`SEQUENCE_BUDGETS`], for CUDA 12.8.
+const CUDA_12_BUDGETS: [(&str, u32, (&str, usize), usize); 12] = [
+    ("hopper", 90, ("causal", 0), 64),
+    ("hopper", 90, ("causal", 0), 128),
+    ("hopper", 90, ("causal", 0), 256),
+    ("hopper", 90, ("deterministic", 0), 128),
+    ("hopper", 90, ("learned_table", 256), 128),
+    ("hopper", 90, ("packed_documents", 64), 128),
+    ("ampere", 80, ("dropout", 256), 64),
+    ("ampere", 86, ("f32", 256), 64),
+    ("ampere", 89, ("causal", 128), 128),
+    ("ampere", 120, ("packed_causal", 128), 128),
+    ("cached", 89, ("causal", 128), 128),
+    ("cached", 90, ("f32", 128), 64),
+];
 
-fn assembles_well(capability: u32, work: &str, spill_budget: usize) {
+/// The lines of PTX that a kernel may have, and those that each operation of its rule may add.
+const PTX_LINES: [usize; 2] = [30_000, 100];
+
+/// Runs `work`, and gives the PTX of its main kernels with what ptxas said of each.
+fn assembled(toolkit: &str, capability: u32, work: &str) -> Vec<(String, String)> {
     let folder = tempfile::tempdir().unwrap();
-    let [readable, _] = output_of(child(capability, work).env("NULL_CUDA_PTX", folder.path()));
+    let [readable, _] =
+        output_of(child(capability, work).env("CUDA_PATH", toolkit).env("FLASH_ATTENTION_DUMP", folder.path()));
     // A cache has two kernels. Others have forward, prepare, backward, and finish or a second backward.
     let (results, kernels) = if work.starts_with("cached") { ("true", 2) } else { (ALL_RESULTS, 4) };
     assert_eq!(readable, results);
-    let is_ours =
-        |text: String| ["hopper", "ampere", "prepare"].iter().any(|name| text.contains(&format!("attention_{name}")));
-    let files = fs::read_dir(&folder).unwrap().map(|file| file.unwrap().path());
-    let ours: Vec<_> = files.filter(|file| is_ours(fs::read_to_string(file).unwrap())).collect();
-    assert_eq!(ours.len(), kernels);
-    for file in ours {
+    let [ptx, reports] = ["ptx", "log"].map(|extension| {
+        let mut files = dumped(folder.path(), extension);
+        files.retain(|(name, _)| ["hopper", "ampere", "prepare"].iter().any(|kind| name.contains(kind)));
+        files.sort();
+        files.into_iter().map(|(_, text)| text)
+    });
+    assert_eq!(ptx.len(), kernels);
+    ptx.zip(reports).collect()
+}
+
+fn assembles_well(toolkit: &str, capability: u32, work: &str, spill_budget: usize) {
+    for (ptx, report) in assembled(toolkit, capability, work) {
         // ptxas miscompiles such a hint on a copy, and does not say so.
-        assert!(!fs::read_to_string(&file).unwrap().contains("L2::cache_hint"));
-        let report = assemble(&file, capability);
+        assert!(!ptx.contains("L2::cache_hint"));
+        // The kernel before may still be writing until then.
+        let before_wait = ptx.split_once("griddepcontrol.wait").map(|(before, _)| before);
+        assert_eq!(before_wait.map(|before| before.contains(".global")), (capability >= 90).then_some(false));
         // This is how ptxas reports serialised wgmma, and an ignored setmaxnreg.
         assert!(!report.contains("Potential Performance Loss"), "{report}");
         let (before, _) = report.split_once(" bytes spill stores").expect("ptxas reports spills");
@@ -75,11 +97,22 @@ fn assembles_well(capability: u32, work: &str, spill_budget: usize) {
     }
 }
 
+/// The size of the code stands in for the time that it takes to compile, which depends on the machine.
+fn stays_in_proportion(engine: &str, rule: LargeRule) {
+    for (ptx, _) in assembled(&toolkit(), 90, &format!("{engine} {} 128", rule.name())) {
+        let lines = ptx.lines().filter(|line| line.ends_with(';')).count();
+        assert!(lines <= PTX_LINES[0] + PTX_LINES[1] * rule.operations(), "{lines} lines");
+    }
+}
+
 pub fn trials() -> Vec<Trial> {
-    let one = |engine: &str, capability: u32, (variant, budget): (&str, usize), size: usize| {
+    let with = |group: &str, toolkit: fn() -> String, engine: &str, capability: u32, (variant, budget), size: usize| {
         let work = format!("{engine} {variant} {size}");
-        let name = format!("assembles::{engine}::sm_{capability}::{variant}_{size}");
-        trial(&name, move || assembles_well(capability, &work, budget))
+        let name = format!("{group}::{engine}::sm_{capability}::{variant}_{size}");
+        trial(&name, move || assembles_well(&toolkit(), capability, &work, budget))
+    };
+    let one = |engine, capability, budget: (&'static str, usize), size| {
+        with("assembles", toolkit, engine, capability, budget, size)
     };
     let mut trials = Vec::new();
     for size in HEAD_SIZES {
@@ -91,5 +124,13 @@ pub fn trials() -> Vec<Trial> {
     let turns = AMPERE_RULE_BUDGETS.into_iter().zip(CARDS);
     trials.extend(turns.map(|(budget, (capability, _))| one("ampere", capability, budget, 128)));
     trials.extend(SEQUENCE_BUDGETS.map(|(engine, capability, budget, size)| one(engine, capability, budget, size)));
+    trials.extend(CUDA_12_BUDGETS.map(|(engine, capability, budget, size)| {
+        with("assembles_with_cuda_12", toolkit_12, engine, capability, budget, size)
+    }));
+    for (rule, engine) in LargeRule::ALL.into_iter().zip(["hopper", "hopper", "ampere"].into_iter().cycle()) {
+        trials.push(trial(&format!("stays_in_proportion::{engine}::{}", rule.name()), move || {
+            stays_in_proportion(engine, rule)
+        }));
+    }
     trials
 }

@@ -3,11 +3,18 @@
 //! `./dev test` provides that driver. Each test starts this binary again, with it in the real one's place.
 
 mod assembly;
+mod disk_cache;
+mod first_calls;
 mod passes;
 mod plans;
+mod toolkits;
 
 use libtest_mimic::Trial;
-use std::{env, process::Command};
+use std::{
+    env, fs,
+    path::{Path, PathBuf},
+    process::Command,
+};
 
 /// Holds the child's work.
 const CHILD: &str = "SUITE_CHILD";
@@ -18,8 +25,11 @@ const CARDS: [(u32, usize); 6] = [(80, 163), (86, 99), (89, 99), (90, 227), (100
 /// Does a test's work if this process is its child.
 pub fn run_if_child() -> bool {
     let Ok(work) = env::var(CHILD) else { return false };
+    first_calls::report_compilations();
     match work.split(' ').collect::<Vec<_>>()[..] {
         ["plans", capability, kib] => plans::check(capability.parse().unwrap(), kib.parse::<usize>().unwrap() << 10),
+        ["first", scene] => first_calls::play(scene),
+        ["plan"] => toolkits::print_plan(),
         ["decode", first, second] => passes::decode_in_turn([first, second]),
         ["cached", variant, size] => passes::run_cached(variant, size.parse().unwrap()),
         [engine, variant, size] => passes::run(engine, variant, size.parse().unwrap()),
@@ -35,17 +45,36 @@ fn output_of(command: &mut Command) -> [String; 2] {
     [out, err]
 }
 
+/// The folder of CUDA 13.0.
 fn toolkit() -> String {
     env::var("NULL_CUDA_TOOLKIT").unwrap()
 }
 
+/// The folder of CUDA 12.8.
+fn toolkit_12() -> String {
+    env::var("NULL_CUDA_TOOLKIT_12").unwrap()
+}
+
+/// It has CUDA 13, and no disk cache. Only `CUDA_PATH` leads to its compilers.
 fn child(capability: u32, work: &str) -> Command {
-    let libraries = [env::var("NULL_CUDA_DRIVER").unwrap(), format!("{}/lib", toolkit())];
-    let libraries: Vec<_> = libraries.into_iter().chain(env::var("LD_LIBRARY_PATH")).collect();
     let mut command = Command::new(env::current_exe().unwrap());
     command.env(CHILD, work).env("BURN_DEVICE", "cuda").env("CUDA_PATH", toolkit());
-    command.env("NULL_CUDA_CAPABILITY", capability.to_string()).env("LD_LIBRARY_PATH", libraries.join(":"));
+    command.env("LD_LIBRARY_PATH", env::var("NULL_CUDA_DRIVER").unwrap());
+    command.env("NULL_CUDA_CAPABILITY", capability.to_string()).env("NULL_CUDA_TRACE", "1");
+    command.env("FLASH_ATTENTION_KERNEL_CACHE", "off").env_remove("FLASH_ATTENTION_COMPUTE_80");
     command
+}
+
+/// The rest of each line of a child's standard error that starts with `word`.
+fn lines_after<'a>(word: &str, errors: &'a str) -> Vec<&'a str> {
+    errors.lines().filter_map(|line| line.strip_prefix(word)?.strip_prefix(' ')).collect()
+}
+
+/// The files that a child has dumped in `folder` with this `extension`: their names, and what they hold.
+fn dumped(folder: &Path, extension: &str) -> Vec<(String, String)> {
+    let files = fs::read_dir(folder).unwrap().map(|file| file.unwrap().path());
+    let named = |file: PathBuf| (file.file_name().unwrap().to_str().unwrap().into(), fs::read_to_string(file).unwrap());
+    files.filter(|file| file.extension().is_some_and(|own| own == extension)).map(named).collect()
 }
 
 fn trial(name: &str, run: impl FnOnce() + Send + 'static) -> Trial {
@@ -63,5 +92,7 @@ pub fn trials() -> Vec<Trial> {
             output_of(&mut child(capability, &format!("plans {capability} {kib}")));
         })
     });
-    plans.into_iter().chain(passes::trials()).chain(assembly::trials()).collect()
+    let others =
+        [passes::trials(), first_calls::trials(), disk_cache::trials(), toolkits::trials(), assembly::trials()];
+    plans.into_iter().chain(others.into_iter().flatten()).collect()
 }

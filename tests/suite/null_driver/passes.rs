@@ -1,7 +1,10 @@
 //! Running both passes, and what can be read afterwards if a launch fails.
 
 use super::{child, output_of, trial};
-use crate::harness::{as_batch, as_pack};
+use crate::{
+    harness::{as_batch, as_pack},
+    large_rule::LargeRule,
+};
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
 use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Packing, Score, lookup, param};
 use libtest_mimic::Trial;
@@ -12,7 +15,7 @@ fn variant(name: &str, device: &Device) -> Attention {
     let causal = Attention::new().mask(Mask::causal());
     match name {
         "full" => Attention::new(),
-        "causal" | "f32" => causal,
+        "causal" | "f32" | "f16" => causal,
         "documents" => causal.mask(Mask::documents(Tensor::<2, Int>::empty([1, 1024], device))),
         "alibi" => causal.score(Score::alibi(Tensor::empty([4], device))),
         "softcap" => causal.score(Score::softcap(50.0)),
@@ -33,7 +36,12 @@ fn variant(name: &str, device: &Device) -> Attention {
                 (chain - score.floor() / at.q.float().powf(0.5)).clamp(-1.0, 1.0)
             }))
         }
-        _ => panic!("there is no variant {name}"),
+        _ => {
+            let rule = LargeRule::ALL.into_iter().find(|rule| rule.name() == name).expect("there is such a variant");
+            let learned =
+                rule.learned_shapes(4, 1024).into_iter().map(|shape| Tensor::empty(shape, device).require_grad());
+            rule.attention(learned.collect(), 1024)
+        }
     }
 }
 
@@ -41,8 +49,16 @@ fn variant(name: &str, device: &Device) -> Attention {
 pub fn run(engine: &str, name: &str, size: usize) {
     let (is_packed, name) = name.strip_prefix("packed_").map_or((false, name), |name| (true, name));
     let device = Device::default().autodiff();
-    let engine = if engine == "hopper" { Engine::Hopper } else { Engine::Ampere };
-    let dtype = if name == "f32" { DType::F32 } else { DType::BF16 };
+    let engine = match engine {
+        "hopper" => Engine::Hopper,
+        "ampere" => Engine::Ampere,
+        _ => Engine::Portable,
+    };
+    let dtype = match name {
+        "f32" => DType::F32,
+        "f16" => DType::F16,
+        _ => DType::BF16,
+    };
     let leaves = [(); 3].map(|()| Tensor::<4>::empty([1, 4, 1024, size], (&device, dtype)).require_grad());
     let [q, k, v] = leaves.clone();
     let attention = variant(name, &device).engine(engine);
@@ -58,10 +74,7 @@ pub fn run(engine: &str, name: &str, size: usize) {
     let are_read = [out.try_into_data().is_ok(), lse.try_into_data().is_ok(), dq, dk, dv];
     let names = ALL_RESULTS.split(' ').zip(are_read).filter(|(_, is_read)| *is_read).map(|(name, _)| name);
     println!("{}", names.collect::<Vec<_>>().join(" "));
-    // CubeCL takes every tensor that TMA reads to be written, so a failed Hopper launch marks those too.
-    if engine == Engine::Ampere {
-        assert!(leaves.into_iter().all(|leaf| leaf.try_into_data().is_ok()), "an input is lost");
-    }
+    assert!(leaves.into_iter().all(|leaf| leaf.try_into_data().is_ok()), "an input is lost");
     // The device's thread must not still be compiling when the process exits.
     let _ = device.sync();
 }
@@ -108,12 +121,15 @@ fn failed_launch_is_no_result(engine: &str) {
         for kernel in ["survey", "ampere_decode", "ampere_cached", "join_parts"] {
             assert_eq!(without("cached causal 64", &format!("attention_{kernel}")), "false", "without {kernel}");
         }
-        assert_eq!(without("decode softcap causal", "tanh.approx"), "[false, true]", "a failure outlasts its call");
+        let mut refused_once = child(90, "decode causal causal");
+        refused_once.env("NULL_CUDA_REFUSE", "attention_ampere_decode").env("NULL_CUDA_REFUSALS", "1");
+        assert_eq!(output_of(&mut refused_once)[0], "[false, true]", "a failure outlasts its call");
     }
 }
 
-pub fn trials() -> [Trial; 2] {
-    ["hopper", "ampere"].map(|engine| {
+pub fn trials() -> Vec<Trial> {
+    let trials = ["hopper", "ampere"].map(|engine| {
         trial(&format!("failed_launch_is_no_result::{engine}"), move || failed_launch_is_no_result(engine))
-    })
+    });
+    trials.into()
 }

@@ -24,7 +24,7 @@ pub(super) struct Queue {
 impl Queue {
     /// Not yet cleared.
     pub fn counter(launcher: &Launcher<'_>) -> DeviceTensor {
-        DeviceTensor::empty(launcher.client, &[1], COUNTER)
+        DeviceTensor::empty(launcher, &[1], COUNTER)
     }
 
     /// Takes the mask's counter, unless it is given one that is `cleared`.

@@ -4,6 +4,7 @@ use crate::{
     DeviceTensor,
     algorithm::{Run, Segment},
     engine::tensor_core::ptx::{self, PANEL, ROW_BYTES},
+    launch::relayed,
 };
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
@@ -29,9 +30,9 @@ pub(super) fn panel_map(tensor: &DeviceTensor, rows: usize) -> TensorMapArg<Tile
         TensorMapArg::<Tiled>::new(TiledArgs { tile_size: [1, 1, rows, PANEL].into() }, described, tensor.dtype)
             .with_swizzle(TensorMapSwizzle::B128)
             .with_prefetch(TensorMapPrefetch::B128);
-    // CubeCL uploads the argument's shape for each new value of it, and the kernel never reads it.
+    // The kernel never reads the argument's own shape, which CubeCL's launch would upload for each new value.
     // SAFETY: the tensor has at least one element.
-    map.tensor = unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), [1].into(), [1].into()) };
+    map.tensor = unsafe { TensorArg::from_raw_parts(relayed(tensor.handle.clone()), [1].into(), [1].into()) };
     map
 }
 

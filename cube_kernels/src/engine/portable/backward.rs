@@ -138,7 +138,7 @@ fn add_head(
             }
         }
     }
-    captures.flush(&site);
+    captures.flush::<Exact>(&site);
 }
 
 #[cube]
@@ -178,8 +178,8 @@ pub(in crate::engine) fn backward(
 ) {
     let problem = &job.call.problem;
     let Backward { inputs, saved, incoming, deltas, .. } = *tensors;
-    let [means, to_lse] = [(); 2]
-        .map(|()| incoming.lse.is_some().then(|| DeviceTensor::empty(launcher.client, &deltas.shape, deltas.dtype)));
+    let [means, to_lse] =
+        [(); 2].map(|()| incoming.lse.is_some().then(|| DeviceTensor::empty(launcher, &deltas.shape, deltas.dtype)));
     let args = DeltaArgsLaunch::new(
         View::read(&saved.out),
         View::read(&incoming.out),

@@ -87,6 +87,6 @@ impl Head {
     }
 
     pub fn close(&self) {
-        self.captures.flush(&self.site);
+        self.captures.flush::<Warp>(&self.site);
     }
 }

@@ -122,7 +122,7 @@ pub fn readable(launcher: &mut Launcher<'_>, tensor: &DeviceTensor, operand: Ope
         return tensor.clone();
     }
     let shape = [batch, heads, rows, channels.next_multiple_of(OCTET)];
-    let target = DeviceTensor::empty(launcher.client, &shape, operand.dtype());
+    let target = DeviceTensor::empty(launcher, &shape, operand.dtype());
     launcher.address([&target]);
     let octets = target.len() / OCTET;
     let args = ArgsLaunch::new(View::read(tensor), View::write(&target), heads, rows, octets);

@@ -161,7 +161,7 @@ impl Prepared {
         let tiles = problem.queries.div_ceil(config.queries);
         let per_query = |len: usize| {
             let shape = [problem.batch, problem.heads, tiles, config.queries * len];
-            DeviceTensor::empty(launcher.client, &shape, problem.real())
+            DeviceTensor::empty(launcher, &shape, problem.real())
         };
         let (statistics, q_sums) = (per_query(3), config.sum_channels.map(per_query));
         launcher.address([&statistics]);

@@ -1,0 +1,82 @@
+//! The score rule at a unit's scores of one step.
+
+use super::{
+    Columns, Layout, Rows,
+    rounds::{rotate, rounds_for},
+};
+use crate::{
+    launch::{Real, real},
+    rule::{Site, Use},
+};
+use cubecl::prelude::*;
+
+/// A large rule is evaluated at once, in [rounds](super::rounds). A small one is evaluated where each result is
+/// asked for, which holds fewer registers.
+#[derive(CubeType)]
+pub(super) struct Scores {
+    pub site: Site,
+    /// These two are filled only in rounds.
+    results: Array<Real>,
+    slopes: Array<Real>,
+    scale: Real,
+    #[cube(comptime)]
+    is_evaluated: bool,
+    #[cube(comptime)]
+    layout: Layout,
+}
+
+#[cube]
+impl Scores {
+    pub fn new(rows: &Rows, columns: Columns, products: &Array<Real>, #[comptime] wanted: Use) -> Scores {
+        let (layout, site, scale) = (comptime!(rows.layout), rows.site(columns), rows.scale.whole);
+        let rounds = rounds_for(&site, wanted, layout);
+        let has_slope = site.has_slope();
+        let (each, wants_slopes) = (comptime!(rounds.each), comptime!(has_slope && wanted == Use::ScoreAndSlope));
+        let mut results = Array::<Real>::new(comptime!(layout.len()));
+        let mut slopes = Array::<Real>::new(comptime!(layout.len()));
+        if comptime!(rounds.is_loop()) {
+            #[unroll]
+            for i in 0..comptime!(layout.len()) {
+                results[i] = products[i] * scale;
+                slopes[i] = real(0.0);
+            }
+            for number in 0..site.unknown(comptime!(rounds.count())) {
+                let here = rows.round(columns, number, rounds).site;
+                #[unroll]
+                for c in 0..each.columns {
+                    #[unroll]
+                    for r in 0..each.rows {
+                        let (i, at) = (comptime!(each.index(r, c)), comptime!(each.offsets(r, c)));
+                        results[i] = here.score(results[i], at);
+                        if wants_slopes {
+                            slopes[i] = here.slope(at);
+                        }
+                    }
+                }
+                rotate(&mut results, rounds);
+                if wants_slopes {
+                    rotate(&mut slopes, rounds);
+                }
+            }
+        }
+        Scores { site, results, slopes, scale, is_evaluated: comptime!(rounds.is_loop()), layout }
+    }
+
+    /// The rule's result in row `r` and column `c`, whose dot product is `product`.
+    pub fn result(&self, product: Real, #[comptime] r: usize, #[comptime] c: usize) -> Real {
+        if comptime!(self.is_evaluated) {
+            self.results[comptime!(self.layout.index(r, c))]
+        } else {
+            self.site.score(product * self.scale, comptime!(self.layout.offsets(r, c)))
+        }
+    }
+
+    /// The derivative of a [result](Self::result) that has been asked for.
+    pub fn slope(&self, #[comptime] r: usize, #[comptime] c: usize) -> Real {
+        if comptime!(self.is_evaluated) {
+            self.slopes[comptime!(self.layout.index(r, c))]
+        } else {
+            self.site.slope(comptime!(self.layout.offsets(r, c)))
+        }
+    }
+}

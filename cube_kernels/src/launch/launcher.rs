@@ -1,0 +1,119 @@
+//! What the launches of one pass share.
+
+use super::{
+    Card, Compiled, DeviceTensor,
+    kernel::{self, Body, Config, Kernel, Key},
+};
+use crate::plan::Hardware;
+use cubecl::{dry_run, prelude::*, server::Handle};
+use cubecl_environment::stream::StreamId;
+use std::cell::RefCell;
+
+/// How one kernel is launched.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Spec {
+    pub name: &'static str,
+    pub units: usize,
+    /// At least this many cubes run; a kernel ignores positions beyond it.
+    pub cubes: usize,
+}
+
+/// Allocates and launches for one pass.
+pub(crate) struct Launcher<'a> {
+    pub client: &'a Client,
+    pub hardware: Hardware,
+    pub real: ElemType,
+    address_type: AddressType,
+    /// `None` if CubeCL compiles and launches.
+    card: Option<&'static Card>,
+    /// In a rehearsal, the kernels that the pass would have launched.
+    rehearsed: Option<RefCell<Vec<&'static Compiled>>>,
+}
+
+impl<'a> Launcher<'a> {
+    pub fn new(client: &'a Client, real: ElemType) -> Self {
+        let card = Card::of(client).expect("the caller has read the hardware, and so has seen this error");
+        let hardware = Hardware::with_card(client, card);
+        Self { client, hardware, real, address_type: AddressType::U32, card, rehearsed: None }
+    }
+
+    /// Goes through a `pass` on a card without allocating or launching. Its kernels start to compile.
+    pub fn rehearse<T>(
+        client: &'a Client,
+        real: ElemType,
+        pass: impl FnOnce(&mut Self) -> T,
+    ) -> (T, Vec<&'static Compiled>) {
+        let mut launcher = Self { rehearsed: Some(RefCell::default()), ..Self::new(client, real) };
+        assert!(launcher.card.is_some(), "CubeCL cannot compile a kernel without launching it");
+        (pass(&mut launcher), launcher.rehearsed.unwrap_or_default().into_inner())
+    }
+
+    /// False in a rehearsal and in CubeCL's dry runs. Nothing that the pass makes is written then, so none of it
+    /// may be kept.
+    pub fn executes(&self) -> bool {
+        self.rehearsed.is_none() && !dry_run::launch_mode().is_skipped()
+    }
+
+    pub(super) fn allocate(&self, bytes: usize) -> Handle {
+        match self.rehearsed {
+            Some(_) => Handle::new(self.client.service_id(), StreamId::current(), bytes as u64),
+            None => self.client.empty(bytes),
+        }
+    }
+
+    /// Widens `usize` in later kernels if an offset into one of `tensors` needs it.
+    pub fn address<'t>(&mut self, tensors: impl IntoIterator<Item = &'t DeviceTensor>) {
+        if tensors.into_iter().any(|tensor| tensor.extent().max(tensor.len()) > i32::MAX as usize) {
+            self.address_type = AddressType::U64;
+        }
+    }
+
+    pub fn launch<A: LaunchArg, C: Config>(&self, spec: Spec, body: Body<A, C>, args: A::RuntimeArg, config: C) {
+        self.submit::<A, C>(spec, false, body, args, config);
+    }
+
+    /// Launches a Hopper kernel that has a multiprocessor to itself.
+    pub fn launch_alone<A: LaunchArg, C: Config>(&self, spec: Spec, body: Body<A, C>, args: A::RuntimeArg, config: C) {
+        self.submit::<A, C>(spec, true, body, args, config);
+    }
+
+    fn submit<A: LaunchArg, C: Config>(
+        &self,
+        spec: Spec,
+        is_alone: bool,
+        body: Body<A, C>,
+        args: A::RuntimeArg,
+        config: C,
+    ) {
+        let (name, units, address_type) = (spec.name, spec.units as u32, self.address_type);
+        let mut arguments = KernelLauncher::new(kernel::settings(name, units, address_type));
+        arguments.with_scope(|scope| address_type.register(scope.state_mut()));
+        let args = A::register(args, &mut arguments);
+        let key = Key { name, units, is_alone, args, config, real: self.real, address_type };
+        let kernel = Kernel::<A, C> {
+            key,
+            body,
+            target: self.card.map(Card::target),
+            device_properties: self.client.properties_shared(),
+            target_properties: self.client.target_properties_shared(),
+        };
+        let Some(card) = self.card else { return arguments.launch(self.grid(spec.cubes), kernel, self.client) };
+        let compiled = card.compile(kernel);
+        match &self.rehearsed {
+            Some(rehearsed) => {
+                arguments.discard();
+                rehearsed.borrow_mut().push(compiled);
+            }
+            None => card.launch(compiled, self.grid(spec.cubes), arguments),
+        }
+    }
+
+    /// Folds a count of cubes into the three axes that the device limits separately.
+    fn grid(&self, cubes: usize) -> CubeCount {
+        let (max_x, max_y, _) = self.client.properties().hardware.max_cube_count;
+        let lines = cubes.div_ceil(max_x as usize).max(1);
+        let z = lines.div_ceil(max_y as usize);
+        let y = lines.div_ceil(z);
+        CubeCount::Static(cubes.div_ceil(y * z) as u32, y as u32, z as u32)
+    }
+}

@@ -1,0 +1,37 @@
+//! Stands in for `cuda/` without that feature: no device is a card, so CubeCL launches every kernel.
+
+use super::{Target, kernel::OwnKernel};
+use crate::SetupError;
+use cubecl::{prelude::*, server::Handle};
+
+pub(crate) enum Card {}
+
+pub(crate) enum Compiled {}
+
+impl Card {
+    pub fn of(_: &Client) -> Result<Option<&'static Self>, SetupError> {
+        Ok(None)
+    }
+
+    pub fn target(&self) -> Target {
+        match *self {}
+    }
+
+    pub fn compile<K: OwnKernel>(&'static self, _: K) -> &'static Compiled {
+        match *self {}
+    }
+
+    pub fn launch(&self, _: &'static Compiled, _: CubeCount, _: KernelLauncher) {
+        match *self {}
+    }
+}
+
+impl Compiled {
+    pub fn wait(&self) {
+        match *self {}
+    }
+}
+
+pub(crate) fn relayed(handle: Handle) -> Handle {
+    handle
+}

@@ -1,0 +1,14 @@
+//! What this crate's own compiler makes for a card.
+
+/// The instructions and limits that kernels are compiled for.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) struct Target {
+    /// Ten times the compute capability. It is below the card's if the compiler does not know the card.
+    pub capability: u32,
+    /// The Hopper engine assembles.
+    pub has_hopper: bool,
+    /// A kernel may start while the one before it ends: programmatic dependent launch.
+    pub has_dependent_launch: bool,
+    /// A limit beside the card's own, in bytes.
+    pub most_shared_memory: usize,
+}
