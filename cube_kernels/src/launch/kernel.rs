@@ -66,9 +66,13 @@ impl<A: LaunchArg, C: Config> Hash for Kernel<A, C> {
     }
 }
 
-/// Whether the kernel that is being expanded goes to this crate's own compiler.
+/// Of the kernel that is being expanded, if it goes to this crate's own compiler.
+pub(crate) fn target_of(scope: &Scope) -> Option<Target> {
+    *scope.ctx().aux_ty::<Option<Target>>()
+}
+
 pub(super) fn is_for_nvrtc(scope: &Scope) -> bool {
-    scope.ctx().aux_ty::<Option<Target>>().is_some()
+    target_of(scope).is_some()
 }
 
 impl<A: LaunchArg, C: Config> KernelMetadata for Kernel<A, C> {

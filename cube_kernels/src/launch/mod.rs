@@ -17,6 +17,7 @@ pub(crate) use buffer::{Access, Binding, Buffer, BufferExpand, View, ViewExpand}
 pub(crate) use counters::{COUNTER, Counters};
 pub(crate) use cuda::{Card, Compiled, relayed};
 pub(crate) use float::{Real, real};
+pub(crate) use kernel::target_of;
 pub(crate) use launcher::{Launcher, Spec};
 use target::Target;
 pub use tensor::DeviceTensor;

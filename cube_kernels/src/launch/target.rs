@@ -7,6 +7,8 @@ pub(crate) struct Target {
     pub capability: u32,
     /// The Hopper engine assembles.
     pub has_hopper: bool,
+    /// ptxas crashes on a `wgmma` whose result is read only in a branch.
+    pub must_read_products: bool,
     /// A kernel may start while the one before it ends: programmatic dependent launch.
     pub has_dependent_launch: bool,
     /// A limit beside the card's own, in bytes.

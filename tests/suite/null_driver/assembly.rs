@@ -89,7 +89,10 @@ fn assembles_well(toolkit: &str, capability: u32, work: &str, spill_budget: usiz
         assert!(!ptx.contains("L2::cache_hint"));
         // The kernel before may still be writing until then.
         let before_wait = ptx.split_once("griddepcontrol.wait").map(|(before, _)| before);
-        assert_eq!(before_wait.map(|before| before.contains(".global")), (capability >= 90).then_some(false));
+        assert_eq!(
+            before_wait.map(|before| before.replace("cvta.to.global", "").contains(".global")),
+            (capability >= 90).then_some(false)
+        );
         // This is how ptxas reports serialised wgmma, and an ignored setmaxnreg.
         assert!(!report.contains("Potential Performance Loss"), "{report}");
         let (before, _) = report.split_once(" bytes spill stores").expect("ptxas reports spills");

@@ -88,6 +88,7 @@ impl Compiler {
             capability,
             // Its backward pass adds vectors atomically, which CUDA 12.0 cannot assemble.
             has_hopper: capability == 90 && is_cubin && nvrtc.version >= (12, 1),
+            must_read_products: ((12, 7)..(13, 0)).contains(&nvrtc.version),
             // Older drivers cannot record such a launch in a graph.
             has_dependent_launch: capability >= 90 && device.driver >= (12, 3),
             most_shared_memory: if settings.is_compute_80 { RTX_SHARED_MEMORY } else { usize::MAX },

@@ -188,6 +188,7 @@ pub(super) fn add_gradients_lagging(
     ptx::fence_async();
     ptx::wait_for_products(2usize);
     q_gradient::hand_over(memory);
+    ptx::read_unconditionally(comptime!(tiles.q_gradient()));
     if pending.exists() {
         q_gradient::add(args, group, pending.target(target.queries), tiles);
     }

@@ -5,7 +5,7 @@
 //! rows; its columns are twice the registers of its accumulator.
 
 use super::{Effect, Registers, run};
-use crate::plan::Operand;
+use crate::{launch::target_of, plan::Operand};
 use cubecl::{intrinsic, prelude::*};
 
 /// The channels of one panel.
@@ -125,4 +125,22 @@ pub fn commit_products() {
 #[cube]
 pub fn wait_for_products(#[comptime] pending: usize) {
     intrinsic!(|scope| run(scope, Effect::Memory, format!("wgmma.wait_group.sync.aligned {pending};"), &[]))
+}
+
+/// Goes before a branch that alone reads the `result` of a finished product. ptxas 12.8 and 12.9 crash on such a
+/// product, so for them this reads all of it, to no effect that they could remove.
+#[cube]
+pub fn read_unconditionally(#[comptime] result: Registers) {
+    intrinsic!(|scope| {
+        if target_of(scope).is_some_and(|target| target.must_read_products) {
+            let reads: String = (0..result.len).map(|i| format!("xor.b32 all, all, {}; ", result.one(i))).collect();
+            let effect = "setp.eq.u32 p, all, 1; @p fence.proxy.async.shared::cta;";
+            run(
+                scope,
+                Effect::Memory,
+                format!("{{ .reg .b32 all; .reg .pred p; mov.b32 all, 0; {reads}{effect} }}"),
+                &[],
+            );
+        }
+    })
 }
