@@ -9,8 +9,13 @@ use burn_flash_attention::{Attention, Engine, Mask, Score, lookup};
 
 const MIB: f64 = (1 << 20) as f64;
 
+type Measure = fn(&Device);
+
+pub const ALL: [(&str, Measure); 4] =
+    [("memory", long_sequence_memory), ("host", host_time), ("rules", rules), ("sizes", head_sizes_and_determinism)];
+
 /// Must run first: the pool's high-water mark stands in for a peak, which Burn does not record.
-pub fn long_sequence_memory(device: &Device) {
+fn long_sequence_memory(device: &Device) {
     let usage = || {
         sync(device);
         device.memory_pool_usage().expect("CUDA has a memory pool")
@@ -39,7 +44,7 @@ pub fn learned_table(heads: usize, device: &Device) -> Attention {
         .score(Score::from_fn(|score, at| score + table.at((at.head, at.distance.clamp(-128, 128) + 128))))
 }
 
-pub fn rules(device: &Device) {
+fn rules(device: &Device) {
     let tensors = Tensors::random(FLEX_SHAPE, DType::BF16, device);
     let both_passes = |mask: Mask| {
         let attention = Attention::new().mask(mask);
@@ -72,7 +77,7 @@ pub fn rules(device: &Device) {
 }
 
 /// Relative to d128-s4096-causal, on each tensor-core engine that the card has.
-pub fn head_sizes_and_determinism(device: &Device) {
+fn head_sizes_and_determinism(device: &Device) {
     let tensors = |size| {
         let [batch, heads, length, _] = dense_shape(128, 4096);
         Tensors::random([batch, heads, length, size], DType::BF16, device)
@@ -97,7 +102,7 @@ pub fn head_sizes_and_determinism(device: &Device) {
 }
 
 /// On tensors so small that the device keeps up with the host.
-pub fn host_time(device: &Device) {
+fn host_time(device: &Device) {
     let tensors = Tensors::random([1, 1, 64, 64], DType::BF16, device);
     let attention = Attention::new().mask(Mask::causal());
     let ours = median_ms(device, 1000, || (), |()| tensors.forward(&attention)) * 1e3;

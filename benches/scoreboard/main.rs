@@ -37,7 +37,7 @@ enum Suite {
     Compile,
     /// Errors against f64, over those of FlashAttention-2 on the same inputs.
     Accuracy,
-    /// Memory, tile tables, host time, head sizes and determinism.
+    /// `memory`, `host` time, `rules` and their tables, and head `sizes` with determinism.
     Costs,
 }
 
@@ -112,13 +112,11 @@ fn run(options: &Options) -> Result<(), String> {
     }
     let wanted = |suite| options.suites.is_empty() || options.suites.contains(&suite);
     eprintln!("{}", device.identity().map_or("an unknown card".into(), |card| card.name));
-    if wanted(Suite::Costs) {
-        costs::long_sequence_memory(&device);
-        costs::host_time(&device);
-        costs::rules(&device);
-        costs::head_sizes_and_determinism(&device);
+    let mut has_run = false;
+    for (_, measure) in costs::ALL.iter().filter(|(name, _)| wanted(Suite::Costs) && name.contains(&options.filter)) {
+        measure(&device);
+        has_run = true;
     }
-    let mut has_run = wanted(Suite::Costs);
     if wanted(Suite::Compile) {
         has_run |= compiling::print_table(&options.filter)?;
     }
