@@ -251,7 +251,7 @@ impl Attention {
         placement: &Placement,
     ) -> Result<(Checked, Plan), AttentionError> {
         let checked = check(self, q, [k, v], placement)?;
-        let plan = Plan::new(self, &checked, &q.device())?;
+        let plan = Plan::new(self, &checked, placement, (q, [k, v]))?;
         Ok((checked, plan))
     }
 
@@ -284,7 +284,8 @@ impl Attention {
     }
 
     fn run_cached(&self, q: Tensor<3>, keys: &CachedKeys, wants_lse: bool) -> Attended<3> {
-        self.run(q, [keys.k.clone(), keys.v.clone()], &keys.placement, wants_lse)
+        let (pools, placement) = keys.resolve(q.dims()[0])?;
+        self.run(q, pools, &placement, wants_lse)
     }
 }
 

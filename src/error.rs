@@ -1,6 +1,6 @@
 //! What can be wrong with a call.
 
-use crate::Engine;
+use crate::{Engine, SequenceId};
 use burn::tensor::DType;
 
 /// Why a call was refused. Nothing has been launched.
@@ -47,6 +47,28 @@ pub enum AttentionError {
     )]
     #[non_exhaustive]
     UnevenQueries { tokens: usize, sequences: usize },
+
+    /// The queries of a cached call are not those of its step.
+    #[error("q has {found} tokens, but its step takes {expected}; pass a query for each token that was reserved")]
+    #[non_exhaustive]
+    StepTokens { found: usize, expected: usize },
+
+    /// Keys were taken from a step, and one of its sequences has since been freed.
+    #[error("{sequence} has been freed, so its pages may be another's; take the keys of a new or refilled step")]
+    #[non_exhaustive]
+    FreedSequence { sequence: SequenceId },
+
+    /// A step's new keys are not in the cache.
+    #[error("the step has not written layer {layer}, whose pages still hold other keys; call `Step::write` first")]
+    #[non_exhaustive]
+    UnwrittenLayer { layer: usize },
+
+    /// The tensor of a built-in mask, or the bias, ends before a sequence does.
+    #[error(
+        "{tensor} has shape {shape:?}, which covers {found} {axis}, but a sequence has {needed}; pass one that covers the longest"
+    )]
+    #[non_exhaustive]
+    CaptureTooShort { tensor: &'static str, shape: Vec<usize>, axis: &'static str, found: usize, needed: usize },
 
     /// Pages have a size that the kernels cannot index.
     #[error(
@@ -145,6 +167,11 @@ pub enum AttentionError {
     #[error("{device} is a CubeCL device; turn on the `cuda`, `cpu` or `cubecl` feature of burn-flash-attention")]
     #[non_exhaustive]
     FeatureOff { device: String },
+
+    /// The device has no type, instruction or room that the call needs.
+    #[error("{device} lacks {what}")]
+    #[non_exhaustive]
+    DeviceLacks { device: String, what: String },
 
     /// The machine lacks NVRTC or a recent driver, or a variable of the environment is wrong.
     #[error("the CUDA kernels cannot be compiled: {reason}")]

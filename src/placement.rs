@@ -17,13 +17,15 @@ pub(crate) struct Placement {
     /// `None` for a dense call.
     #[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
     pub schedules: Option<Arc<ScheduleCache>>,
+    /// The most queries and the most keys of any sequence, where the host knows them.
+    pub longest: [Option<usize>; 2],
 }
 
 impl Placement {
-    pub const DENSE: Self = Self { sequences: Sequences::Dense, schedules: None };
+    pub const DENSE: Self = Self { sequences: Sequences::Dense, schedules: None, longest: [None; 2] };
 
     pub fn new(sequences: Sequences<Indices>) -> Self {
-        Self { sequences, schedules: Some(Arc::default()) }
+        Self { sequences, schedules: Some(Arc::default()), longest: [None; 2] }
     }
 
     /// Whether the host knows the number of sequences.

@@ -1,7 +1,10 @@
 //! Which kernels a call runs.
 
-use crate::{Attention, AttentionError, Engine, check::Checked};
-use burn::{backend::TensorMetadata, tensor::Device};
+use crate::{Attention, AttentionError, Engine, check::Checked, placement::Placement};
+use burn::{
+    backend::TensorMetadata,
+    tensor::{Device, Tensor},
+};
 use burn_flash_attention_kernels::plan as kernels;
 use std::fmt;
 
@@ -15,7 +18,14 @@ pub struct Plan {
 }
 
 impl Plan {
-    pub(crate) fn new(attention: &Attention, checked: &Checked, device: &Device) -> Result<Self, AttentionError> {
+    #[cfg_attr(not(feature = "cubecl"), expect(unused_variables))]
+    pub(crate) fn new<const Q: usize, const K: usize>(
+        attention: &Attention,
+        checked: &Checked,
+        placement: &Placement,
+        inputs: (&Tensor<Q>, [&Tensor<K>; 2]),
+    ) -> Result<Self, AttentionError> {
+        let device = &inputs.0.device();
         let limit = attention.shared_memory_limit.unwrap_or(usize::MAX);
         if limit < LEAST_SHARED_MEMORY {
             return Err(AttentionError::SharedMemoryLimit { limit, least: LEAST_SHARED_MEMORY });
@@ -24,6 +34,10 @@ impl Plan {
         hardware.shared_memory = hardware.shared_memory.min(limit);
         if attention.is_deterministic {
             check_summations(checked, &hardware)?;
+        }
+        #[cfg(feature = "cubecl")]
+        if !hardware.is_nvrtc {
+            crate::op::Outlines::new(checked, placement, inputs, device).check(checked, &hardware)?;
         }
         let (problem, rule) = (&checked.problem, &checked.program.rule);
         let plan = match attention.engine {
@@ -66,15 +80,19 @@ fn check_summations(checked: &Checked, hardware: &kernels::Hardware) -> Result<(
 
 /// `None` if the device is not CubeCL's.
 #[cfg(feature = "cubecl")]
-pub(crate) fn hardware(device: &Device) -> Result<Option<kernels::Hardware>, AttentionError> {
-    Ok(match device.as_dispatch().clone().inner() {
-        burn::backend::DispatchDevice::Cube(device) => {
-            let hardware = kernels::Hardware::of(&device.client());
-            Some(hardware.map_err(|error| AttentionError::CudaSetup { reason: error.to_string() })?)
-        }
+pub(crate) fn client(device: &Device) -> Option<cubecl::prelude::Client> {
+    match device.as_dispatch().clone().inner() {
+        burn::backend::DispatchDevice::Cube(device) => Some(device.client()),
         #[allow(unreachable_patterns)] // the other variants depend on Burn's features
         _ => None,
-    })
+    }
+}
+
+/// `None` if the device is not CubeCL's.
+#[cfg(feature = "cubecl")]
+pub(crate) fn hardware(device: &Device) -> Result<Option<kernels::Hardware>, AttentionError> {
+    let hardware = client(device).map(|client| kernels::Hardware::of(&client)).transpose();
+    hardware.map_err(|error| AttentionError::CudaSetup { reason: error.to_string() })
 }
 
 /// The application may have turned on a CubeCL runtime that this crate was not told of. Burn's

@@ -53,7 +53,7 @@ pub enum CacheError {
     #[non_exhaustive]
     TensorMismatch { tensor: &'static str, found: String, expected: String },
 
-    /// A setting of the cache is zero, or its type is not a float.
+    /// A setting of the cache is zero or too large, or its type is not a float.
     #[error("the cache's `{setting}` is {value}; pass {expected}")]
     #[non_exhaustive]
     InvalidSetting { setting: &'static str, value: String, expected: &'static str },

@@ -1,12 +1,14 @@
 //! The keys and values that a cached call reads.
 
+use super::Step;
 use crate::{
     AttentionError,
     check::check_cache_shapes,
-    placement::{Placement, read, validate_offsets},
+    placement::{Indices, Placement, read, validate_offsets},
 };
 use burn::tensor::{Int, Tensor};
-use burn_flash_attention_kernels::Sequences;
+use burn_flash_attention_kernels::{ScheduleCache, Sequences};
+use std::sync::Arc;
 
 /// The keys and values of some sequences, for [`forward_cached`](crate::Attention::forward_cached).
 /// A [`Step`](super::Step) gives those of a [`KvCache`](super::KvCache); make one yourself for your own tensors.
@@ -32,55 +34,101 @@ use burn_flash_attention_kernels::Sequences;
 #[derive(Debug, Clone)]
 #[must_use]
 pub struct CachedKeys {
-    pub(crate) k: Tensor<4>,
-    pub(crate) v: Tensor<4>,
-    pub(crate) placement: Placement,
+    pools: Pools,
+    layout: Layout,
+}
+
+/// k and v.
+#[derive(Debug, Clone)]
+enum Pools {
+    Given([Tensor<4>; 2]),
+    Layer(Step, usize),
+}
+
+/// Where the sequences lie.
+#[derive(Debug, Clone)]
+enum Layout {
+    Given(Placement),
+    Step(Step),
+    /// A step's keys for other queries, with their offsets and the schedules of those.
+    Requeried(Step, Indices, Arc<ScheduleCache>),
 }
 
 impl CachedKeys {
+    fn new(pools: [Tensor<4>; 2], lengths: Tensor<1, Int>, table: Option<Tensor<2, Int>>) -> Self {
+        let (lengths, table) = (lengths.into_dispatch(), table.map(Tensor::into_dispatch));
+        let placement = Placement::new(Sequences::Cached { query_offsets: None, lengths, table });
+        Self { pools: Pools::Given(pools), layout: Layout::Given(placement) }
+    }
+
+    pub(super) fn of_step(step: Step, layer: usize) -> Self {
+        Self { pools: Pools::Layer(step.clone(), layer), layout: Layout::Step(step) }
+    }
+
     /// Sequence `b` has the first `lengths[b]` rows of batch entry `b`. k is `[B, Hkv, capacity, D]` and v is
     /// `[B, Hkv, capacity, Dv]`, in any strides.
     pub fn contiguous(k: Tensor<4>, v: Tensor<4>, lengths: Tensor<1, Int>) -> Self {
-        let sequences = Sequences::Cached { query_offsets: None, lengths: lengths.into_dispatch(), table: None };
-        Self { k, v, placement: Placement::new(sequences) }
+        Self::new([k, v], lengths, None)
     }
 
     /// Sequence `b` has the first `lengths[b]` rows of the pages in row `b` of `block_table`. k is
     /// `[pages, Hkv, page size, D]` and v is `[pages, Hkv, page size, Dv]`, in any strides. The page size is a
     /// power of two from 16 on.
     pub fn paged(k: Tensor<4>, v: Tensor<4>, block_table: Tensor<2, Int>, lengths: Tensor<1, Int>) -> Self {
-        let table = Some(block_table.into_dispatch());
-        Self {
-            k,
-            v,
-            placement: Placement::new(Sequences::Cached {
-                query_offsets: None,
-                lengths: lengths.into_dispatch(),
-                table,
-            }),
-        }
+        Self::new([k, v], lengths, Some(block_table))
     }
 
     /// Gives sequence `b` the queries `offsets[b]..offsets[b + 1]`. Without this, all have equally many.
     pub fn query_offsets(self, offsets: Tensor<1, Int>) -> Self {
-        let Sequences::Cached { lengths, table, .. } = self.placement.sequences else {
-            unreachable!("the keys are cached")
+        let layout = match self.layout {
+            Layout::Given(placement) => Layout::Given(requeried(placement, offsets.into_dispatch(), Arc::default())),
+            Layout::Step(step) | Layout::Requeried(step, ..) => {
+                Layout::Requeried(step, offsets.into_dispatch(), Arc::default())
+            }
         };
-        let sequences = Sequences::Cached { query_offsets: Some(offsets.into_dispatch()), lengths, table };
-        Self { placement: Placement::new(sequences), ..self }
+        Self { layout, ..self }
     }
 
     /// The same sequences in the tensors of another layer. The two share their schedule of tiles.
     pub fn with_tensors(&self, k: Tensor<4>, v: Tensor<4>) -> Self {
-        Self { k, v, placement: self.placement.clone() }
+        Self { pools: Pools::Given([k, v]), layout: self.layout.clone() }
+    }
+
+    /// What a call with so many queries reads now.
+    pub(crate) fn resolve(&self, queries: usize) -> Result<([Tensor<4>; 2], Placement), AttentionError> {
+        let placement = match &self.layout {
+            Layout::Given(placement) => placement.clone(),
+            Layout::Step(step) => step.placement(Some(queries))?,
+            Layout::Requeried(step, offsets, schedules) => {
+                requeried(step.placement(None)?, offsets.clone(), schedules.clone())
+            }
+        };
+        let pools = match &self.pools {
+            Pools::Given(pools) => pools.clone(),
+            Pools::Layer(step, layer) => step.written_pools(*layer)?,
+        };
+        Ok((pools, placement))
+    }
+
+    /// For this crate's tests: among how many cubes the kept schedules split each tile.
+    #[doc(hidden)]
+    #[cfg(feature = "cubecl")]
+    pub fn parts(&self) -> Vec<Vec<usize>> {
+        match (&self.pools, &self.layout) {
+            (Pools::Given([k, _]), Layout::Given(Placement { schedules: Some(schedules), .. })) => {
+                crate::plan::client(&k.device()).map_or_else(Vec::new, |client| schedules.parts(&client))
+            }
+            _ => Vec::new(),
+        }
     }
 
     /// Reads the lengths, offsets and page numbers, and names the first that is wrong for a call with
     /// `query_tokens` queries. This waits for the device, which no call does.
     pub fn validate(&self, query_tokens: usize) -> Result<(), AttentionError> {
-        let [pages, _, page_size, _] = self.k.dims();
-        let capacity = check_cache_shapes(query_tokens, self.k.dims(), &self.placement.sequences)?;
-        let Sequences::Cached { query_offsets, lengths, table } = &self.placement.sequences else {
+        let ([k, _], placement) = self.resolve(query_tokens)?;
+        let [pages, _, page_size, _] = k.dims();
+        let capacity = check_cache_shapes(query_tokens, k.dims(), &placement.sequences)?;
+        let Sequences::Cached { query_offsets, lengths, table } = &placement.sequences else {
             unreachable!("the keys are cached")
         };
         if let Some(offsets) = query_offsets {
@@ -112,4 +160,11 @@ impl CachedKeys {
         }
         Ok(())
     }
+}
+
+/// The same keys for other queries. Only the device knows which sequences those belong to.
+fn requeried(placement: Placement, offsets: Indices, schedules: Arc<ScheduleCache>) -> Placement {
+    let Sequences::Cached { lengths, table, .. } = placement.sequences else { unreachable!("the keys are cached") };
+    let sequences = Sequences::Cached { query_offsets: Some(offsets), lengths, table };
+    Placement { sequences, schedules: Some(schedules), longest: [None; 2] }
 }

@@ -21,6 +21,9 @@ use pools::Pools;
 use std::sync::Arc;
 use step::Room;
 
+/// Far more than any device has, and far less than would overflow a product of sizes.
+const MOST_BYTES: u64 = 1 << 42;
+
 /// The sizes of a [`KvCache`].
 #[derive(Config, Debug)]
 #[non_exhaustive]
@@ -69,6 +72,13 @@ impl KvCacheConfig {
         check_page_size(self.page_size)?;
         let capacity = self.pages.saturating_mul(self.page_size);
         check_size("number of tokens in the cache", capacity)?;
+        let channels = self.head_size.saturating_add(self.value_size.unwrap_or(self.head_size));
+        let factors = [self.layers, capacity, self.key_heads, channels, self.dtype.size()];
+        let bytes = factors.into_iter().fold(1, |bytes: u64, factor| bytes.saturating_mul(factor as u64));
+        if bytes > MOST_BYTES {
+            let (setting, value) = ("size in bytes", format!("{bytes} or more"));
+            return Err(CacheError::InvalidSetting { setting, value, expected: "sizes that come to at most 2^42" });
+        }
         let max_length = self.max_length.unwrap_or(usize::MAX);
         Ok(KvCache {
             pools: Arc::new(Pools::new(self, &device.clone().without_autodiff())?),
@@ -126,8 +136,8 @@ impl KvCache {
         Ok(fork)
     }
 
-    /// Ends a sequence, and frees those of its pages that no other shares. Steps that hold it refuse to
-    /// write or read from then on, but a captured graph cannot: refill its step before the next replay.
+    /// Ends a sequence, and frees those of its pages that no other shares. Steps that hold it, and their
+    /// keys, refuse to write or read from then on, but a captured graph cannot: refill its step before the next replay.
     pub fn free(&mut self, sequence: SequenceId) -> Result<(), CacheError> {
         self.pages.release(sequence)
     }

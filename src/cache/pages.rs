@@ -5,8 +5,8 @@ use std::{
     collections::{HashMap, HashSet},
     fmt,
     sync::{
-        Arc, Weak,
-        atomic::{AtomicU64, Ordering},
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
     },
 };
 
@@ -20,18 +20,27 @@ impl fmt::Display for SequenceId {
     }
 }
 
+/// Steps watch this, to know when a sequence's pages may be another's.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Life(Arc<AtomicBool>);
+
+impl Life {
+    pub fn has_ended(&self) -> bool {
+        self.0.load(Ordering::SeqCst)
+    }
+}
+
 #[derive(Debug, Default)]
 struct Sequence {
     pages: Vec<usize>,
     length: usize,
-    /// Steps watch this, to know when its pages may be another's.
-    life: Arc<()>,
+    life: Life,
 }
 
 /// What a sequence will be after a step.
 pub(super) struct Growth {
     pub sequence: SequenceId,
-    pub life: Weak<()>,
+    pub life: Life,
     pub pages: Vec<usize>,
     /// The positions of its new tokens.
     pub tokens: std::ops::Range<usize>,
@@ -78,7 +87,9 @@ impl Pages {
     }
 
     pub fn release(&mut self, sequence: SequenceId) -> Result<(), CacheError> {
-        for page in self.sequences.remove(&sequence).ok_or(CacheError::UnknownSequence { sequence })?.pages {
+        let ended = self.sequences.remove(&sequence).ok_or(CacheError::UnknownSequence { sequence })?;
+        ended.life.0.store(true, Ordering::SeqCst);
+        for page in ended.pages {
             self.owners[page] -= 1;
             if self.owners[page] == 0 {
                 self.free.push(page);
@@ -104,12 +115,12 @@ impl Pages {
             let own = self.free.pop().ok_or(CacheError::OutOfPages { needed: 1, free: 0 })?;
             copy = Some([std::mem::replace(last, own), own]);
         }
-        Ok((self.insert(Sequence { pages, length: prefix, life: Arc::default() }), copy))
+        Ok((self.insert(Sequence { pages, length: prefix, life: Life::default() }), copy))
     }
 
     /// Finds pages for more tokens, but takes none.
     pub fn plan(&self, batch: &[(SequenceId, usize)]) -> Result<Vec<Growth>, CacheError> {
-        let (mut seen, mut needed) = (HashSet::new(), 0);
+        let (mut seen, mut needed) = (HashSet::new(), 0usize);
         let mut growths = Vec::new();
         for &(sequence, tokens) in batch {
             let held = self.get(sequence)?;
@@ -122,8 +133,8 @@ impl Pages {
             }
             let more = length.div_ceil(self.size) - held.pages.len();
             let pages = held.pages.iter().chain(self.free.iter().rev().skip(needed).take(more)).copied().collect();
-            growths.push(Growth { sequence, life: Arc::downgrade(&held.life), pages, tokens: held.length..length });
-            needed += more;
+            growths.push(Growth { sequence, life: held.life.clone(), pages, tokens: held.length..length });
+            needed = needed.saturating_add(more);
         }
         if needed > self.free.len() {
             Err(CacheError::OutOfPages { needed, free: self.free.len() })

@@ -1,10 +1,17 @@
 //! One batch's view of a cache.
 
-use super::{CacheError, CachedKeys, SequenceId, pages::Growth, pools::Pools};
-use crate::{overwrite, placement::Placement};
+use super::{
+    CacheError, CachedKeys, SequenceId,
+    pages::{Growth, Life},
+    pools::Pools,
+};
+use crate::{AttentionError, overwrite, placement::Placement};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_flash_attention_kernels::Sequences;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
 
 /// The sizes of a step's tensors.
 #[derive(Debug, Clone, Copy)]
@@ -62,15 +69,38 @@ impl Tables {
     }
 }
 
+/// What the host knows of a batch.
+#[derive(Debug)]
+struct Batch {
+    members: Vec<(SequenceId, Life)>,
+    tokens: usize,
+    /// The most queries and the most keys of a sequence that has queries.
+    longest: [Option<usize>; 2],
+}
+
+impl Batch {
+    fn of(growths: &[Growth]) -> Self {
+        let growing = || growths.iter().map(|growth| &growth.tokens).filter(|tokens| !tokens.is_empty());
+        Self {
+            members: growths.iter().map(|growth| (growth.sequence, growth.life.clone())).collect(),
+            tokens: super::tokens(growths),
+            longest: [growing().map(|tokens| tokens.len()).max(), growing().map(|tokens| tokens.end).max()],
+        }
+    }
+
+    /// A freed sequence's pages may be another's by now.
+    fn freed(&self) -> Option<SequenceId> {
+        self.members.iter().find(|(_, life)| life.has_ended()).map(|&(sequence, _)| sequence)
+    }
+}
+
 #[derive(Debug)]
 struct State {
     tables: Tables,
     placement: Placement,
-    members: Vec<(SequenceId, Weak<()>)>,
-}
-
-fn members(growths: &[Growth]) -> Vec<(SequenceId, Weak<()>)> {
-    growths.iter().map(|growth| (growth.sequence, growth.life.clone())).collect()
+    batch: Batch,
+    /// The layers that the step has ever written. A refill keeps them, since a graph writes unseen.
+    written: BTreeSet<usize>,
 }
 
 /// The tokens that a batch adds to a [`KvCache`](super::KvCache), and the pages that they have been given.
@@ -88,7 +118,8 @@ pub struct Step {
 impl Step {
     pub(super) fn new(pools: Arc<Pools>, growths: &[Growth], room: Room) -> Self {
         let tables = Tables::upload(growths, room, &pools.device);
-        let state = State { placement: tables.placement(), tables, members: members(growths) };
+        let state =
+            State { placement: tables.placement(), tables, batch: Batch::of(growths), written: BTreeSet::new() };
         Self { pools, room, state: Arc::new(Mutex::new(state)) }
     }
 
@@ -106,7 +137,7 @@ impl Step {
         } else {
             (state.placement, state.tables) = (new.placement(), new);
         }
-        state.members = members(growths);
+        state.batch = Batch::of(growths);
         Ok(())
     }
 
@@ -115,12 +146,30 @@ impl Step {
         self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A freed sequence's pages may be another's by now.
     fn live_state(&self) -> Result<MutexGuard<'_, State>, CacheError> {
         let state = self.state();
-        match state.members.iter().find(|(_, life)| life.strong_count() == 0) {
-            Some(&(sequence, _)) => Err(CacheError::UnknownSequence { sequence }),
-            None => Ok(state),
+        state.batch.freed().map_or(Ok(state), |sequence| Err(CacheError::UnknownSequence { sequence }))
+    }
+
+    /// Where the sequences lie now, for a call with the step's own `queries`, or with others if that is `None`.
+    pub(super) fn placement(&self, queries: Option<usize>) -> Result<Placement, AttentionError> {
+        let State { placement, batch, .. } = &*self.state();
+        if let Some(sequence) = batch.freed() {
+            return Err(AttentionError::FreedSequence { sequence });
+        }
+        // A refilled step's spare tokens may be left out.
+        match queries.filter(|queries| !(batch.tokens..=self.room.tokens).contains(queries)) {
+            Some(found) => Err(AttentionError::StepTokens { found, expected: self.room.tokens }),
+            None => Ok(Placement { longest: batch.longest, ..placement.clone() }),
+        }
+    }
+
+    /// The keys and values of `layer` as they are now. The layer exists.
+    pub(super) fn written_pools(&self, layer: usize) -> Result<[Tensor<4>; 2], AttentionError> {
+        let state = self.state();
+        match state.batch.tokens == 0 || state.written.contains(&layer) {
+            true => Ok(self.pools.layer(layer).expect("`keys` has found it").clone()),
+            false => Err(AttentionError::UnwrittenLayer { layer }),
         }
     }
 
@@ -137,14 +186,18 @@ impl Step {
     /// Writes the tokens' keys, `[tokens, Hkv, D]`, and values, `[tokens, Hkv, Dv]`, into the pages of a layer,
     /// in place. The tokens are packed in the order of the batch.
     pub fn write(&self, layer: usize, k: Tensor<3>, v: Tensor<3>) -> Result<(), CacheError> {
-        self.pools.write(layer, [k, v], self.live_state()?.tables.places.clone())
+        let mut state = self.live_state()?;
+        self.pools.write(layer, [k, v], state.tables.places.clone())?;
+        state.written.insert(layer);
+        Ok(())
     }
 
-    /// All keys of the batch's sequences in a layer, for queries that are packed as the tokens are. Take
-    /// them after the layer's [`write`](Self::write).
+    /// All keys of the batch's sequences in a layer, for a query for each token, packed as the tokens are.
+    ///
+    /// They follow the step: a call reads what the layer holds by then, for the batch that the step has by then. It is
+    /// refused before the layer's [`write`](Self::write), and after one of the sequences has been freed.
     pub fn keys(&self, layer: usize) -> Result<CachedKeys, CacheError> {
-        let placement = self.live_state()?.placement.clone();
-        let [k, v] = self.pools.layer(layer)?.clone();
-        Ok(CachedKeys { k, v, placement })
+        drop((self.live_state()?, self.pools.layer(layer)?));
+        Ok(CachedKeys::of_step(self.clone(), layer))
     }
 }

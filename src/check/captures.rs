@@ -17,6 +17,26 @@ pub(crate) fn check_captures(
     program.captures.iter().try_for_each(|capture| check_capture(capture, arrangement, sequences, sizes))
 }
 
+/// In a cache, a tensor may be longer than the `longest` queries and keys of a sequence, but not shorter.
+pub(super) fn check_coverage(program: &Program, [queries, keys]: [Option<usize>; 2]) -> Result<(), AttentionError> {
+    for capture in &program.captures {
+        let shape = capture.tensor.shape();
+        for (kind, &found) in capture.axes.iter().zip(shape.iter()) {
+            let (axis, needed) = match kind {
+                Axis::Queries if found != 1 => ("queries", queries),
+                Axis::Keys if found != 1 => ("keys", keys),
+                Axis::Tokens => ("keys", keys),
+                _ => continue,
+            };
+            if let Some(needed) = needed.filter(|&needed| needed > found) {
+                let (tensor, shape) = (capture.name, shape.to_vec());
+                return Err(AttentionError::CaptureTooShort { tensor, shape, axis, found, needed });
+            }
+        }
+    }
+    Ok(())
+}
+
 fn check_capture(
     capture: &Capture,
     arrangement: Arrangement,
@@ -28,7 +48,7 @@ fn check_capture(
         return Err(AttentionError::Quantized { tensor: capture.name });
     }
     let (is_dense, is_packed) = (arrangement == Arrangement::Dense, matches!(arrangement, Arrangement::Packed(_)));
-    // An axis that must be as long as the longest sequence cannot be checked without reading the lengths.
+    // An axis that must be as long as the longest sequence is left to `check_coverage`.
     let size = |axis: &Axis| match axis {
         Axis::Batch => sequences,
         Axis::Heads => Some(heads),

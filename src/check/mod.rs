@@ -18,7 +18,7 @@ use burn::{
     tensor::{DType, Device, Tensor},
 };
 use burn_flash_attention_kernels::{
-    Arrangement, Band, Problem,
+    Arrangement, Band, Problem, Sequences,
     rule::{Leaf, Node},
 };
 use cubecl::ir::{ElemType, FloatKind};
@@ -76,7 +76,9 @@ pub(crate) fn check<const Q: usize, const K: usize>(
         placement.is_counted().then_some(problem.sequences()),
         [heads, queries, keys],
     )?;
-    if matches!(arrangement, Arrangement::Cached(_)) {
+    if let Sequences::Cached { query_offsets, .. } = &placement.sequences {
+        let equal_share = queries.checked_div(problem.sequences()).filter(|_| query_offsets.is_none());
+        captures::check_coverage(&program, [placement.longest[0].or(equal_share), placement.longest[1]])?;
         check_untracked([q.is_tracked(), k.is_tracked(), v.is_tracked()], &program)?;
     }
     Ok(Checked { problem, program })

@@ -76,7 +76,7 @@ impl Mask {
         let is_by_token = ids.dims()[0] == 1;
         let ids = Lookup::shaped(ids, "the ids of `Mask::documents`", &[Axis::Batch, Axis::Tokens]);
         let column = |key: IntExpr| if is_by_token { key + IntExpr::first_key() } else { key };
-        Self::keep(|at| ids.same((at.batch, column(at.q + IntExpr::offset())), (at.batch, column(at.kv))))
+        Self::keep(|at| ids.same((at.batch, column(at.position)), (at.batch, column(at.kv))))
     }
 
     /// Keeps the first `lengths[b]` keys of batch entry `b`. It does not move the causal diagonal.

@@ -1,6 +1,6 @@
 //! The attention of a decoder.
 
-use super::{projection::project, rotary::Rotation, with_dropout};
+use super::{overrides::with_dropout, projection::project, rotary::Rotation};
 use crate::{Attention, CacheError, Packing, Step, count::count_to};
 use burn::{
     config::Config,
@@ -26,7 +26,8 @@ pub struct GroupedQueryAttentionConfig {
     pub rope_theta: f64,
     /// Those angles for each of the `head_size / 2` pairs, for a model that scales them.
     pub rope_frequencies: Option<Vec<f64>>,
-    /// The probability that a weight is dropped in training.
+    /// The probability that a weight is dropped in training. At 0, that of each call's [`Attention`] applies.
+    /// Otherwise this one does, and another is reported through `log`.
     #[config(default = 0.0)]
     pub dropout: f64,
     /// Whether the projections to queries, keys and values have biases.
@@ -149,7 +150,7 @@ impl GroupedQueryAttention {
             let [_, count, size] = heads.dims();
             heads.reshape([batch, length, count, size]).swap_dims(1, 2)
         });
-        project(&self.output, with_dropout(attention, &self.dropout).forward(q, k, v).swap_dims(1, 2).flatten(2, 3))
+        project(&self.output, self.dropping(attention).forward(q, k, v).swap_dims(1, 2).flatten(2, 3))
     }
 
     /// On a pack, `[tokens, d_model]`. `positions` is `[tokens]`: get it once for all layers, from
@@ -167,7 +168,7 @@ impl GroupedQueryAttention {
         attention: &Attention,
     ) -> Tensor<2> {
         let [q, k, v] = self.heads(x, positions);
-        project(&self.output, with_dropout(attention, &self.dropout).forward_packed(q, k, v, packing).flatten(1, 2))
+        project(&self.output, self.dropping(attention).forward_packed(q, k, v, packing).flatten(1, 2))
     }
 
     /// On the new tokens of a `step`, `[tokens, d_model]`. It writes their keys and values into `layer` of
@@ -196,6 +197,11 @@ impl GroupedQueryAttention {
         step.write(layer, k, v)?;
         let out = attention.try_forward_cached(q, &step.keys(layer)?)?;
         Ok(self.output.forward(out.to_device(&device).cast(dtype).flatten(1, 2)))
+    }
+
+    fn dropping(&self, attention: &Attention) -> Attention {
+        let rate = if self.dropout.prob > 0.0 { self.dropout.prob } else { attention.dropout };
+        with_dropout(attention, "`GroupedQueryAttention`", rate, &self.dropout)
     }
 
     /// q, k and v, as packs.

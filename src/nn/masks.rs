@@ -37,7 +37,8 @@ macro_rules! mask_setters {
             self
         }
 
-        /// Starts from the masks, score rules and other settings of `attention`. The dropout stays the module's.
+        /// Starts from the masks, score rules and other settings of `attention`. The dropout stays the module's,
+        /// and another rate is reported through `log`.
         pub fn attention(mut self, attention: Attention) -> Self {
             self.masks.attention = attention;
             self

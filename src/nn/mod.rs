@@ -18,6 +18,7 @@ mod encoder;
 mod grouped_query;
 mod masks;
 mod multi_head;
+mod overrides;
 mod projection;
 mod rotary;
 
@@ -25,13 +26,7 @@ pub use encoder::{TransformerEncoder, TransformerEncoderConfig, TransformerEncod
 pub use grouped_query::{GroupedQueryAttention, GroupedQueryAttentionConfig};
 pub use multi_head::{MhaInput, MhaOutput, MultiHeadAttention, MultiHeadAttentionConfig};
 
-use crate::Attention;
-use burn::{module::Initializer, nn::Dropout};
-
-/// `attention` with a module's dropout, which a frozen module does not apply.
-fn with_dropout(attention: &Attention, dropout: &Dropout) -> Attention {
-    attention.clone().dropout(if dropout.training.is_enabled() { dropout.prob } else { 0.0 })
-}
+use burn::module::Initializer;
 
 /// That of Burn's attention modules.
 fn default_initializer() -> Initializer {

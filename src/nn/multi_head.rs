@@ -2,8 +2,8 @@
 
 use super::{
     masks::{Masks, mask_setters},
+    overrides::{warn_once, with_dropout},
     projection::project,
-    with_dropout,
 };
 use crate::Attention;
 use burn::{
@@ -12,6 +12,9 @@ use burn::{
     nn::{self as burn_nn, Dropout, Linear},
     tensor::{Bool, Device, Tensor},
 };
+
+/// Burn's default, which leaves a hidden key no weight either.
+const DEFAULT_MIN_FLOAT: f64 = -1.0e4;
 
 /// The settings of a [`MultiHeadAttention`]. It has the fields and defaults of Burn's, and loads its files.
 #[derive(Config, Debug)]
@@ -24,7 +27,8 @@ pub struct MultiHeadAttentionConfig {
     /// The probability that a weight is dropped in training.
     #[config(default = 0.1)]
     pub dropout: f64,
-    /// Ignored: a hidden key gets no weight at all. Burn's module gives it this score.
+    /// Burn's module gives a hidden key this score. Here it gets no weight at all, so a value above the default is
+    /// reported through `log`.
     #[config(default = -1.0e4)]
     pub min_float: f64,
     /// Adds one to the softmax's sum, so that a head can attend to nothing.
@@ -58,6 +62,7 @@ impl MultiHeadAttentionConfig {
         super::assert_divides(("n_heads", self.n_heads), ("d_model", self.d_model));
         burn_nn::attention::MultiHeadAttentionConfig::new(self.d_model, self.n_heads)
             .with_dropout(self.dropout)
+            .with_min_float(self.min_float)
             .with_quiet_softmax(self.quiet_softmax)
             .with_initializer(self.initializer.clone())
             .with_key_bias(self.key_bias)
@@ -123,8 +128,14 @@ impl From<burn_nn::attention::MultiHeadAttention> for MultiHeadAttention {
             n_heads,
             d_k,
             quiet_softmax,
+            min_float,
             ..
         } = module;
+        if min_float > DEFAULT_MIN_FLOAT {
+            warn_once(format!(
+                "`MultiHeadAttention` gives a hidden key no weight, and not the `min_float` of {min_float}"
+            ));
+        }
         Self { query, key, value, output, dropout, d_model, n_heads, d_k, quiet_softmax }
     }
 }
@@ -181,7 +192,7 @@ impl MultiHeadAttention {
                 project(projection, input).reshape([batch, length, self.n_heads, self.d_k]).swap_dims(1, 2)
             },
         );
-        let mut attention = with_dropout(attention, &self.dropout);
+        let mut attention = with_dropout(attention, "`MultiHeadAttention`", self.dropout.prob, &self.dropout);
         if self.quiet_softmax {
             assert!(
                 attention.sinks.is_none(),

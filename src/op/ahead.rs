@@ -1,27 +1,71 @@
-//! Starts a call's kernels compiling, on the caller's thread and before anything is queued.
+//! What is done for a call on the caller's thread, before anything is queued.
 
 use super::cube::element;
-use crate::rule::Capture;
-use burn::backend::{DispatchDevice, DispatchTensor, TensorMetadata};
-use burn_flash_attention_kernels::{Call, Compiling, Inputs, Outline, compile_ahead};
-use std::sync::Arc;
+use crate::{AttentionError, axes::batch_dims, check::Checked, placement::Placement, plan::client};
+use burn::{
+    backend::TensorMetadata,
+    tensor::{DType, Device, Shape, Tensor},
+};
+use burn_flash_attention_kernels::{
+    Call, Compiling, Inputs, Outline, compile_ahead,
+    plan::{Hardware, Needs},
+};
+use cubecl::prelude::Client;
 
-/// The kernels of the forward and of the backward pass. `is_tracked` says whether q, k or v is.
-pub(super) fn compile(
-    call: &Call,
-    inputs: &Inputs<DispatchTensor>,
-    captures: &[Arc<Capture>],
-    is_tracked: bool,
-) -> [Compiling; 2] {
-    let DispatchDevice::Cube(device) = inputs.q.device().inner() else { unreachable!("a fused plan is for CubeCL") };
-    let mut outlines =
-        inputs.each_ref().map(|tensor| Outline { shape: tensor.shape(), dtype: element(tensor.dtype()) });
-    for operand in [&mut outlines.q, &mut outlines.k, &mut outlines.v] {
-        if let [tokens, heads, size] = operand.shape[..] {
-            operand.shape = [1, heads, tokens, size].into();
+/// What is known of a call's tensors without touching them.
+pub(crate) struct Outlines {
+    client: Client,
+    inputs: Inputs<Outline>,
+    /// If there will be a backward pass, the captures whose gradients it gives.
+    learned: Option<Vec<usize>>,
+}
+
+fn outline(shape: Shape, dtype: DType) -> Outline {
+    Outline { shape, dtype: element(dtype) }
+}
+
+impl Outlines {
+    /// `device` is CubeCL's.
+    pub fn new<const Q: usize, const K: usize>(
+        Checked { program, .. }: &Checked,
+        placement: &Placement,
+        (q, [k, v]): (&Tensor<Q>, [&Tensor<K>; 2]),
+        device: &Device,
+    ) -> Self {
+        let captures = program.captures.iter().map(|capture| outline(capture.tensor.shape(), capture.tensor.dtype()));
+        let [q_shape, k_shape, v_shape] = [batch_dims(q), batch_dims(k), batch_dims(v)].map(Shape::from);
+        let inputs = Inputs {
+            q: outline(q_shape, q.dtype()),
+            k: outline(k_shape, k.dtype()),
+            v: outline(v_shape, v.dtype()),
+            captures: captures.collect(),
+            sequences: placement.sequences.each_ref().map(|tensor| outline(tensor.shape(), tensor.dtype())),
+        };
+        let is_learned =
+            |&number: &usize| program.captures[number].is_tracked() && program.rule.is_differentiable_in(number);
+        let learned: Vec<usize> = (0..program.captures.len()).filter(is_learned).collect();
+        let has_backward = q.is_tracked() || k.is_tracked() || v.is_tracked() || !learned.is_empty();
+        Self {
+            client: client(device).expect("a fused plan is for CubeCL"),
+            inputs,
+            learned: has_backward.then_some(learned),
         }
     }
-    let is_learned = |&number: &usize| captures[number].is_tracked() && call.rule.is_differentiable_in(number);
-    let learned: Vec<usize> = (0..captures.len()).filter(is_learned).collect();
-    compile_ahead(&device.client(), call, &outlines, (is_tracked || !learned.is_empty()).then_some(&learned))
+
+    /// Makes sure that the device has what the kernels will need.
+    pub fn check(&self, Checked { problem, program }: &Checked, hardware: &Hardware) -> Result<(), AttentionError> {
+        let (needs, device) = (
+            Needs { problem, rule: &program.rule, inputs: &self.inputs, learned: self.learned.as_deref() },
+            self.client.properties(),
+        );
+        needs.check(device, hardware).map_err(|lack| AttentionError::DeviceLacks {
+            device: device.identity.name.clone(),
+            what: lack.to_string(),
+        })
+    }
+
+    /// Starts to compile the kernels of the forward and of the backward pass.
+    pub(super) fn compile(&self, call: &Call) -> [Compiling; 2] {
+        compile_ahead(&self.client, call, &self.inputs, self.learned.as_deref())
+    }
 }

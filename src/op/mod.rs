@@ -8,6 +8,8 @@ mod autodiff;
 mod cube;
 mod fusion;
 
+pub(crate) use ahead::Outlines;
+
 use crate::{check::Checked, placement::Placement};
 use burn::{
     backend::{
@@ -91,9 +93,9 @@ pub(crate) fn attend<const Q: usize, const K: usize>(
     [k, v]: [Tensor<K>; 2],
     wants_lse: bool,
 ) -> (Tensor<Q>, Option<Tensor<3>>) {
+    let outlines = Outlines::new(&checked, placement, (&q, [&k, &v]), &q.device());
     let Checked { problem, program } = checked;
     let captures = program.captures.iter().map(|capture| capture.tensor.clone()).collect();
-    let is_tracked = q.is_tracked() || k.is_tracked() || v.is_tracked();
     let [q, k, v] = [q.into_dispatch(), k.into_dispatch(), v.into_dispatch()];
     let inputs = Inputs { q, k, v, captures, sequences: placement.sequences.clone() };
     let context =
@@ -107,7 +109,7 @@ pub(crate) fn attend<const Q: usize, const K: usize>(
         schedules: placement.schedules.clone(),
     });
 
-    let [forward, backward] = ahead::compile(&call, &inputs, &program.captures, is_tracked);
+    let [forward, backward] = outlines.compile(&call);
     forward.wait();
     let inputs = inputs.map(|tensor| unwrap(tensor.kind));
 

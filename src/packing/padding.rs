@@ -34,6 +34,7 @@ impl Packing {
         let dims = padded.dims();
         let (batch, length) = (dims[0], dims[1]);
         self.assert_fits("pack", batch, tokens);
+        assert_indexable("pack", batch.saturating_mul(length));
         let shape = |rows: usize| Shape::from([&[rows], &dims[2..]].concat());
         if tokens == 0 || dims.contains(&0) {
             return Tensor::zeros(shape(tokens), (&padded.device(), padded.dtype()));
@@ -59,6 +60,7 @@ impl Packing {
         assert_eq!(PACKED + 1, PADDED, "unpack: a padded batch has one axis more than its pack");
         let dims = packed.dims();
         self.assert_fits("unpack", batch, dims[0]);
+        assert_indexable("unpack", batch.saturating_mul(length));
         let shape = Shape::from([&[batch, length], &dims[1..]].concat());
         if shape.num_elements() == 0 || dims[0] == 0 {
             return Tensor::zeros(shape, (&packed.device(), packed.dtype()));
@@ -73,7 +75,13 @@ impl Packing {
 
     /// Each token's row in its sequence, as rotary or learned positions need it, and 0 outside every
     /// sequence. A [`cross`](Self::cross) packing gives those of its queries.
+    ///
+    /// # Panics
+    ///
+    /// If `tokens` is beyond the range of `i32`.
+    #[track_caller]
     pub fn positions(&self, tokens: usize) -> Tensor<1, Int> {
+        assert_indexable("positions", tokens);
         match &self.placement.sequences {
             Sequences::Positions(ids) => Tensor::from_dispatch(ids.clone()),
             _ if tokens == 0 => Tensor::zeros([0], (&self.source().device(), DType::I32)),
@@ -90,6 +98,7 @@ impl Packing {
 
     #[track_caller]
     fn assert_fits(&self, call: &str, batch: usize, tokens: usize) {
+        assert_indexable(call, tokens);
         match crate::check::check_packed_shapes(tokens, &self.placement.sequences) {
             Err(error) => panic!("{call}: {error}"),
             Ok(sequences) => assert!(
@@ -126,6 +135,12 @@ impl Packing {
         let sequence = (started - 1i32).clamp_min(0);
         Places { position: rows - offsets.select(0, sequence.clone()), sequence, is_outside }
     }
+}
+
+/// Rows are counted in `i32`.
+#[track_caller]
+fn assert_indexable(call: &str, rows: usize) {
+    assert!(i32::try_from(rows).is_ok(), "{call}: {rows} rows are above the limit of {}; split the batch", i32::MAX);
 }
 
 /// For each of `values`, how many of `sorted` are no larger, by binary search.

@@ -84,10 +84,9 @@ impl<'a> Evaluator<'a> {
         keys.lower(limit)
     }
 
-    /// Whether the float `a` is at most `b`.
-    pub(super) fn at_most(&mut self, a: Id, b: Id) -> Bools {
-        let (a, b) = aligned(self.float(a), self.float(b));
-        a.lower_equal(b)
+    /// Whether a minimum, a maximum or a clamp of two floats has the value of `b`.
+    pub(super) fn takes_second(&mut self, op: Binary, a: Id, b: Id) -> Bools {
+        takes_second(op, aligned(self.float(a), self.float(b)))
     }
 
     pub fn in_band(&self, band: Band) -> Bools {
@@ -267,24 +266,36 @@ fn int_binary(op: Binary, (a, b): (Ints, Ints)) -> Values {
         Binary::Lt => return Values::Bool(a.lower(b)),
         Binary::Le => return Values::Bool(a.lower_equal(b)),
         Binary::Eq => return Values::Bool(a.equal(b)),
-        Binary::Pow => unreachable!("integers have no power"),
+        Binary::Pow | Binary::ClampMin | Binary::ClampMax => unreachable!("integers have no {op:?}"),
     })
 }
 
 fn float_binary(op: Binary, (a, b): (Tensor<4>, Tensor<4>)) -> Values {
     Values::Float(match op {
         Binary::Add => a + b,
-        Binary::Sub => a - b,
-        Binary::Mul => a * b,
+        // In a fused kernel, CubeCL would take `x - x` for zero, and would not round a product before it is added to.
+        Binary::Sub => a + b.neg(),
+        Binary::Mul => a * b * 1.0,
         Binary::Div => a / b,
-        Binary::Min => select(a.clone().lower_equal(b.clone()), a, b),
-        Binary::Max => select(b.clone().lower_equal(a.clone()), a, b),
+        Binary::Min | Binary::Max | Binary::ClampMin | Binary::ClampMax => {
+            select(takes_second(op, (a.clone(), b.clone())), b, a)
+        }
         Binary::Pow => a.powf(b),
         Binary::Lt => return Values::Bool(a.lower(b)),
         Binary::Le => return Values::Bool(a.lower_equal(b)),
         Binary::Eq => return Values::Bool(a.equal(b)),
         _ => unreachable!("floats have no {op:?}"),
     })
+}
+
+/// A tie goes to `a`.
+fn takes_second(op: Binary, (a, b): (Tensor<4>, Tensor<4>)) -> Bools {
+    match op {
+        Binary::Min => b.lower(a.clone()).bool_or(a.is_nan()),
+        Binary::Max => a.clone().lower(b).bool_or(a.is_nan()),
+        Binary::ClampMin => a.lower(b),
+        _ => b.lower(a),
+    }
 }
 
 fn bool_binary(op: Binary, (a, b): (Bools, Bools)) -> Values {

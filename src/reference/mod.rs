@@ -3,6 +3,7 @@
 mod evaluator;
 mod score_rule;
 mod sequences;
+mod softmax;
 
 pub(crate) use evaluator::Evaluator;
 
@@ -14,6 +15,7 @@ use crate::{
 use burn::tensor::{Bool, Tensor};
 use burn_flash_attention_kernels::{Problem, Sequences};
 use evaluator::Origin;
+use softmax::{softmax, softmax_of_products};
 
 /// The output and the log-sum-exp.
 pub(crate) fn attend(checked: &Checked, placement: &Placement, inputs: [Tensor<4>; 3]) -> (Tensor<4>, Tensor<3>) {
@@ -57,11 +59,13 @@ fn attend_batch(
 
     // The query heads of one key head become one tall matrix, so that k and v are not repeated.
     let grouped = |width: usize| [batch, key_heads, heads / key_heads * queries, width];
-    let mut scores = q.reshape(grouped(head_size)).matmul(k.transpose()).reshape(shape) * problem.scale;
-    if let Some(score) = program.rule.score {
-        scores = rule.rewrite(score, scores, hidden.clone()).expand(shape);
-    }
-    let (mut weights, lse) = softmax(scores.mask_fill(hidden, f64::NEG_INFINITY), sinks);
+    let products = q.reshape(grouped(head_size)).matmul(k.transpose()).reshape(shape);
+    let (mut weights, lse) = match program.rule.score {
+        Some(score) => {
+            softmax(rule.rewrite(score, products * problem.scale, hidden.clone()).expand(shape), hidden, sinks)
+        }
+        None => softmax_of_products(products, problem.scale, hidden, sinks),
+    };
     if let Some(retain) = program.rule.retain {
         weights = weights.mask_fill(rule.condition(retain).bool_not().expand(shape), 0.0) * problem.survivor_scale;
     }
@@ -71,24 +75,6 @@ fn attend_batch(
 
 fn both(a: Tensor<4, Bool>, b: Tensor<4, Bool>, shape: [usize; 4]) -> Tensor<4, Bool> {
     a.expand(shape).bool_and(b.expand(shape))
-}
-
-/// The weights and the log-sum-exp. A row of minus infinities gives zeros and no NaN, backward either.
-fn softmax(scores: Tensor<4>, sinks: Option<Tensor<4>>) -> (Tensor<4>, Tensor<3>) {
-    let mut top = scores.clone().detach().max_dim(3);
-    let sinks = sinks.map(|sinks| sinks.expand(top.dims()));
-    if let Some(sinks) = &sinks {
-        top = top.max_pair(sinks.clone().detach());
-    }
-    let top = top.clone().mask_fill(top.equal_elem(f64::NEG_INFINITY), 0.0);
-    let weights = (scores - top.clone()).exp();
-    let mut total = weights.clone().sum_dim(3);
-    if let Some(sinks) = sinks {
-        total = total + (sinks - top.clone()).exp();
-    }
-    let empty = total.clone().equal_elem(0.0);
-    let total = total.mask_fill(empty.clone(), 1.0);
-    (weights / total.clone(), (top + total.log()).mask_fill(empty, f64::NEG_INFINITY).squeeze_dim(3))
 }
 
 /// The results where there is no score to compute, still joined to the inputs for their gradients.

@@ -1,10 +1,13 @@
 //! Applying a score rule so that gradients flow only through the values that count.
 //!
-//! A rule need not be finite at a hidden pair, nor in the branch that a choice does not take. Burn's
+//! A rule need not be finite at a pair that has no weight, nor in the branch that a choice does not take. Burn's
 //! autodiff would multiply a zero by the NaN there, so each operation cuts off its operands' gradients
 //! wherever its own result is unused.
 
-use super::evaluator::{Evaluator, Values};
+use super::{
+    evaluator::{Evaluator, Values},
+    softmax::origin,
+};
 use burn::tensor::{Bool, Tensor};
 use burn_flash_attention_kernels::rule::{Binary, Id, Node, Unary};
 use std::collections::HashMap;
@@ -17,7 +20,9 @@ impl Evaluator<'_> {
         self.scores = Some(scores.clone());
         if self.float(root).is_autodiff() {
             let order = self.program.rule.graph.reachable([root]);
-            let used = self.used_places(&order, hidden.bool_not());
+            let results = self.float(root).detach().expand(hidden.dims()).mask_fill(hidden.clone(), f64::NEG_INFINITY);
+            let is_weightless = (results.clone() - origin(results.max_dim(3))).exp().equal_elem(0.0);
+            let used = self.used_places(&order, hidden.bool_or(is_weightless).bool_not());
             for id in order.into_iter().filter(|id| used.contains_key(id)) {
                 self.compute_again(id, used[&id].clone().bool_not());
             }
@@ -47,8 +52,9 @@ impl Evaluator<'_> {
         match *self.program.rule.graph.node(id) {
             Node::Unary(Unary::Floor | Unary::ToFloat, _) => Vec::new(),
             Node::Unary(_, a) => vec![(a, None)],
-            Node::Binary(Binary::Min, a, b) => choice(self.at_most(a, b), a, b),
-            Node::Binary(Binary::Max, a, b) => choice(self.at_most(b, a), a, b),
+            Node::Binary(op @ (Binary::Min | Binary::Max | Binary::ClampMin | Binary::ClampMax), a, b) => {
+                choice(self.takes_second(op, a, b), b, a)
+            }
             Node::Binary(_, a, b) => vec![(a, None), (b, None)],
             Node::Select(when, a, b) => choice(self.condition(when), a, b),
             _ => Vec::new(),

@@ -12,7 +12,7 @@ use std::{collections::HashMap, sync::Arc};
 pub(crate) const MAX_CAPTURES: usize = 16;
 /// These travel in a kernel's parameters, of which CUDA allows 4 KiB.
 const MAX_PARAMS: usize = 256;
-/// A kernel holds a copy of a rule for each score of a unit.
+/// A rule of this size takes up to a minute to compile.
 const MAX_OPERATIONS: usize = 1024;
 
 /// A graph under construction.

@@ -37,8 +37,11 @@ pub struct Position {
     pub batch: IntExpr,
     /// The query head.
     pub head: IntExpr,
-    /// The query's row in its sequence.
+    /// The query's number among those that this call has of its sequence. In decoding it is 0 for every token; a
+    /// rule that is to serve training too needs [`position`](Self::position).
     pub q: IntExpr,
+    /// The query's place among the keys, `kv + distance`: the same number in training, prefill and decoding.
+    pub position: IntExpr,
     /// The key's row in its sequence.
     pub kv: IntExpr,
     /// `q + (Sk - Sq) - kv`: how far the key lies behind the query, with the last query on the last

@@ -151,7 +151,7 @@ macro_rules! logic {
 }
 
 macro_rules! arithmetic {
-    ($name:ident, left $plain:ty) => {
+    ($name:ident, left $plain:ty, clamps with $at_least:ident and $at_most:ident) => {
         operators!($name, left $plain: Add add AddAssign add_assign Add, Sub sub SubAssign sub_assign Sub,
             Mul mul MulAssign mul_assign Mul, Div div DivAssign div_assign Div);
 
@@ -187,17 +187,17 @@ macro_rules! arithmetic {
             pub fn ne(self, other: impl Into<Self>) -> BoolExpr {
                 !self.eq(other)
             }
-            /// The smaller of the two.
+            /// The smaller of the two. As in Rust, a NaN gives way to the other.
             pub fn min(self, other: impl Into<Self>) -> Self {
                 binary(Binary::Min, self, other.into())
             }
-            /// The larger of the two.
+            /// The larger of the two. As in Rust, a NaN gives way to the other.
             pub fn max(self, other: impl Into<Self>) -> Self {
                 binary(Binary::Max, self, other.into())
             }
-            /// At least `low`, and then at most `high`.
+            /// At least `low`, and then at most `high`. As in Rust, a NaN stays one. A bound that is NaN does nothing.
             pub fn clamp(self, low: impl Into<Self>, high: impl Into<Self>) -> Self {
-                self.max(low).min(high)
+                binary(Binary::$at_most, binary(Binary::$at_least, self, low.into()), high.into())
             }
             /// The absolute value.
             pub fn abs(self) -> Self {
@@ -207,8 +207,8 @@ macro_rules! arithmetic {
     };
 }
 
-arithmetic!(IntExpr, left i32);
-arithmetic!(FloatExpr, left f64);
+arithmetic!(IntExpr, left i32, clamps with Max and Min);
+arithmetic!(FloatExpr, left f64, clamps with ClampMin and ClampMax);
 logic!(IntExpr, left i32);
 logic!(BoolExpr, left bool);
 operators!(IntExpr, left i32: Rem rem RemAssign rem_assign Rem, Shl shl ShlAssign shl_assign Shl, Shr shr ShrAssign shr_assign Shr);

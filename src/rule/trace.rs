@@ -119,8 +119,8 @@ impl Expression {
         let [batch, head, q, kv, distance, first_query, first_key]: [IntExpr; 7] =
             [Leaf::Batch, Leaf::Head, Leaf::Query, Leaf::Key, Leaf::Distance, Leaf::FirstQuery, Leaf::FirstKey]
                 .map(leaf);
-        let result =
-            closure(Position { batch, head, q, kv, distance, q_token: q + first_query, kv_token: kv + first_key });
+        let (position, q_token, kv_token) = (q + IntExpr::offset(), q + first_query, kv + first_key);
+        let result = closure(Position { batch, head, q, position, kv, distance, q_token, kv_token });
         RECORDINGS.with_borrow_mut(|recordings| {
             let recording = recordings.last_mut().expect("this recording is open");
             let root = recording.id(result);

@@ -41,9 +41,11 @@ pub(crate) fn refresh_seed(launcher: &Launcher<'_>, job: Job<'_>) {
     }
     let mut counters = COUNTERS.lock().unwrap_or_else(PoisonError::into_inner);
     // A capture begins with warm-up runs, so a counter is cleared in one of those and not in the graph.
-    let counter = counters
-        .entry((launcher.client.service_id(), StreamId::current()))
-        .or_insert_with(|| launcher.zeros(&[1], COUNTER));
+    let stream = (launcher.client.service_id(), StreamId::current());
+    if counters.get(&stream).is_some_and(|counter| !launcher.has_written([counter])) {
+        counters.remove(&stream);
+    }
+    let counter = counters.entry(stream).or_insert_with(|| launcher.zeros(&[1], COUNTER));
     for (_, seed) in
         job.inputs.captures.iter().enumerate().filter(|&(number, _)| !rule.reads([rule.retain], number).is_empty())
     {

@@ -83,6 +83,8 @@ pub(crate) struct Weights {
     site: Site,
     /// The unit's first row and column.
     first: (i32, i32),
+    /// Whether the mask may hide any.
+    partial: bool,
     survivor_scale: Real,
     #[cube(comptime)]
     layout: Layout,
@@ -148,6 +150,7 @@ impl Weights {
             scaled,
             site: rule.site,
             first: rows.first(columns),
+            partial: columns.partial,
             survivor_scale: rows.scale.survivor,
             layout,
         }
@@ -206,12 +209,19 @@ impl Weights {
                 let query = comptime!(layout.query(r, c));
                 let centred = to_weight - deltas[query];
                 let centred = if comptime!(apart > 0) { centred + to_lse[query] } else { centred };
-                let to_score = weight * centred;
-                gradients[i] = if self.site.has_slope() { self.sloped[i] * centred } else { to_score };
+                gradients[i] = centred * if self.site.has_slope() { self.sloped[i] } else { weight };
                 if self.site.has_learned() {
-                    // A masked pair may read the element of another sequence's token, which must get no NaN from this one.
-                    to_scores[i] = if self.site.reads_by_token() { weighted(weight, centred) } else { to_score };
+                    // A hidden pair may read an element that belongs to another sequence, which must get no NaN from it.
+                    to_scores[i] = weighted(weight, centred);
                 }
+            }
+        }
+        // The gradient of a hidden pair's weight may have overflowed, or its row may be NaN.
+        if self.partial {
+            #[unroll]
+            for i in 0..comptime!(layout.len()) {
+                let factor = if self.site.has_slope() { self.sloped[i] } else { self.values[i] };
+                gradients[i] = select(factor == real(0.0), real(0.0), gradients[i]);
             }
         }
         if self.site.has_learned() {

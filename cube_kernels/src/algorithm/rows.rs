@@ -19,7 +19,7 @@ use cubecl::prelude::*;
 #[expand(derive(Clone, Copy))]
 pub(crate) struct Scale {
     pub whole: Real,
-    /// 1, -1 or 0.
+    /// 1, -1 or 0. It is doubled for a scale so large that `to_exponent` would overflow.
     pub sign: Real,
     /// From a held score to a natural logarithm. Positive.
     pub to_natural: Real,
@@ -36,8 +36,10 @@ impl Scale {
     pub fn new<L: Lanes>(task: &Task, #[comptime] has_score_rule: bool) -> Scale {
         let whole = task.scale.get::<Real>();
         let (zero, one) = (real(0.0), real(1.0));
-        let sign = if has_score_rule { one } else { select(whole > zero, one, select(whole < zero, -one, zero)) };
-        let to_natural = if has_score_rule { one } else { select(whole == zero, one, whole.abs()) };
+        let early = select(whole.abs() > real(comptime!(2f64.powi(127))), real(2.0), one);
+        let sign = if has_score_rule { one } else { select(whole > zero, early, select(whole < zero, -early, zero)) };
+        let late = whole.abs() * select(early == one, one, real(0.5));
+        let to_natural = if has_score_rule { one } else { select(whole == zero, one, late) };
         Scale {
             whole,
             sign,

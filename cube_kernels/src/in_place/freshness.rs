@@ -21,11 +21,8 @@ impl Freshness {
     /// A number that must be a part of the cache's keys, or `None` if the cache is not to be used.
     ///
     /// A replayed graph must see the tensors as they are then, and what is being recorded has not run.
-    /// So a recording neither uses a cache nor fills it, and nor does a pass whose launches are dropped.
+    /// So a recording neither uses a cache nor fills it.
     pub fn stamp(&self, launcher: &Launcher<'_>) -> Option<u64> {
-        if !launcher.executes() {
-            return None;
-        }
         let is_recording = launcher.client.is_capturing();
         let is_recorded = self.is_recorded.fetch_or(is_recording, Ordering::Relaxed) || is_recording;
         (!is_recorded).then(|| OVERWRITES.load(Ordering::SeqCst))

@@ -14,7 +14,78 @@ define_scalar!(pub(crate) Real);
 /// A constant at the full precision of [`Real`].
 #[cube]
 pub(crate) fn real(#[comptime] value: f64) -> Real {
-    intrinsic!(|scope| Real::elem_type(scope).constant(ConstantValue::Float(value)).into())
+    intrinsic!(|scope| {
+        let dtype = Real::elem_type(scope);
+        let is_finite = if dtype.size() == 4 { (value as f32).is_finite() } else { value.is_finite() };
+        // WGSL has no infinite or NaN constant.
+        match is_finite || is_for_nvrtc(scope) {
+            true => dtype.constant(ConstantValue::Float(value)).into(),
+            false => of_hidden_bits::expand(scope, (value as f32).to_bits()),
+        }
+    })
+}
+
+/// Zero, but not to a compiler: no grid has this many layers.
+#[cube]
+fn hidden_zero() -> u32 {
+    select(CUBE_COUNT_Z == 65_535, 1u32, 0u32)
+}
+
+#[cube]
+fn of_hidden_bits(#[comptime] bits: u32) -> Real {
+    Real::cast_from(f32::reinterpret(hidden_zero() ^ bits))
+}
+
+#[cube]
+fn through_bits<Bits: Int>(value: Real) -> Real {
+    Real::reinterpret(Bits::reinterpret(value) ^ Bits::cast_from(hidden_zero()))
+}
+
+/// `value`, of which the compilers then know nothing. CubeCL's would otherwise take `x * 0` and `0 / x` for zero,
+/// whatever `x` is. With NVRTC this costs no instruction.
+#[cube]
+pub(crate) fn opaque(value: Real) -> Real {
+    intrinsic!(|scope| match Real::elem_type(scope) {
+        dtype if is_for_nvrtc(scope) => {
+            ptx::evaluate(scope, ptx::Effect::Pure, format!("mov.{dtype} $0, $1;"), &[value.expand])
+        }
+        dtype if dtype.size() == 4 => through_bits::expand::<u32>(scope, value),
+        _ => through_bits::expand::<u64>(scope, value),
+    })
+}
+
+/// The four operations that IEEE 754 rounds exactly.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Arithmetic {
+    Add,
+    Sub,
+    Mul,
+    Div,
+}
+
+/// As the compilers like: they may fuse a product with a sum.
+#[cube]
+pub(crate) fn contracted(#[comptime] op: Arithmetic, a: Real, b: Real) -> Real {
+    match op {
+        Arithmetic::Add => a + b,
+        // CubeCL would take `x - x` for zero.
+        Arithmetic::Sub => a + -b,
+        Arithmetic::Mul => a * b,
+        Arithmetic::Div => a / b,
+    }
+}
+
+/// As in Rust: rounded once, and never fused with the operation before or after it.
+#[cube]
+pub(crate) fn rounded(#[comptime] op: Arithmetic, a: Real, b: Real) -> Real {
+    intrinsic!(|scope| match is_for_nvrtc(scope) {
+        // ptxas sees through a move, but leaves alone an instruction that names its rounding.
+        true => {
+            let text = format!("{op:?}.rn.{} $0, $1, $2;", Real::elem_type(scope)).to_lowercase();
+            ptx::evaluate(scope, ptx::Effect::Pure, text, &[a.expand, b.expand])
+        }
+        false => opaque::expand(scope, contracted::expand(scope, op, a, b)),
+    })
 }
 
 /// To the nearest, and ties to even. On most x86 CPUs a cast calls `__truncsfbf2`, which GCC's library

@@ -54,6 +54,11 @@ impl<'a> Launcher<'a> {
         self.rehearsed.is_none() && !dry_run::launch_mode().is_skipped()
     }
 
+    /// False if a launch that was to write one of `tensors` has failed. It waits for the device's thread.
+    pub fn has_written<'t>(&self, tensors: impl IntoIterator<Item = &'t DeviceTensor>) -> bool {
+        self.client.check(tensors.into_iter().map(|tensor| &tensor.handle)).is_ok()
+    }
+
     pub(super) fn allocate(&self, bytes: usize) -> Handle {
         match self.rehearsed {
             Some(_) => Handle::new(self.client.service_id(), StreamId::current(), bytes as u64),

@@ -25,6 +25,8 @@ pub struct Hardware {
     pub capability: Option<u32>,
     /// Whether the Hopper engine can be compiled, and how well.
     pub hopper: HopperSupport,
+    /// This crate compiles the kernels, so the properties of CubeCL's compiler do not bind them.
+    pub is_nvrtc: bool,
     /// It adds 64-bit integers atomically, and computes in f64.
     pub has_exact_sums: bool,
     /// Units are threads of the host.
@@ -66,7 +68,7 @@ impl Hardware {
         Self {
             capability: capability.filter(|&capability| capability >= 80),
             hopper,
-            // The properties describe CubeCL's compiler, and not NVRTC.
+            is_nvrtc: target.is_some(),
             has_exact_sums: target.is_some() || has_exact_sums(),
             is_cpu: hardware.num_cpu_cores.is_some(),
             shared_memory: hardware

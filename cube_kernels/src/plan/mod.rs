@@ -5,6 +5,7 @@
 mod ampere;
 mod hardware;
 mod hopper;
+mod needs;
 mod portable;
 mod summation;
 mod tensor_core;
@@ -13,6 +14,7 @@ pub use ampere::{Streams, SweepTiles, Tiles};
 pub use hardware::{Hardware, HopperSupport};
 pub(crate) use hopper::{BARRIER_BYTES, GROUP_ROWS};
 pub use hopper::{BackwardTiles, ForwardTiles};
+pub use needs::{Lack, Needs};
 pub use portable::PortablePlan;
 pub use summation::{Summation, Unordered};
 pub use tensor_core::Kernels;

@@ -25,6 +25,7 @@ fn cost(graph: &Graph, id: Id) -> usize {
             3 + 4 * indices.iter().filter(|&&index| graph.depends(index).within_tile() != Depends::NOTHING).count()
         }
         Node::Binary(Binary::Pow, ..) => 100,
+        Node::Binary(Binary::ClampMin | Binary::ClampMax, ..) => 2,
         Node::Unary(Unary::Sin | Unary::Cos, _) => {
             if is_exact {
                 100

@@ -138,9 +138,8 @@ impl<'a> Pass<'a> {
                 factors: vec![(a, self.unary_slope(op, a, id)?)],
                 is_steep: matches!(op, Unary::Sqrt | Unary::Ln | Unary::Recip | Unary::Exp),
             },
-            Node::Binary(op @ (Binary::Min | Binary::Max), a, b) => {
-                let (low, high) = if op == Binary::Min { (a, b) } else { (b, a) };
-                Local::Choice { when: self.graph.binary(Binary::Le, low, high), then: a, otherwise: b }
+            Node::Binary(op @ (Binary::Min | Binary::Max | Binary::ClampMin | Binary::ClampMax), a, b) => {
+                Local::Choice { when: self.takes_second(op, a, b), then: b, otherwise: a }
             }
             Node::Binary(op, a, b) => {
                 let (to_a, to_b) = self.binary_slopes(op, a, b, id);
@@ -149,6 +148,18 @@ impl<'a> Pass<'a> {
             Node::Select(when, then, otherwise) => Local::Choice { when, then, otherwise },
             _ => return None,
         })
+    }
+
+    /// Whether a minimum, a maximum or a clamp has the value of `b`. A tie goes to `a`.
+    fn takes_second(&mut self, op: Binary, a: Id, b: Id) -> Id {
+        let (low, high) = if matches!(op, Binary::Min | Binary::ClampMax) { (b, a) } else { (a, b) };
+        let is_beyond = self.graph.binary(Binary::Lt, low, high);
+        if matches!(op, Binary::ClampMin | Binary::ClampMax) {
+            return is_beyond;
+        }
+        let is_number = self.graph.binary(Binary::Eq, a, a);
+        let is_nan = self.graph.unary(Unary::Not, is_number);
+        self.graph.binary(Binary::Or, is_beyond, is_nan)
     }
 
     /// The derivative of `result = op(a)` to `a`.

@@ -97,6 +97,10 @@ pub enum Binary {
     Rem,
     Min,
     Max,
+    /// Of floats: `a < b ? b : a`. Unlike `Max`, it passes on a NaN in its first operand.
+    ClampMin,
+    /// Of floats: `a > b ? b : a`.
+    ClampMax,
     Pow,
     And,
     Or,
@@ -252,8 +256,8 @@ impl Graph {
         self.add(Node::Binary(op, a, b))
     }
 
-    /// Restates `q - kv` and `kv - q` by the distance, so that what follows is known to be constant
-    /// along a diagonal.
+    /// Restates `q - kv`, `position - kv` and their opposites by the distance, so that what follows is known to be
+    /// constant along a diagonal.
     fn as_distance(&mut self, node: &Node) -> Option<Id> {
         let &Node::Binary(Binary::Sub, a, b) = node else {
             return None;
@@ -261,10 +265,20 @@ impl Graph {
         let leaves = match (self.node(a), self.node(b)) {
             (Node::Leaf(Leaf::Query), Node::Leaf(Leaf::Key)) => [Leaf::Distance, Leaf::Offset],
             (Node::Leaf(Leaf::Key), Node::Leaf(Leaf::Query)) => [Leaf::Offset, Leaf::Distance],
+            (_, Node::Leaf(Leaf::Key)) if self.is_position(a) => return Some(self.add(Node::Leaf(Leaf::Distance))),
+            (Node::Leaf(Leaf::Key), _) if self.is_position(b) => {
+                let distance = self.add(Node::Leaf(Leaf::Distance));
+                return Some(self.unary(Unary::Neg, distance));
+            }
             _ => return None,
         };
         let [a, b] = leaves.map(|leaf| self.add(Node::Leaf(leaf)));
         Some(self.binary(Binary::Sub, a, b))
+    }
+
+    fn is_position(&self, id: Id) -> bool {
+        matches!(*self.node(id), Node::Binary(Binary::Add, query, offset)
+            if [self.node(query), self.node(offset)] == [&Node::Leaf(Leaf::Query), &Node::Leaf(Leaf::Offset)])
     }
 
     fn kind_of(&self, node: &Node) -> Kind {

@@ -1,7 +1,7 @@
 //! What each operation of a rule computes on the device.
 
 use super::{Binary, Part, Unary};
-use crate::launch::{Buffer, Real, real};
+use crate::launch::{Arithmetic, Buffer, Real, real};
 use cubecl::{
     ir::{IntKind, UIntKind},
     prelude::*,
@@ -76,15 +76,26 @@ pub(super) fn float_unary(#[comptime] op: Unary, a: Real) -> Real {
     }
 }
 
+impl Binary {
+    pub(super) fn arithmetic(self) -> Option<Arithmetic> {
+        match self {
+            Self::Add => Some(Arithmetic::Add),
+            Self::Sub => Some(Arithmetic::Sub),
+            Self::Mul => Some(Arithmetic::Mul),
+            Self::Div => Some(Arithmetic::Div),
+            _ => None,
+        }
+    }
+}
+
+/// The operations that are no [`Arithmetic`].
 #[cube]
 pub(super) fn float_binary(#[comptime] op: Binary, a: Real, b: Real) -> Real {
     match op {
-        Binary::Add => a + b,
-        Binary::Sub => a - b,
-        Binary::Mul => a * b,
-        Binary::Div => a / b,
         Binary::Min => min(a, b),
         Binary::Max => max(a, b),
+        Binary::ClampMin => select(a < b, b, a),
+        Binary::ClampMax => select(b < a, b, a),
         _ => a.powf(b),
     }
 }

@@ -3,13 +3,16 @@
 //! A unit's scores lie at fixed offsets from one query and one key. A node is emitted once for each
 //! value of the offsets that it depends on, so what varies only with the key is computed once per
 //! column, what varies only with the distance once per diagonal, and so on.
+//!
+//! A float that does not depend on the score may be floored or compared, so it is computed as Rust computes it. No
+//! float of a rule is a constant to the compilers, whose folds would lose a NaN.
 
 use super::{
     Binary, Depends, Graph, Id, Kind, Leaf, Node, Part, RuleArgs, Unary,
     bind::{Axis, Bound, LearnedLoad},
     ops,
 };
-use crate::launch::{BufferExpand, Real, opaque_cube_type, real};
+use crate::launch::{Arithmetic, BufferExpand, Real, contracted, opaque, opaque_cube_type, real, rounded};
 use cubecl::{intrinsic, ir::ExpandValue, prelude::*};
 use std::{cell::RefCell, collections::HashMap, rc::Rc};
 
@@ -105,7 +108,7 @@ impl SiteExpand {
         match *self.graph().node(id) {
             Node::Leaf(leaf) => self.leaf(scope, leaf, at),
             Node::Int(value) => value.into(),
-            Node::Float(bits) => real::expand(scope, f64::from_bits(bits)).into(),
+            Node::Float(bits) => opaque::expand(scope, real::expand(scope, f64::from_bits(bits))).into(),
             Node::Bool(value) => value.into(),
             Node::IntParam(slot) => self.bound.ints[slot].into(),
             Node::FloatParam(slot) => self.bound.floats[slot].into(),
@@ -149,13 +152,16 @@ impl SiteExpand {
         let a = self.value(scope, id, at);
         let inexact = self.graph().depends(id).on(Depends::SCORE);
         match (self.graph().kind(id), op) {
-            (Kind::Int, Unary::ToFloat) => Real::__expand_cast_from::<i32>(scope, a.into()).into(),
+            (Kind::Int, Unary::ToFloat) => {
+                opaque::expand(scope, Real::__expand_cast_from::<i32>(scope, a.into())).into()
+            }
             (Kind::Int, _) => ops::int_unary::expand(scope, op, a.into()).into(),
             (Kind::Bool, Unary::ToInt) => select::expand::<i32>(scope, a.into(), 1.into(), 0.into()).into(),
             (Kind::Bool, _) => ops::not::expand(scope, a.into()).into(),
             (Kind::Float, Unary::ToInt) => ops::float_to_int::expand(scope, a.into()).into(),
             (Kind::Float, _) if inexact => (self.maths)(scope, op, a.into()).into(),
-            (Kind::Float, _) => ops::float_unary::expand(scope, op, a.into()).into(),
+            // A function may end in a product, which the next sum must not take in.
+            (Kind::Float, _) => opaque::expand(scope, ops::float_unary::expand(scope, op, a.into())).into(),
         }
     }
 
@@ -166,12 +172,16 @@ impl SiteExpand {
             Kind::Int if op.compares() => ops::compare::expand::<i32>(scope, op, a.into(), b.into()).into(),
             Kind::Float if op.compares() => ops::compare::expand::<Real>(scope, op, a.into(), b.into()).into(),
             Kind::Int => ops::int_binary::expand(scope, op, a.into(), b.into()).into(),
-            // An exact division is a subroutine on a GPU, and would run for every score.
-            Kind::Float if op == Binary::Div && inexact => {
-                let inverse = self.unary(scope, Unary::Recip, right, at);
-                ops::float_binary::expand(scope, Binary::Mul, a.into(), inverse.into()).into()
-            }
-            Kind::Float => ops::float_binary::expand(scope, op, a.into(), b.into()).into(),
+            Kind::Float => match op.arithmetic() {
+                // An exact division is a subroutine on a GPU, and would run for every score.
+                Some(Arithmetic::Div) if inexact => {
+                    let inverse = self.unary(scope, Unary::Recip, right, at);
+                    contracted::expand(scope, Arithmetic::Mul, a.into(), inverse.into()).into()
+                }
+                Some(op) if inexact => contracted::expand(scope, op, a.into(), b.into()).into(),
+                Some(op) => rounded::expand(scope, op, a.into(), b.into()).into(),
+                None => ops::float_binary::expand(scope, op, a.into(), b.into()).into(),
+            },
             Kind::Bool => ops::bool_binary::expand(scope, op, a.into(), b.into()).into(),
         }
     }
@@ -288,14 +298,6 @@ impl Site {
     /// Whether this kernel adds to the gradient of a tensor that the score rule reads.
     pub fn has_learned(&self) -> comptime_type!(bool) {
         intrinsic!(|_| !self.learned().is_empty())
-    }
-
-    /// Whether the score rule counts tokens from the start of a pack.
-    pub fn reads_by_token(&self) -> comptime_type!(bool) {
-        intrinsic!(|_| {
-            let is_origin = |id| matches!(self.graph().node(id), Node::Leaf(Leaf::FirstQuery | Leaf::FirstKey));
-            self.graph().reachable(self.bound.rule.score).into_iter().any(is_origin)
-        })
     }
 
     pub fn has_keep(&self) -> comptime_type!(bool) {

@@ -1,12 +1,15 @@
 //! The schedules that a set of sequences keeps, so that layers share them.
 
 use super::{Cut, Fold, Scheduled, Workspace, survey::survey};
-use crate::{Band, Problem, algorithm::Job, blocks::Tiling, in_place::Freshness, launch::Launcher};
-use cubecl_environment::stream::StreamId;
-use std::sync::{
-    Mutex, PoisonError,
-    atomic::{AtomicU64, Ordering},
+use crate::{
+    Band, Problem,
+    algorithm::Job,
+    blocks::Tiling,
+    in_place::Freshness,
+    launch::{Launcher, Memo},
 };
+use cubecl::prelude::Client;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 /// Enough for both passes of a model that has a few kinds of layer.
 const SCHEDULES_KEPT: usize = 8;
@@ -17,8 +20,6 @@ struct Key {
     cut: Cut,
     wanted: usize,
     workspace: Workspace,
-    /// Launches that share a workspace must take turns, as those of one stream do.
-    stream: Option<StreamId>,
     queries: usize,
     keys: usize,
     group: usize,
@@ -32,18 +33,20 @@ pub struct ScheduleCache {
     /// Tells these sequences from all others.
     pub(crate) serial: u64,
     pub(crate) freshness: Freshness,
-    /// The latest comes last.
-    known: Mutex<Vec<(Key, Scheduled)>>,
+    known: Memo<Key, Scheduled, SCHEDULES_KEPT>,
 }
 
 impl Default for ScheduleCache {
     fn default() -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        Self {
-            serial: SERIAL.fetch_add(1, Ordering::Relaxed),
-            freshness: Freshness::default(),
-            known: Mutex::default(),
-        }
+        Self { serial: SERIAL.fetch_add(1, Ordering::Relaxed), freshness: Freshness::default(), known: Memo::default() }
+    }
+}
+
+impl ScheduleCache {
+    /// For tests: of each schedule that is kept, the number of parts of every tile. This waits for the device.
+    pub fn parts(&self, client: &Client) -> Vec<Vec<usize>> {
+        self.known.values().iter().map(|scheduled| scheduled.read_parts(client)).collect()
     }
 }
 
@@ -62,22 +65,11 @@ impl Scheduled {
     /// Built now unless the sequences have it.
     fn of(launcher: &mut Launcher<'_>, job: Job<'_>, cut: Cut, wanted: usize, workspace: Workspace) -> Self {
         let (problem, cache) = (&job.call.problem, job.call.schedules.as_ref().expect("the call is not dense"));
-        let Some(overwrites) = cache.freshness.stamp(launcher) else {
-            return survey(launcher, job, cut, wanted, workspace);
-        };
-        let group = problem.heads / problem.key_heads;
-        let (Problem { queries, keys, band, .. }, stream) = (*problem, (workspace.words > 0).then(StreamId::current));
-        let key = Key { cut, wanted, workspace, stream, queries, keys, group, band, overwrites };
-        let mut known = cache.known.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, scheduled)) = known.iter().find(|(known, _)| *known == key) {
-            launcher.address([&scheduled.entries]);
-            return scheduled.clone();
-        }
-        let scheduled = survey(launcher, job, cut, wanted, workspace);
-        if known.len() == SCHEDULES_KEPT {
-            known.remove(0);
-        }
-        known.push((key, scheduled.clone()));
+        let (Problem { queries, keys, band, .. }, group) = (*problem, problem.heads / problem.key_heads);
+        let key = |overwrites| Key { cut, wanted, workspace, queries, keys, group, band, overwrites };
+        let key = cache.freshness.stamp(launcher).map(key);
+        let scheduled = cache.known.get(launcher, key, |launcher| survey(launcher, job, cut, wanted, workspace));
+        launcher.address([&scheduled.entries]);
         scheduled
     }
 }

@@ -4,7 +4,7 @@ use super::Fold;
 use crate::{
     DeviceTensor, Problem,
     algorithm::{Segment, Task},
-    launch::{Binding, Buffer},
+    launch::{Binding, Buffer, Built},
 };
 use cubecl::prelude::*;
 
@@ -59,7 +59,21 @@ pub(crate) struct Scheduled {
     pub likely_entries: usize,
 }
 
+impl Built for Scheduled {
+    fn tensors(&self) -> impl Iterator<Item = &DeviceTensor> {
+        [&self.entries, &self.shared].into_iter().chain(&self.workspace)
+    }
+}
+
 impl Scheduled {
+    /// The number of parts of each tile.
+    pub(super) fn read_parts(&self, client: &Client) -> Vec<usize> {
+        let bytes = client.read_one(self.entries.handle.clone()).expect("the schedule was written");
+        let words = i32::from_bytes(&bytes);
+        let entries = words[1..].chunks(WORDS).take(words[0] as usize);
+        entries.filter_map(|entry| if let [.., 0, parts, _] = *entry { Some(parts as usize) } else { None }).collect()
+    }
+
     pub fn most_entries(&self) -> usize {
         self.entries.len() / WORDS
     }

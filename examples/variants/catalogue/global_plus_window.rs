@@ -6,5 +6,6 @@ use burn_flash_attention::{Mask, lookup};
 /// `is_global` is `[B, S]`.
 pub fn global_plus_window(is_global: Tensor<2, Bool>, reach: usize) -> Mask {
     let is_global = lookup(is_global);
-    Mask::window(reach, reach) | Mask::keep(|at| is_global.at((at.batch, at.q)) | is_global.at((at.batch, at.kv)))
+    Mask::window(reach, reach)
+        | Mask::keep(|at| is_global.at((at.batch, at.position)) | is_global.at((at.batch, at.kv)))
 }

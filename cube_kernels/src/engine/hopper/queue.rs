@@ -28,7 +28,7 @@ impl Queue {
     }
 
     /// Takes the mask's counter, unless it is given one that is `cleared`.
-    pub fn bind(launcher: &Launcher<'_>, job: Job<'_>, work: &Work, cleared: Option<DeviceTensor>) -> QueueLaunch {
+    pub fn bind(launcher: &mut Launcher<'_>, job: Job<'_>, work: &Work, cleared: Option<DeviceTensor>) -> QueueLaunch {
         // Where no cube can fall behind, a counter is not worth the launch that first clears it.
         let is_dealt = cleared.is_none() && (work.is_even || work.items() <= launcher.hardware.multiprocessors);
         let counter = match cleared {
