@@ -9,13 +9,12 @@ gpu-checks.sh run ARCHIVE LOGS [CHECK...]  runs them, with the logs in the folde
 
 The checks are tests, compute_80, sweep, memcheck, synccheck, racecheck, training, ddp, bench and model; all by default.
 TESTS holds a filter for the suite, and BENCH and MODEL the arguments of the two benchmarks. ENGINES limits the sweep
-and the sanitizers to some of portable, hopper and ampere.
+and the sanitizers to some of portable, hopper and ampere; by default they take all that the card should have.
 TEXT
   exit 2
 }
 
 all_checks=(tests compute_80 sweep memcheck synccheck racecheck training ddp bench model)
-read -ra engines <<<"${ENGINES:-portable hopper ampere}"
 
 # Copies the program that these arguments of `cargo build` make.
 add_program() {
@@ -59,17 +58,22 @@ on_all_cores() { xargs -d '\n' -n1 -P "$(nproc)" bash -c; }
 suite() {
   local log=$1 filter=$2 shards=$((3 * $(nproc))) status=0 shard
   : >"$logs/$log.log"
+  named() { "$folder/suite" --list "$filter" | sed -n "s/^\(.*$1.*\): test$/\1/p" | paste -sd,; }
+  # These take all the memory of the card, so nothing runs beside them.
+  local full large
+  full=$(named full_device) large=$(named offsets_past)
+  [[ -z $full ]] || (logged "$log" full 200 "$folder/suite" "$full") || status=1
   {
-    # Each of these takes half the memory of a card, so they run in turn.
-    local large
-    large=$("$folder/suite" --list "$filter" | sed -n 's/^\(.*offsets_past.*\): test$/\1/p' | paste -sd,)
+    # Each of these takes half of it, so they run in turn.
     [[ -z $large ]] || echo "logged $log large 400 '$folder/suite' $large"
     for ((shard = 0; shard < shards; shard++)); do
       echo "TEST_SHARD=$shard/$shards logged $log $shard 400 '$folder/suite'" \
-        "--skip offsets_past --skip reference:: --skip null_driver:: $filter"
+        "--skip full_device --skip offsets_past --skip reference:: --skip null_driver:: $filter"
     done
   } | on_all_cores || status=1
-  echo "$(grep -c '\.\.\. ok$' "$logs/$log.log") passed"
+  local passed
+  passed=$(grep -c '\.\.\. ok$' "$logs/$log.log") || status=1
+  echo "$passed passed"
   grep ' test .* \.\.\. ' "$logs/$log.log" | grep -v ' ok$' || true
   return $status
 }
@@ -79,14 +83,16 @@ check_compute_80() { FLASH_ATTENTION_COMPUTE_80=1 suite compute_80 "${TESTS:-amp
 
 # 704 seeds for each engine.
 check_sweep() {
-  local status=0 engine first
+  local status=0 engine first passed
   : >"$logs/sweep.log"
   for engine in "${engines[@]}"; do
     for first in {0..15}; do
       echo "SWEEP_SEEDS=$first..704/16 logged sweep $engine-$first 300 '$folder/suite' $engine::sweep::random"
     done
   done | on_all_cores || status=1
-  echo "$(grep -c 'test result: ok. 1 passed' "$logs/sweep.log") of $((16 * ${#engines[@]})) runs of 44 seeds passed"
+  passed=$(grep -c 'test result: ok. 1 passed' "$logs/sweep.log") || true
+  ((passed == 16 * ${#engines[@]})) || status=1
+  echo "$passed of $((16 * ${#engines[@]})) runs of 44 seeds passed"
   grep -A1 '] seed ' "$logs/sweep.log" || true
   return $status
 }
@@ -101,7 +107,7 @@ sanitized_cases=(
   "dense::gradient_of_the_lse,dense::row_with_no_key"
   "layouts::incoming_gradient"
   "masks::rule_called_past_the_end"
-  "scores::learned_by_query_key"
+  "scores::learned_by_query_key,extremes::huge_hidden"
   "large_rules::second_dot_product,large_rules::hashing_mask"
   "packed::wrong_offsets,packed::tokens_outside,packed::empty_sequences,packed::nan_stays"
   "cached::wrong_lengths,cached::nan_in_unused,cached::mixed_batches,kv_cache::refilled"
@@ -122,6 +128,7 @@ sanitize() {
     done
   done | on_all_cores || status=1
   grep -o '[A-Z]* SUMMARY.*\|test result: [a-zA-Z]*' "$logs/$tool.log" | sort | uniq -c
+  ! grep '\.\.\. ignored$' "$logs/$tool.log" || status=1
   return $status
 }
 
@@ -161,6 +168,14 @@ check_model() {
 
 run() {
   local check start status=0
+  # Without this, a machine whose GPU has gone would test the CPU runtime.
+  export BURN_DEVICE=cuda
+  case $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader --id=0) in
+  9.0) engines=(portable hopper ampere) ;;
+  [1-7].*) engines=(portable) ;;
+  *) engines=(portable ampere) ;;
+  esac
+  [[ -z ${ENGINES:-} ]] || read -ra engines <<<"$ENGINES"
   tar -C "$folder" -xJf "$1"
   mkdir -p "$2"
   logs=$(realpath "$2")

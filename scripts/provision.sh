@@ -149,3 +149,11 @@ provision_null_driver() {
   fi
   export NULL_CUDA_DRIVER=$folder NULL_CUDA_TOOLKIT=$cuda_13 NULL_CUDA_TOOLKIT_12=$cuda_12
 }
+
+# Mesa's software Vulkan, and no other adapter.
+provision_vulkan() {
+  local drivers=/usr/share/vulkan/icd.d
+  compgen -G "$drivers/lvp_icd*.json" >/dev/null || install_packages mesa-vulkan-drivers libvulkan1
+  VK_ICD_FILENAMES=$(compgen -G "$drivers/lvp_icd*.json" | paste -sd:)
+  export VK_ICD_FILENAMES
+}

@@ -1,7 +1,8 @@
 //! Attention to the keys of a cache, in the user's own tensors.
 
 use crate::harness::{
-    Array, Case, Meaning, Pack, Stored, Target, as_batch, as_pack, assert_equal, assert_rounds_to, launched, vector,
+    Array, Case, Meaning, Pack, Stored, Target, as_batch, as_pack, assert_equal, assert_rounds_to, client,
+    distinct_kernels, launched, vector,
 };
 use burn::tensor::{DType, Int, Tensor, capture};
 use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Precision, Score, lookup, overwrite};
@@ -27,7 +28,14 @@ fn attend(target: &Target, attention: &Attention, case: &Case, keys: &CachedKeys
     as_batch(attention.forward_cached_with_lse(q, keys))
 }
 
-/// In a contiguous cache, and in pages of each of `page_sizes`.
+/// Among how many cubes each tile of the one schedule of `keys` is split.
+#[track_caller]
+fn parts(keys: &CachedKeys) -> Vec<usize> {
+    let [parts] = keys.parts().try_into().expect("the keys have one schedule");
+    parts
+}
+
+/// In a contiguous cache, and in pages of each of `page_sizes`. Gives the [`parts`] in the last of those.
 #[track_caller]
 fn verify<'a>(
     target: &Target,
@@ -36,13 +44,16 @@ fn verify<'a>(
     page_sizes: &[usize],
     attention: &Attention,
     meaning: Meaning<'a>,
-) {
+) -> Vec<usize> {
     let (meaning, capacity) = (meaning.within(pack), pack.lengths().max().unwrap() as usize + 3);
     let paged = page_sizes.iter().map(|&size| Stored::paged(case, pack, size));
+    let mut split = Vec::new();
     for stored in [Stored::contiguous(case, pack, capacity)].into_iter().chain(paged) {
         let keys = stored.keys_of(pack, case.dtype, &target.plain_device());
         case.assert_outputs_meet(target, attend(target, attention, case, &keys), &meaning);
+        split = parts(&keys);
     }
+    split
 }
 
 fn nan_in_unused_slots(target: &Target) {
@@ -61,14 +72,9 @@ fn nan_in_unused_slots(target: &Target) {
 fn decoding(target: &Target) {
     let pack = Pack::cross(&[1; 5], &[target.size(1500, 20_000), 1, 64, 0, 130]);
     for &dtype in target.dtypes() {
-        verify(
-            target,
-            &pack.case([8, 2], target.size(32, 128), dtype),
-            &pack,
-            &[16, 256],
-            &causal(),
-            Meaning::causal(),
-        );
+        let case = pack.case([8, 2], target.size(32, 128), dtype);
+        let parts = verify(target, &case, &pack, &[16, 256], &causal(), Meaning::causal());
+        assert!(parts[0] > 1 && parts.ends_with(&[1; 4]), "{parts:?}");
     }
 }
 
@@ -78,11 +84,35 @@ fn many_short_sequences(target: &Target) {
     let pack = Pack::cross(&vec![1; lengths.len()], &lengths);
     let case = pack.case([16, 8], target.size(8, 128), target.dtype());
     verify(target, &case, &pack, &[16], &causal(), Meaning::causal());
+
+    let decode = |sequences: usize| {
+        let pack = Pack::cross(&vec![1; sequences], &lengths[..sequences]);
+        let case = pack.case([16, 8], case.q.shape[3], case.dtype);
+        attend(
+            target,
+            &causal(),
+            &case,
+            &Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &target.plain_device()),
+        )
+    };
+    let few = distinct_kernels(target, || decode(2));
+    let is_crowded = target.has_tensor_cores() && 8 * lengths.len() > 3 * multiprocessors(target);
+    assert_eq!(
+        is_crowded,
+        target.has_tensor_cores() && target.size(false, true),
+        "the card is too large for this test"
+    );
+    assert_eq!(distinct_kernels(target, || [decode(2), decode(lengths.len())]) > few, is_crowded);
+}
+
+fn multiprocessors(target: &Target) -> usize {
+    client(target).properties().hardware.num_streaming_multiprocessors.unwrap_or(1) as usize
 }
 
 /// The cubes are one wave, of 132 multiprocessors or of 108, so some parts wait for a cube that has ended another tile.
 /// With four key heads they are joined in two rounds. A second call finds the counters as the first left them.
 fn more_parts_than_cubes(target: &Target) {
+    let mut has_waited = false;
     for (sequences, key_heads, long) in [(11, 12, 12_000), (9, 12, 12_000), (11, 4, 28_000)] {
         let mut lengths: Vec<_> = (0..sequences).map(|sequence| sequence * 37 % 100).collect();
         lengths[sequences - 3] = target.size(4000, long);
@@ -92,7 +122,13 @@ fn more_parts_than_cubes(target: &Target) {
         for _ in 0..2 {
             case.assert_outputs_meet(target, attend(target, &causal(), &case, &keys), &Meaning::causal().within(&pack));
         }
+        if target.has_tensor_cores() {
+            let (parts, cubes) = (parts(&keys), multiprocessors(target));
+            let is_one_wave = cubes % (sequences * key_heads) <= cubes / 10;
+            has_waited |= is_one_wave && parts[sequences - 3] > 1 && parts.iter().sum::<usize>() * key_heads > cubes;
+        }
     }
+    assert!(has_waited || !target.has_tensor_cores() || ![108, 132].contains(&multiprocessors(target)));
 }
 
 /// Decoding, speculation, a chunk of a prompt and a whole one, with spare queries.
@@ -138,12 +174,13 @@ fn rules(target: &Target) {
 fn huge_scores_in_parts(target: &Target) {
     let pack = Pack::cross(&[2], &[1500]);
     for scale in [30.0, -0.5, 0.0] {
-        verify(target, &pack.case([16, 1], 32, target.dtype()).scale(scale), &pack, &[], &causal(), Meaning::causal());
+        let case = pack.case([16, 1], 32, target.dtype()).scale(scale);
+        let parts = verify(target, &case, &pack, &[], &causal(), Meaning::causal());
+        assert!(parts.iter().all(|&parts| parts > 1), "{parts:?}");
     }
 }
 
-/// On an H100, the long sequence has so many parts that they are joined in three rounds. Several threads share the
-/// keys' schedule.
+/// On a GPU, the long sequence has so many parts that they are joined in several rounds. Several threads share the keys.
 fn parts_join_alike_every_time(target: &Target) {
     let (long, size, calls) = target.size((900, 8, 2), (140_000, 128, 250));
     let pack = Pack::cross(&[1; 23], &[vec![long], vec![9; 22]].concat());
@@ -151,6 +188,7 @@ fn parts_join_alike_every_time(target: &Target) {
     let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
     let first = attend(target, &causal(), &case, &keys);
     case.assert_outputs_meet(target, first.clone(), &Meaning::causal().within(&pack));
+    assert!(parts(&keys)[0] > target.size(1, 32), "{:?}", parts(&keys));
     let (expected, q) = (Array::of(as_pack(first.0)), as_pack(case.q.tensor(&device, case.dtype)));
     let attention = target.forced(causal());
     thread::scope(|scope| {

@@ -28,16 +28,27 @@ fn repeats_under_memory_pressure(target: &Target) {
     let (lengths, heads, runs) = target.size(([30, 1, 70], 1, 4), ([700, 1, 1500], 8, 1000));
     let (pack, device) = (Pack::of(&lengths), target.plain_device());
     let x = Array::random(&[pack.tokens()[0], heads, 64], 1).tensor::<3>(&device, DType::BF16);
-    for is_deterministic in [false, true] {
+    let run = |is_deterministic| {
         let attention = target.forced(Attention::new().mask(Mask::causal()).deterministic(is_deterministic));
-        let run = || both_passes(&attention, &x, &pack.packing(&device)).map(Tensor::into_data);
-        let (first, mut held) = (run(), [None, None, None]);
-        for number in 1..runs {
-            let len = x.shape().num_elements() * (1 + number * 7 % 13) / 4;
-            held[number % 3] = Some(Tensor::<1>::full([len], f32::NAN, &device));
-            let [out, gradient] = run();
-            assert!(out == first[0], "the output of run {number} differs");
-            assert!(!is_deterministic || gradient == first[1], "the gradient of run {number} differs");
+        both_passes(&attention, &x, &pack.packing(&device))
+    };
+    let [first_out, first_gradient] = run(true);
+    // The default backward adds in any order, so its sums may round to the next value. A lost or doubled tile moves
+    // its rows by far more than a step of bf16.
+    let row_norms = |rows: Tensor<3>| rows.cast(DType::F32).square().sum_dim(2).sqrt();
+    let allowed = row_norms(first_gradient.clone()) * 2f64.powi(-6);
+    let (first, mut held) = ([first_out, first_gradient.clone()].map(Tensor::into_data), [None, None, None]);
+    for number in 0..2 * runs {
+        let (len, is_deterministic) = (x.shape().num_elements() * (1 + number * 7 % 13) / 4, number % 2 == 1);
+        held[number % 3] = Some(Tensor::<1>::full([len], f32::NAN, &device));
+        let [out, gradient] = run(is_deterministic);
+        assert!(out.into_data() == first[0], "the output of run {number} differs");
+        if is_deterministic {
+            assert!(gradient.into_data() == first[1], "the gradient of run {number} differs");
+        } else {
+            let errors = row_norms(gradient.cast(DType::F32) - first_gradient.clone().cast(DType::F32));
+            let are_close = errors.lower_equal(allowed.clone()).into_data();
+            assert!(are_close.iter::<bool>().all(|is_close| is_close), "the gradient of run {number} is off");
         }
     }
 }

@@ -10,7 +10,8 @@ use burn_flash_attention::{Attention, Engine, Mask, Score, lookup};
 tests! {
     All: odd_sizes, sizes_that_are_not_whole_octets, value_size_of_its_own;
     Engines: small_shared_memory, rules_in_small_shared_memory;
-    TensorCores: every_size_has_tensor_cores, wider_heads_stay_fused, no_room_for_an_outbox;
+    TensorCores: every_size_has_tensor_cores, wider_heads_stay_fused;
+    Hopper: no_room_for_an_outbox;
     Portable: wide_heads;
 }
 
@@ -66,9 +67,13 @@ fn wider_heads_stay_fused(target: &Target) {
     assert!(plan.to_string().contains("up to 256, not 512"), "{plan}");
 }
 
-/// Hopper then stores its output plainly.
+/// The output is then stored plainly.
 fn no_room_for_an_outbox(target: &Target) {
-    Case::new([1, 2, 150, 128], BF16).verify(target, &causal().shared_memory_limit(200 << 10), &Meaning::causal());
+    let (x, limited) =
+        (Tensor::<4>::empty([1, 2, 150, 128], (&target.device, BF16)), causal().shared_memory_limit(200 << 10));
+    let bytes = |attention: &Attention| target.forced(attention.clone()).plan(&x, &x, &x).unwrap().shared_memory();
+    assert!(bytes(&limited) <= 200 << 10 && bytes(&causal()) > 200 << 10, "the limit changes no kernel");
+    Case::new([1, 2, 150, 128], BF16).verify(target, &limited, &Meaning::causal());
 }
 
 fn small_shared_memory(target: &Target) {
@@ -99,7 +104,12 @@ fn rules_in_small_shared_memory(target: &Target) {
             let attention = Attention::new()
                 .mask(Mask::keep(|at| (at.q / 30).ne(at.kv / 70)))
                 .score(Score::from_fn(|score, at| score + table.at((at.head, at.distance))));
-            target.on_small_card(attention.deterministic(is_deterministic)).forward_with_lse(q, k, v)
+            let attention = target.on_small_card(attention.deterministic(is_deterministic));
+            let plan = attention.plan(&q, &k, &v).unwrap();
+            let has_small_tiles =
+                [" x 16", " x 32", "16 x ", "32 x "].iter().any(|side| plan.to_string().contains(side));
+            assert!(plan.shared_memory() <= SMALL_CARD_BYTES && has_small_tiles == target.has_tensor_cores(), "{plan}");
+            attention.forward_with_lse(q, k, v)
         });
         case.assert_meets(&results, &meaning);
     }

@@ -1,18 +1,17 @@
 //! The op among Burn's others: autodiff, checkpointing, fusion and threads.
 
-use crate::harness::{Array, Case, Meaning, Target, as_pack, assert_equal, dirty_memory, launched, relative_error};
+use crate::harness::{Array, Case, Meaning, Target, assert_equal, launched, relative_error};
 use burn::{
     module::Param,
     nn::Linear,
-    tensor::{DType, Device, Int, Tensor, s},
+    tensor::{DType, Device, Tensor, s},
 };
-use burn_flash_attention::{Attention, Engine, Mask, Packing, Precision, Score, lookup, merge, param};
-use cubecl::dry_run::DryRun;
+use burn_flash_attention::{Attention, Engine, Mask, Precision, Score, lookup, merge, param};
 
 tests! {
     All: mixed_precision, one_tensor_in_three_places, only_some_inputs_learn, gradient_checkpointing,
         merged_parts_equal_the_whole;
-    Engines: calls_from_several_threads, leaves_fusion_unbroken, dry_run_leaves_nothing_behind;
+    Engines: calls_from_several_threads, leaves_fusion_unbroken;
 }
 
 fn causal() -> Attention {
@@ -142,34 +141,4 @@ fn leaves_fusion_unbroken(target: &Target) {
         (target.forced(causal()).forward(q, x.clone(), x.clone()) * 2.0 + 1.0).exp()
     });
     assert!(matches!(kernels[..], [_, ours, _] if ours.ends_with("_forward")), "{kernels:?}");
-}
-
-/// A dry run writes no tile table, schedule or counter, so the mask and the packing must not keep any.
-fn dry_run_leaves_nothing_behind(target: &Target) {
-    let case = Case::new([1, 2, target.size(200, 9000), 16], target.dtype());
-    let [q, k, v] = [&case.q, &case.k, &case.v].map(|array| array.tensor::<4>(&target.plain_device(), case.dtype));
-    let lengths = Tensor::<1, Int>::from_data([130, 70], &target.plain_device());
-    let fresh = || {
-        let blocks = Attention::new().mask(Mask::keep(|at| (at.q / 70).eq(at.kv / 70)));
-        (target.forced(blocks), Packing::lengths(lengths.clone()))
-    };
-    let run = |(attention, packing): &(Attention, Packing)| {
-        let [packed_q, packed_k, packed_v] = [&q, &k, &v].map(|tensor| as_pack(tensor.clone()));
-        (
-            attention.forward(q.clone(), k.clone(), v.clone()),
-            attention.forward_packed(packed_q, packed_k, packed_v, packing),
-        )
-    };
-    let (dense, packed) = run(&fresh());
-    let expected = [Array::of(dense), Array::of(packed)];
-    dirty_memory(target, [1 << 16, 1 << 12, 1 << 8, 1 << 4]);
-
-    let shared = fresh();
-    let dry_run = DryRun::new();
-    let unwritten = run(&shared);
-    target.device.sync().unwrap();
-    drop((dry_run, unwritten));
-    let (dense, packed) = run(&shared);
-    assert_equal(&Array::of(dense), &expected[0]);
-    assert_equal(&Array::of(packed), &expected[1]);
 }

@@ -6,7 +6,7 @@ use burn_flash_attention::{Attention, CacheError, KvCache, KvCacheConfig, Mask, 
 
 tests! {
     Caches: decoding_equals_one_causal_pass, forks_share_their_prefix, running_out_of_pages_changes_nothing,
-        refilled_step_ignores_spare_tokens;
+        refilled_step_ignores_spare_tokens, position_is_the_same_in_decoding;
     FusedCaches: appends_in_place, threads_take_turns, decode_step_in_a_graph;
     Host: freed_pages_are_handed_out_again, mistakes_are_named;
 }
@@ -119,7 +119,24 @@ fn refilled_step_ignores_spare_tokens(target: &Target) {
     assert_means(means(target, &step, tokens([8.0, 3.0, f64::NAN], target)), &[5.0, 2.0, 0.0]);
 }
 
-/// Keys that were taken before a write see it, which they would not in a copy.
+/// Tokens attend within pairs. `at.q` would put every decoded token into the first.
+fn position_is_the_same_in_decoding(target: &Target) {
+    let in_pairs = Mask::keep(|at| (at.position / 2).eq(at.kv / 2) & (at.position - at.kv).ge(0));
+    let (attention, expected) = (target.forced(Attention::new().mask(in_pairs)), [1.0, 1.5, 3.0, 3.5]);
+    let values = tokens([1.0, 2.0, 3.0, 4.0], target);
+    let [zeros, batch] = [values.zeros_like(), values.clone()].map(|pack| pack.unsqueeze_dim::<4>(0).swap_dims(1, 2));
+    assert_means(as_pack(attention.forward(zeros.clone(), zeros, batch)), &expected);
+
+    let mut cache = cache(1, target.dtype(), &target.device);
+    let sequence = cache.open();
+    for (token, expected) in expected.into_iter().enumerate() {
+        let (step, new) = (cache.reserve(&[(sequence, 1)]).unwrap(), values.clone().narrow(0, token, 1));
+        step.write(0, new.zeros_like(), new.clone()).unwrap();
+        assert_means(attention.forward_cached(new.zeros_like(), &step.keys(0).unwrap()), &[expected]);
+    }
+}
+
+/// One launch writes a token, and none copies a pool.
 fn appends_in_place(target: &Target) {
     let mut cache = cache(64, target.dtype(), &target.device);
     let sequence = cache.open();

@@ -26,6 +26,7 @@ mod harness;
 #[path = "../support/large_rule.rs"]
 mod large_rule;
 
+mod cache_misuse;
 mod cached;
 mod dense;
 mod determinism;
@@ -33,6 +34,8 @@ mod drop_in;
 mod dropout;
 mod endurance;
 mod errors;
+mod extremes;
+mod floats;
 mod head_sizes;
 mod integration;
 mod kv_cache;
@@ -47,7 +50,9 @@ mod packed;
 mod packing;
 mod precision;
 mod pretrained;
+mod properties;
 mod random_rules;
+mod recovery;
 mod scores;
 mod sweep;
 mod tables;
@@ -74,6 +79,8 @@ fn trials() -> Vec<Trial> {
         tables::tests,
         scores::tests,
         language::tests,
+        floats::tests,
+        extremes::tests,
         random_rules::tests,
         large_rules::tests,
         variants::tests,
@@ -85,6 +92,11 @@ fn trials() -> Vec<Trial> {
         packing::tests,
         cached::tests,
         kv_cache::tests,
+        cache_misuse::tests,
+        recovery::tests,
+        properties::pages::tests,
+        properties::plans::tests,
+        properties::ranges::tests,
         overwrite::tests,
         sweep::tests,
         endurance::tests,

@@ -2,7 +2,7 @@
 
 use crate::harness::{
     Array, Target, assert_equal, assert_models_agree, copy_into, gradients_of, launched, panic_message, relative_error,
-    vector, weights_of,
+    vector, warnings, weights_of,
 };
 use burn::{
     config::Config,
@@ -11,7 +11,7 @@ use burn::{
     tensor::{Bool, DType, Device, Tensor, TensorData},
 };
 use burn_flash_attention::{
-    Attention, KvCacheConfig, Mask, Packing,
+    Attention, KvCacheConfig, Mask, Packing, Precision,
     nn::{
         GroupedQueryAttentionConfig, MhaInput, MultiHeadAttention, MultiHeadAttentionConfig, TransformerEncoder,
         TransformerEncoderConfig, TransformerEncoderInput,
@@ -20,7 +20,8 @@ use burn_flash_attention::{
 
 tests! {
     Models: multi_head_equals_burns, encoder_equals_burns, grouped_query_on_a_batch_a_pack_and_a_cache;
-    Host: configs_and_records_go_both_ways, dropout_follows_the_training_flag, row_with_no_key_gives_the_bias,
+    All: grouped_query_takes_the_dropout_of_its_attention;
+    Host: configs_and_records_go_both_ways, dropout_follows_the_training_flag, overridden_settings_are_reported, row_with_no_key_gives_the_bias,
         biases_of_many_rows_learn_as_burns, rotary_positions_turn_the_halves, cache_of_another_type, mistakes_are_named;
 }
 
@@ -145,6 +146,37 @@ fn dropout_follows_the_training_flag(target: &Target) {
         |module: &MultiHeadAttention, x: &Tensor<3>| Array::of(module.forward(MhaInput::self_attn(x.clone())).context);
     assert_ne!(run(&module, &x), run(&module, &x));
     assert_equal(&run(&module.clone().freeze(), &x), &run(&module.valid(), &x.inner()));
+}
+
+fn grouped_query_takes_the_dropout_of_its_attention(target: &Target) {
+    let module = GroupedQueryAttentionConfig::new(WIDTH, 2, 1).init(&target.device);
+    let plain = target.forced(causal().precision(Precision::F16));
+    let (x, dropping) = (input([1, 6, WIDTH], 1, &target.device), plain.clone().dropout(0.9));
+    let packing = Packing::lengths(vector([6], DType::I32, &target.device));
+    let packed = |attention: &Attention| {
+        Array::of(module.forward_packed(x.clone().squeeze_dim(0), packing.positions(6), &packing, attention))
+    };
+    let kept = Array::of(module.forward(x.clone(), &plain));
+    assert!(relative_error(&Array::of(module.forward(x.clone(), &dropping)), &kept) > 0.1);
+    assert!(relative_error(&packed(&dropping), &packed(&plain)) > 0.1);
+    assert!(relative_error(&Array::of(module.valid().forward(x.inner(), &dropping)), &kept) < 1e-2);
+}
+
+fn overridden_settings_are_reported(target: &Target) {
+    let (device, x) = (&target.device, input([1, 6, WIDTH], 1, &target.device));
+    let grouped = GroupedQueryAttentionConfig::new(WIDTH, 2, 1).with_dropout(0.25).init(device);
+    let encoder = TransformerEncoderConfig::new(WIDTH, WIDTH, 2, 2).with_dropout(0.0).init(device);
+    let heard = warnings(|| {
+        for rate in [0.0, 0.25, 0.5, 0.5] {
+            let _ = grouped.forward(x.clone(), &causal().dropout(rate));
+        }
+        let _ = encoder.forward(TransformerEncoderInput::new(x.clone()).attention(causal().dropout(0.75)));
+        let _ = MultiHeadAttentionConfig::new(WIDTH, 2).with_min_float(-3.0).init(device);
+    });
+    let expected = ["dropout of 0.25, and not the 0.5", "dropout of 0, and not the 0.75", "`min_float` of -3"];
+    assert!(heard.len() == 3 && heard.iter().zip(expected).all(|(said, part)| said.contains(part)), "{heard:?}");
+    let message = panic_message(|| grouped.forward(x.clone(), &causal().dropout(1.5)));
+    assert!(message.contains("the dropout is 1.5"), "{message}");
 }
 
 fn row_with_no_key_gives_the_bias(target: &Target) {

@@ -74,7 +74,7 @@ impl Problem {
             call,
             rule: [Rule::Band, Rule::Deterministic, Rule::BlocksAndSoftcap, Rule::TableAndSinks][(kind + kind / 4) % 4],
             dtype: target.dtypes()[kind % 5 % target.dtypes().len()],
-            size: [24, 64, 128, 200][kind / 16],
+            size: [24, 64, 128, 200][(kind / 16 + kind / 2) % 4],
             heads: [key_heads * rng.random_range(1..=if is_cached { 9 } else { 3 }), key_heads],
             pack: Pack::cross(&queries, if is_self_attention { &queries } else { &keys })
                 .between(rng.random_range(0..3) * 33, 1),
@@ -176,5 +176,14 @@ fn random_problems(target: &Target) {
 
 /// These have f32 gradients over a few keys or queries, and break the accuracy rule if dot products are summed plainly.
 fn gradients_that_nearly_cancel(target: &Target) {
-    verify_seeds(target, [380, 1276, 2972]);
+    let cases = [
+        (200, [16, 8], Pack::cross(&[3; 2], &[1; 2]), 30),
+        (200, [48, 48], Pack::cross(&[1], &[33]), 5000),
+        (64, [72, 24], Pack::of(&[2]), 30),
+    ];
+    for (size, heads, pack, reach) in cases {
+        let (call, rule, dtype) = (Call::Batch, Rule::TableAndSinks, DType::F32);
+        let problem = Problem { call, rule, dtype, size, heads, pack, window: [reach, 0], block: 1 };
+        assert_eq!(problem.faults(target, &mut StdRng::seed_from_u64(0)), [""; 0], "{problem:?}");
+    }
 }

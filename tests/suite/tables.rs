@@ -53,7 +53,7 @@ fn one_mask_queues_tiles_for_all_shapes_and_threads(target: &Target) {
         assert!(outs.into_iter().zip(expected.iter().cycle()).all(|(out, expected)| out.into_data() == *expected));
     };
     // More threads than a mask keeps counters for.
-    std::thread::scope(|scope| (0..10).for_each(|_| drop(scope.spawn(rounds))));
+    std::thread::scope(|scope| (0..18).for_each(|_| drop(scope.spawn(rounds))));
     rounds();
     let (_out, kernels) = launched(target, || attend(&shared, &inputs[0]));
     assert!(matches!(kernels[..], [only] if only.ends_with("_forward")), "{kernels:?}");
@@ -82,18 +82,14 @@ fn mask_inside_a_graph(target: &Target) {
     let ids = ints(&documents(64), [1, 400], &device);
     let mask = Mask::documents(ids.clone());
     Array::of(attend(&mask));
-    // Without hardware graphs a replay calls the closure again, which is no graph to be inside of.
-    let mut graph =
-        capture(&device, || if target.is_gpu { attend(&mask) } else { attend(&Mask::documents(ids.clone())) });
+    let mut graph = capture(&device, || attend(&mask));
     assert_eq!(graph.is_hardware(), target.is_gpu);
     for length in [300, 20] {
         overwrite(&ids, ints(&documents(length), [1, 400], &device)).unwrap();
         // SAFETY: the tensors that the graph reads are alive, and nothing else uses the device.
         let replayed = Array::of(unsafe { graph.replay() }.clone());
         assert_equal(&replayed, &Array::of(attend(&Mask::documents(ints(&documents(length), [1, 400], &device)))));
-        if target.is_gpu {
-            assert_equal(&Array::of(attend(&mask)), &replayed);
-        }
+        assert_equal(&Array::of(attend(&mask)), &replayed);
     }
 }
 

@@ -22,9 +22,40 @@ fn error(got: f64, expected: f64) -> f64 {
     }
 }
 
+/// One of the results of the two passes.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Quantity {
+    Out,
+    Lse,
+    Dq,
+    Dk,
+    Dv,
+    /// The gradient of the learned array with this number.
+    DLearned(usize),
+}
+
+impl Quantity {
+    /// How many times the error of unfused attention it may have.
+    fn allowance(self) -> f64 {
+        match self {
+            Self::Out | Self::Lse => 2.0,
+            Self::Dq | Self::Dk | Self::Dv | Self::DLearned(_) => 3.0,
+        }
+    }
+
+    /// What it is rounded to, in a call on tensors of type `inputs`.
+    pub fn dtype(self, inputs: DType) -> DType {
+        match self {
+            Self::Out | Self::Dq | Self::Dk | Self::Dv => inputs,
+            Self::DLearned(_) if inputs == DType::F64 => inputs,
+            Self::Lse | Self::DLearned(_) => DType::F32,
+        }
+    }
+}
+
 /// An exact result, and how far a computed one may be from it.
 pub struct Truth {
-    name: String,
+    name: Quantity,
     exact: Array,
     allowed: f64,
     /// Added where the exact value is zero because terms of order one cancel.
@@ -33,22 +64,21 @@ pub struct Truth {
 
 impl Truth {
     /// `unfused` is the result of unfused attention, whose error counts as at least `expected_error`.
-    pub fn new(name: String, exact: Array, unfused: &Array, expected_error: f64, dtype: DType) -> Self {
+    pub fn new(name: Quantity, exact: Array, unfused: &Array, expected_error: f64, dtype: DType) -> Self {
         let errors = unfused.values.iter().zip(&exact.values).map(|(&unfused, &exact)| error(unfused, exact));
         let baseline = errors.fold(expected_error, f64::max);
-        assert!(baseline.is_finite(), "unfused attention gives no finite {name} to compare with");
-        let factor = if name.starts_with('d') { 3.0 } else { 2.0 };
+        assert!(baseline.is_finite(), "unfused attention gives no finite {name:?} to compare with");
         let floor = 100.0 * step(if dtype == DType::F64 { dtype } else { DType::F32 });
         // The oracle's own sums are in f64, so its errors are as large as those of an f64 kernel.
         let steps = if dtype == DType::F64 { 100.0 } else { 1.0 };
-        Self { allowed: factor * baseline + steps * step(dtype) * exact.largest(), floor, name, exact }
+        Self { allowed: name.allowance() * baseline + steps * step(dtype) * exact.largest(), floor, name, exact }
     }
 
     /// Describes the worst element of `got`, if that is too far off.
     pub fn fault(&self, got: &Array) -> Option<String> {
         let Self { name, exact, allowed, floor } = self;
         if got.shape != exact.shape {
-            return Some(format!("{name} has shape {:?}, not {:?}", got.shape, exact.shape));
+            return Some(format!("{name:?} has shape {:?}, not {:?}", got.shape, exact.shape));
         }
         let excess = |flat: &usize| {
             let expected = exact.values[*flat];
@@ -58,7 +88,7 @@ impl Truth {
         let worst = *faults.iter().max_by(|a, b| excess(a).total_cmp(&excess(b)))?;
         let (count, shape, got, exact) = (faults.len(), &got.shape, got.values[worst], exact.values[worst]);
         Some(format!(
-            "{name} {shape:?} is off by more than {allowed:.2e} in {count} places from {} on; at {worst} it is {got}, not {exact}",
+            "{name:?} {shape:?} is off by more than {allowed:.2e} in {count} places from {} on; at {worst} it is {got}, not {exact}",
             faults[0]
         ))
     }

@@ -1,6 +1,6 @@
 //! The inputs of a test, and running them forward and backward.
 
-use super::{Array, Meaning, Target, assert_equal, device::dirty_memory, oracle::solve};
+use super::{Array, Meaning, Target, accuracy::Quantity, assert_equal, device::dirty_memory, oracle::solve};
 use burn::tensor::{DType, Device, Gradients, Tensor};
 use burn_flash_attention::{Attention, Precision};
 use std::cell::RefCell;
@@ -43,10 +43,10 @@ impl Results {
         self.named().zip(expected.named()).for_each(|((_, got), (_, expected))| assert_equal(got, expected));
     }
 
-    pub fn named(&self) -> impl Iterator<Item = (String, &Array)> {
-        let fixed = [("out", &self.out), ("lse", &self.lse), ("dq", &self.q), ("dk", &self.k), ("dv", &self.v)];
-        let learned = self.learned.iter().enumerate().map(|(number, array)| (format!("dlearned{number}"), array));
-        fixed.into_iter().map(|(name, array)| (name.to_owned(), array)).chain(learned)
+    pub fn named(&self) -> impl Iterator<Item = (Quantity, &Array)> {
+        let fixed = [Quantity::Out, Quantity::Lse, Quantity::Dq, Quantity::Dk, Quantity::Dv];
+        let names = fixed.into_iter().chain((0..).map(Quantity::DLearned));
+        names.zip([&self.out, &self.lse, &self.q, &self.k, &self.v].into_iter().chain(&self.learned))
     }
 }
 

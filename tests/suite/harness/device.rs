@@ -1,15 +1,27 @@
 //! Watching a device.
 
 use super::Target;
-use burn::tensor::{DType, Int, Tensor};
+use burn::{
+    backend::DispatchDevice,
+    tensor::{DType, Int, Tensor},
+};
 use cubecl::{
     launched::LaunchedKernels,
     logging::{LaunchObservation, LaunchObserver},
+    prelude::Client,
 };
 use std::{
     panic::{self, AssertUnwindSafe},
     sync::{Arc, Mutex},
 };
+
+/// Of an engine's device.
+pub fn client(target: &Target) -> Client {
+    let DispatchDevice::Cube(device) = target.device.as_dispatch().clone().inner() else {
+        panic!("it is not CubeCL's")
+    };
+    device.client()
+}
 
 fn sync(target: &Target) {
     target.device.sync().expect("the device has not faulted");

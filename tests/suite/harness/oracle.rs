@@ -19,6 +19,7 @@ pub struct At {
     pub batch: i32,
     pub head: i32,
     pub q: i32,
+    pub position: i32,
     pub kv: i32,
     pub distance: i32,
     pub q_token: i32,
@@ -181,7 +182,7 @@ impl Pass<'_> {
             let [batch, head, own, kv, q_token, kv_token] =
                 [number, head, query - queries.start, key - keys.start, query, key].map(|index| index as i32);
             let distance = own + keys.len() as i32 - queries.len() as i32 - kv;
-            let at = At { batch, head, q: own, kv, distance, q_token, kv_token };
+            let at = At { batch, head, q: own, position: kv + distance, kv, distance, q_token, kv_token };
             if (meaning.keep)(at) {
                 // Scaled first: the bare product may overflow a 16-bit type.
                 let product = Arithmetic(if maths.0 == DType::F64 { maths.0 } else { DType::F32 });
@@ -285,8 +286,7 @@ pub fn solve(case: &Case, meaning: &Meaning<'_>, rounding: Precision) -> Vec<Tru
     pairs
         .zip(expected)
         .map(|(((name, exact), (_, unfused)), expected)| {
-            let is_rounded = ["out", "dq", "dk", "dv"].contains(&name.as_str());
-            let dtype = if is_rounded || (case.dtype == DType::F64 && name != "lse") { case.dtype } else { DType::F32 };
+            let dtype = name.dtype(case.dtype);
             Truth::new(name, exact.clone(), &unfused.rounded(dtype), expected, dtype)
         })
         .collect()

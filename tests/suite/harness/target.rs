@@ -1,6 +1,6 @@
 //! Where a test runs.
 
-use burn::tensor::{DType, Device, DeviceType, Tensor};
+use burn::tensor::{DType, Device, DeviceType};
 use burn_flash_attention::{Attention, Engine, Precision};
 
 /// The shared memory of a cube on an RTX 3090, 4090 or 5090.
@@ -21,6 +21,7 @@ pub enum Scope {
     FusedCaches,
     /// Hopper and Ampere.
     TensorCores,
+    Hopper,
     Portable,
     /// As `Models`, if `TEST_PRETRAINED` allows downloads.
     Pretrained,
@@ -79,6 +80,7 @@ impl Target {
             Scope::Caches => self.engine != Some(Engine::Hopper),
             Scope::FusedCaches => self.engine.is_some_and(|engine| engine != Engine::Hopper),
             Scope::TensorCores => self.has_tensor_cores(),
+            Scope::Hopper => self.engine == Some(Engine::Hopper),
             Scope::Portable => self.engine == Some(Engine::Portable),
             Scope::Pretrained | Scope::PretrainedWhole | Scope::Models => !self.has_tensor_cores(),
             Scope::Host => self.engine.is_none(),
@@ -94,9 +96,23 @@ impl Target {
         if self.has_tensor_cores() && dtype == DType::F32 { wanted } else { Precision::Exact }
     }
 
+    /// Whether the device ought to have the engine. It does not ask the crate: a test of an engine that the crate has
+    /// lost must fail, and not be skipped.
+    fn has_engine(&self) -> bool {
+        let identity = self.device.identity();
+        let capability =
+            identity.as_ref().and_then(|card| card.fingerprint.strip_prefix("ptx_sm")?.parse::<u32>().ok());
+        assert_eq!(capability.is_some(), self.is_gpu, "the capability cannot be read from {identity:?}");
+        let poses_as_rtx = std::env::var_os("FLASH_ATTENTION_COMPUTE_80").is_some_and(|value| value == "1");
+        match self.engine {
+            None => true,
+            Some(Engine::Hopper) => capability == Some(90) && !poses_as_rtx,
+            Some(Engine::Ampere) => capability >= Some(80),
+            Some(_) => identity.is_some(),
+        }
+    }
+
     pub fn can_run(&self, scope: Scope) -> bool {
-        let probe = Tensor::<4>::empty([1, 1, 1, 64], (&self.device, DType::F16));
-        let plan = self.forced(Attention::new()).plan(&probe, &probe, &probe);
         let may_download = std::env::var_os("TEST_PRETRAINED").is_some();
         let is_at_hand = match scope {
             Scope::Gpu => self.is_gpu,
@@ -104,7 +120,7 @@ impl Target {
             Scope::PretrainedWhole => may_download && (self.is_gpu || self.engine.is_none()),
             _ => true,
         };
-        is_at_hand && plan.is_ok_and(|plan| plan.engine() == self.engine)
+        is_at_hand && self.has_engine()
     }
 
     pub fn forced(&self, attention: Attention) -> Attention {
@@ -146,7 +162,9 @@ impl Target {
         match self.engine {
             Some(Engine::Hopper) => &[DType::F16, DType::BF16],
             Some(Engine::Ampere) => &[DType::F16, DType::BF16, DType::F32],
-            _ => &[DType::F32, DType::F16, DType::BF16],
+            _ if self.device.supports_dtype(DType::BF16) || self.is_gpu => &[DType::F32, DType::F16, DType::BF16],
+            // WGSL has no bf16.
+            _ => &[DType::F32, DType::F16],
         }
     }
 }
