@@ -28,11 +28,12 @@ fn attend(target: &Target, attention: &Attention, case: &Case, keys: &CachedKeys
     as_batch(attention.forward_cached_with_lse(q, keys))
 }
 
-/// Among how many cubes each tile of the one schedule of `keys` is split.
+/// Among how many cubes each tile of the one schedule of `keys` is split. The reference has no tiles.
 #[track_caller]
-fn parts(keys: &CachedKeys) -> Vec<usize> {
-    let [parts] = keys.parts().try_into().expect("the keys have one schedule");
-    parts
+fn parts(target: &Target, keys: &CachedKeys) -> Vec<usize> {
+    let schedules = keys.parts();
+    assert_eq!(schedules.len(), usize::from(target.engine.is_some()));
+    schedules.concat()
 }
 
 /// In a contiguous cache, and in pages of each of `page_sizes`. Gives the [`parts`] in the last of those.
@@ -51,7 +52,7 @@ fn verify<'a>(
     for stored in [Stored::contiguous(case, pack, capacity)].into_iter().chain(paged) {
         let keys = stored.keys_of(pack, case.dtype, &target.plain_device());
         case.assert_outputs_meet(target, attend(target, attention, case, &keys), &meaning);
-        split = parts(&keys);
+        split = parts(target, &keys);
     }
     split
 }
@@ -74,7 +75,7 @@ fn decoding(target: &Target) {
     for &dtype in target.dtypes() {
         let case = pack.case([8, 2], target.size(32, 128), dtype);
         let parts = verify(target, &case, &pack, &[16, 256], &causal(), Meaning::causal());
-        assert!(parts[0] > 1 && parts.ends_with(&[1; 4]), "{parts:?}");
+        assert!(target.engine.is_none() || parts[0] > 1 && parts.ends_with(&[1; 4]), "{parts:?}");
     }
 }
 
@@ -85,6 +86,9 @@ fn many_short_sequences(target: &Target) {
     let case = pack.case([16, 8], target.size(8, 128), target.dtype());
     verify(target, &case, &pack, &[16], &causal(), Meaning::causal());
 
+    if target.engine.is_none() {
+        return;
+    }
     let decode = |sequences: usize| {
         let pack = Pack::cross(&vec![1; sequences], &lengths[..sequences]);
         let case = pack.case([16, 8], case.q.shape[3], case.dtype);
@@ -123,7 +127,7 @@ fn more_parts_than_cubes(target: &Target) {
             case.assert_outputs_meet(target, attend(target, &causal(), &case, &keys), &Meaning::causal().within(&pack));
         }
         if target.has_tensor_cores() {
-            let (parts, cubes) = (parts(&keys), multiprocessors(target));
+            let (parts, cubes) = (parts(target, &keys), multiprocessors(target));
             let is_one_wave = cubes % (sequences * key_heads) <= cubes / 10;
             has_waited |= is_one_wave && parts[sequences - 3] > 1 && parts.iter().sum::<usize>() * key_heads > cubes;
         }
@@ -188,7 +192,7 @@ fn parts_join_alike_every_time(target: &Target) {
     let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
     let first = attend(target, &causal(), &case, &keys);
     case.assert_outputs_meet(target, first.clone(), &Meaning::causal().within(&pack));
-    assert!(parts(&keys)[0] > target.size(1, 32), "{:?}", parts(&keys));
+    assert!(parts(target, &keys)[0] > target.size(1, 32), "{:?}", parts(target, &keys));
     let (expected, q) = (Array::of(as_pack(first.0)), as_pack(case.q.tensor(&device, case.dtype)));
     let attention = target.forced(causal());
     thread::scope(|scope| {

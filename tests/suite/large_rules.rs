@@ -27,11 +27,12 @@ fn score(rule: LargeRule, score: f64, at: At, read: &Reader<'_>) -> f64 {
             let term = |unit| read.at(2, &[0, at.head, unit]) * hidden(unit).tanh();
             score + (0..PERCEPTRON_WIDTH).map(term).sum::<f64>() / 4.0
         }
-        LargeRule::Chain => (0..CHAIN_LINKS).fold(score, |x, _| x + 0.002 * x.tanh()),
-        LargeRule::Limit => (0..LIMIT_LINKS).fold(score, |x, link| x + read.at(0, &[0, 0, link]) * x.tanh()),
+        LargeRule::Chain => (0..CHAIN_LINKS).fold(score, |x, _| read.step(x + 0.002 * x.tanh())),
+        LargeRule::Limit => (0..LIMIT_LINKS).fold(score, |x, link| read.step(x + read.at(0, &[0, 0, link]) * x.tanh())),
         LargeRule::Waves => {
             let wave = |wave| f64::from((at.q * wave + at.kv * 3) % 17).sin();
-            score + read.at(0, &[0, 0, at.distance]) + (1..=WAVES).map(wave).sum::<f64>() / 4.0
+            (1..=WAVES)
+                .fold(score + read.at(0, &[0, 0, at.distance]), |sum, number| read.step(sum + wave(number) / 4.0))
         }
         LargeRule::Hash => score,
     }

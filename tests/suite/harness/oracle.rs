@@ -34,9 +34,15 @@ pub struct Reader<'a> {
     arrays: &'a [Array],
     nudge: Option<(Element, f64)>,
     seen: RefCell<Vec<Element>>,
+    arithmetic: Arithmetic,
 }
 
 impl Reader<'_> {
+    /// A value on the way through a long rule, which unfused attention would round too.
+    pub fn step(&self, value: f64) -> f64 {
+        self.arithmetic.step(value)
+    }
+
     /// Indices are clamped.
     pub fn at(&self, array: usize, indices: &[i32]) -> f64 {
         let source = &self.arrays[array];
@@ -94,14 +100,20 @@ impl<'a> Meaning<'a> {
     }
 
     /// The rule's result, its derivative to the score, and those to the elements that it read.
-    fn rewrite(&self, scaled: f64, at: At, arrays: &[Array]) -> (f64, f64, Vec<(Element, f64)>) {
+    fn rewrite(
+        &self,
+        scaled: f64,
+        at: At,
+        arrays: &[Array],
+        arithmetic: Arithmetic,
+    ) -> (f64, f64, Vec<(Element, f64)>) {
         let Some(rule) = &self.score else { return (scaled, 1.0, Vec::new()) };
-        let reader = |nudge| Reader { arrays, nudge, seen: RefCell::default() };
-        let plain = reader(None);
+        let reader = |nudge| Reader { arrays, nudge, seen: RefCell::default(), arithmetic: Arithmetic(DType::F64) };
+        let plain = Reader { arithmetic, ..reader(None) };
         let value = rule(scaled, at, &plain);
         let to_element = |element| (element, slope_at_zero(|step| rule(scaled, at, &reader(Some((element, step))))));
         let to_elements = plain.seen.take().into_iter().map(to_element).collect();
-        (value, slope_at_zero(|step| rule(scaled + step, at, &plain)), to_elements)
+        (value, slope_at_zero(|step| rule(scaled + step, at, &reader(None))), to_elements)
     }
 }
 
@@ -187,7 +199,7 @@ impl Pass<'_> {
                 // Scaled first: the bare product may overflow a 16-bit type.
                 let product = Arithmetic(if maths.0 == DType::F64 { maths.0 } else { DType::F32 });
                 let scaled = maths.store(product.dot(q, case.k.part(&of_key(key))) * scale);
-                let (score, slope, reads) = meaning.rewrite(scaled, at, &case.learned);
+                let (score, slope, reads) = meaning.rewrite(scaled, at, &case.learned, maths);
                 if score != f64::NEG_INFINITY {
                     pairs.push((key, maths.store(score), slope, reads));
                 }
