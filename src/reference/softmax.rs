@@ -8,7 +8,7 @@ pub(super) fn origin(top: Tensor<4>) -> Tensor<4> {
 }
 
 pub(super) fn softmax(scores: Tensor<4>, hidden: Tensor<4, Bool>, sinks: Option<Tensor<4>>) -> (Tensor<4>, Tensor<3>) {
-    let scores = scores.mask_fill(hidden.clone(), f64::NEG_INFINITY);
+    let scores = scores.mask_fill(hidden, f64::NEG_INFINITY);
     let mut top = scores.clone().detach().max_dim(3);
     let sinks = sinks.map(|sinks| sinks.expand(top.dims()));
     if let Some(sinks) = &sinks {
@@ -23,8 +23,8 @@ pub(super) fn softmax(scores: Tensor<4>, hidden: Tensor<4, Bool>, sinks: Option<
     let empty = total.clone().equal_elem(0.0);
     let total = total.mask_fill(empty.clone(), 1.0);
     let weights = weights / total.clone();
-    // The gradient of a hidden pair's weight may overflow, and would reach the whole row.
-    let weights = if weights.is_tracked() { weights.mask_fill(hidden, 0.0) } else { weights };
+    // The gradient of a weight of zero may overflow, and would reach the whole row.
+    let weights = if weights.is_tracked() { weights.clone().mask_fill(weights.equal_elem(0.0), 0.0) } else { weights };
     (weights, (top + total.log()).mask_fill(empty, f64::NEG_INFINITY).squeeze_dim(3))
 }
 

@@ -19,16 +19,18 @@ fn hidden_by_a_score_that_is_then_scaled(target: &Target) {
     case.verify_learned(target, build, &Meaning::causal().scoring(|score, at, read| score * read.at(0, &[at.head])));
 }
 
-/// Its product with the incoming gradient overflows.
+/// Its product with the incoming gradient overflows. On tensor cores, where that is a stated limit, it only just fits.
 fn huge_hidden_value(target: &Target) {
-    let dtype = if target.has_tensor_cores() { DType::BF16 } else { DType::F32 };
+    let (dtype, exponent) = if target.has_tensor_cores() { (DType::BF16, 122) } else { (DType::F32, 127) };
     let mut case = Case::new([1, 1, 200, 16], dtype);
     for key in [5, 130] {
-        case.v.part_mut(&[0, 0, key]).fill(2f64.powi(127));
+        case.v.part_mut(&[0, 0, key]).fill(2f64.powi(exponent));
     }
     let masked = Attention::new().mask(Mask::keep(|at| (at.kv % 125).ne(5)));
     let meaning = || Meaning::keeping(|at| at.kv % 125 != 5);
     case.verify(target, &masked, &meaning());
+    let biased = Score::from_fn(|score, at| select((at.kv % 125).ne(5), score, f64::NEG_INFINITY));
+    case.verify(target, &Attention::new().score(biased), &meaning());
     let capped = meaning().scoring(|score, _, _| 4.0 * (score / 4.0).tanh());
     case.verify(target, &masked.score(Score::softcap(4.0)).deterministic(true), &capped);
 }

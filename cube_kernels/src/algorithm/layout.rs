@@ -67,6 +67,8 @@ pub(crate) trait Lanes: Maths {
     fn log_e() -> Real;
     /// The largest exponent that may be rounded before the row's maximum is subtracted from it.
     fn fused_limit() -> Real;
+    /// A weight times its gradient, which for a hidden pair may have overflowed.
+    fn weigh(weight: Real, gradient: Real) -> Real;
 
     fn any(condition: bool) -> bool;
     /// Over the units that share this unit's rows.

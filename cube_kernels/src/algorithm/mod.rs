@@ -18,7 +18,7 @@ mod softmax;
 pub(crate) use capture_gradient::CaptureGradients;
 pub(crate) use fresh_seed::refresh_seed;
 pub(crate) use layout::{Lanes, Layout};
-pub(crate) use recompute::{Normalizers, Statistics, Weights, delta_for_keys};
+pub(crate) use recompute::{Normalizers, Statistics, Weights, delta_for_keys, weighted};
 pub(crate) use rounds::{Round, rounds_for};
 pub(crate) use rows::{Columns, Rows, Scale};
 pub(crate) use segment::{NO_SEQUENCE, Run, Segment};

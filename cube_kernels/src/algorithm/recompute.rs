@@ -83,8 +83,6 @@ pub(crate) struct Weights {
     site: Site,
     /// The unit's first row and column.
     first: (i32, i32),
-    /// Whether the mask may hide any.
-    partial: bool,
     survivor_scale: Real,
     #[cube(comptime)]
     layout: Layout,
@@ -150,7 +148,6 @@ impl Weights {
             scaled,
             site: rule.site,
             first: rows.first(columns),
-            partial: columns.partial,
             survivor_scale: rows.scale.survivor,
             layout,
         }
@@ -209,19 +206,11 @@ impl Weights {
                 let query = comptime!(layout.query(r, c));
                 let centred = to_weight - deltas[query];
                 let centred = if comptime!(apart > 0) { centred + to_lse[query] } else { centred };
-                gradients[i] = centred * if self.site.has_slope() { self.sloped[i] } else { weight };
+                gradients[i] = L::weigh(if self.site.has_slope() { self.sloped[i] } else { weight }, centred);
                 if self.site.has_learned() {
                     // A hidden pair may read an element that belongs to another sequence, which must get no NaN from it.
                     to_scores[i] = weighted(weight, centred);
                 }
-            }
-        }
-        // The gradient of a hidden pair's weight may have overflowed, or its row may be NaN.
-        if self.partial {
-            #[unroll]
-            for i in 0..comptime!(layout.len()) {
-                let factor = if self.site.has_slope() { self.sloped[i] } else { self.values[i] };
-                gradients[i] = select(factor == real(0.0), real(0.0), gradients[i]);
             }
         }
         if self.site.has_learned() {
@@ -232,6 +221,6 @@ impl Weights {
 
 /// A product that is zero where `weight` is: a rule need not be finite where it is masked.
 #[cube]
-pub(super) fn weighted(weight: Real, derivative: Real) -> Real {
+pub(crate) fn weighted(weight: Real, derivative: Real) -> Real {
     select(weight == real(0.0), real(0.0), weight * derivative)
 }

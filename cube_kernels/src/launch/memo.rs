@@ -33,7 +33,9 @@ struct Entry<K, V> {
 /// Streams share nothing. CubeCL orders them by where a buffer was allocated and not by where it was written, so one
 /// could read what another is still building. Launches that share a counter must also take turns.
 #[derive(Debug)]
-pub(crate) struct Memo<K, V, const KEPT: usize>(Mutex<Recent<((ServiceId, StreamId), Recent<Entry<K, V>>)>>);
+pub(crate) struct Memo<K, V, const KEPT: usize>(Mutex<Recent<OfStream<K, V>>>);
+
+type OfStream<K, V> = ((ServiceId, StreamId), Recent<Entry<K, V>>);
 
 /// The most recently used comes last.
 type Recent<T> = Vec<T>;

@@ -3,12 +3,13 @@
 mod formula;
 
 use crate::{
-    harness::{Array, Case, Learned, Meaning, Target},
+    harness::{Array, At, Case, Learned, Meaning, Target},
     masks::ints,
 };
 use burn_flash_attention::{Attention, Mask, Score, lookup};
 use formula::{Condition, Draw, Float, LEARNED, Plain, Traced};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
+use std::iter;
 
 // In quarters, so that several processes can share them.
 tests! {
@@ -53,12 +54,29 @@ fn draw_case(target: &Target, rng: &mut StdRng) -> Case {
     if rng.random_bool(0.3) { case.with_lse_gradient() } else { case }
 }
 
+/// `keep`, or else another mask, so that some query has two keys. With one each, every gradient of a score is zero, and
+/// the rule's derivatives would go untested.
+fn with_a_choice(keep: Condition, case: &Case, ids: &[i32], seed: u64) -> Condition {
+    let [queries, keys] = [&case.q, &case.k].map(|array| array.shape[2] as i32);
+    let place = |q: i32, kv: i32| {
+        let position = q + keys - queries;
+        At { batch: 0, head: 0, q, position, kv, distance: position - kv, q_token: q, kv_token: kv }
+    };
+    let has_choice = |keep: &Condition| {
+        let seen = |q| (0..keys).filter(|&kv| keep.value(&Plain { at: place(q, kv), ids })).count();
+        keys < 2 || (0..queries).any(|q| seen(q) > 1)
+    };
+    let mut rng = StdRng::seed_from_u64(!seed);
+    iter::once(keep).chain(iter::repeat_with(|| Condition::draw(&mut rng, 3))).find(has_choice).unwrap()
+}
+
 fn fault(target: &Target, seed: u64) -> Option<String> {
     let rng = &mut StdRng::seed_from_u64(seed);
     let case = draw_case(target, rng);
     let (keep, score) = (Condition::draw(rng, 3), Float::draw_score(rng));
     let run = rng.random_range(1..90);
     let ids: Vec<i32> = (0..rng.random_range(1..300)).map(|token| token / run % 4 - 1).collect();
+    let keep = with_a_choice(keep, &case, &ids, seed);
     let window = rng.random_bool(0.4).then(|| [(); 2].map(|()| rng.random_range(0..150)));
     let (has_sinks, is_deterministic) = (rng.random_bool(0.3), rng.random_bool(0.25));
 

@@ -16,7 +16,7 @@ pub(super) use cached::cached;
 pub(super) use forward::forward;
 
 use crate::{
-    algorithm::Lanes,
+    algorithm::{Lanes, weighted},
     launch::{Real, real},
     rule::Exact,
 };
@@ -35,6 +35,10 @@ impl Lanes for Exact {
 
     fn fused_limit() -> Real {
         real(0.0)
+    }
+
+    fn weigh(weight: Real, gradient: Real) -> Real {
+        weighted(weight, gradient)
     }
 
     fn any(condition: bool) -> bool {

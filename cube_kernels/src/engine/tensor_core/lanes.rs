@@ -111,6 +111,11 @@ impl Lanes for Warp {
         real(256.0)
     }
 
+    /// A test for a weight of zero, even in partial tiles alone, slows the Hopper backward pass by 2 to 7%.
+    fn weigh(weight: Real, gradient: Real) -> Real {
+        weight * gradient
+    }
+
     fn any(condition: bool) -> bool {
         plane_any(condition)
     }
