@@ -63,6 +63,20 @@ pub enum AttentionError {
     #[non_exhaustive]
     UnwrittenLayer { layer: usize },
 
+    /// Earlier tokens of a sequence were reserved, and never written.
+    #[error(
+        "{sequence} has earlier tokens that no step has written to layer {layer}; write every step that you reserve, or free the sequence"
+    )]
+    #[non_exhaustive]
+    UnwrittenTokens { sequence: SequenceId, layer: usize },
+
+    /// A step's keys were given tensors that its block table does not describe.
+    #[error(
+        "k is {shape:?}, but the step's block table is for at least {pages} pages of {page_size} keys; pass pools of the cache's shape"
+    )]
+    #[non_exhaustive]
+    StepPool { shape: Vec<usize>, pages: usize, page_size: usize },
+
     /// The tensor of a built-in mask, or the bias, ends before a sequence does.
     #[error(
         "{tensor} has shape {shape:?}, which covers {found} {axis}, but a sequence has {needed}; pass one that covers the longest"

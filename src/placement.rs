@@ -17,7 +17,7 @@ pub(crate) struct Placement {
     /// `None` for a dense call.
     #[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
     pub schedules: Option<Arc<ScheduleCache>>,
-    /// The most queries and the most keys of any sequence, where the host knows them.
+    /// So many queries, and so many keys, the host knows a sequence with queries to have.
     pub longest: [Option<usize>; 2],
 }
 

@@ -40,6 +40,7 @@ pub struct CachedKeys {
 
 /// k and v.
 #[derive(Debug, Clone)]
+#[allow(clippy::large_enum_variant)] // a box would cost each layer an allocation
 enum Pools {
     Given([Tensor<4>; 2]),
     Layer(Step, usize),
@@ -47,6 +48,7 @@ enum Pools {
 
 /// Where the sequences lie.
 #[derive(Debug, Clone)]
+#[allow(clippy::large_enum_variant)] // as above
 enum Layout {
     Given(Placement),
     Step(Step),
@@ -104,7 +106,12 @@ impl CachedKeys {
             }
         };
         let pools = match &self.pools {
-            Pools::Given(pools) => pools.clone(),
+            Pools::Given(pools) => {
+                if let Layout::Step(step) | Layout::Requeried(step, ..) = &self.layout {
+                    step.check_pool(pools[0].dims())?;
+                }
+                pools.clone()
+            }
             Pools::Layer(step, layer) => step.written_pools(*layer)?,
         };
         Ok((pools, placement))
@@ -162,9 +169,9 @@ impl CachedKeys {
     }
 }
 
-/// The same keys for other queries. Only the device knows which sequences those belong to.
+/// The same keys for other queries.
 fn requeried(placement: Placement, offsets: Indices, schedules: Arc<ScheduleCache>) -> Placement {
     let Sequences::Cached { lengths, table, .. } = placement.sequences else { unreachable!("the keys are cached") };
     let sequences = Sequences::Cached { query_offsets: Some(offsets), lengths, table };
-    Placement { sequences, schedules: Some(schedules), longest: [None; 2] }
+    Placement { sequences, schedules: Some(schedules), longest: placement.longest }
 }

@@ -5,6 +5,7 @@ mod keys;
 mod pages;
 mod pools;
 mod step;
+mod writes;
 
 pub use error::CacheError;
 pub use keys::CachedKeys;
@@ -82,7 +83,7 @@ impl KvCacheConfig {
         let max_length = self.max_length.unwrap_or(usize::MAX);
         Ok(KvCache {
             pools: Arc::new(Pools::new(self, &device.clone().without_autodiff())?),
-            pages: Pages::new(self.pages, self.page_size, max_length),
+            pages: Pages::new(self.pages, self.page_size, max_length, self.layers),
             table_width: max_length.min(capacity).div_ceil(self.page_size),
         })
     }
@@ -162,7 +163,7 @@ impl KvCache {
             page_size: self.pages.size,
         };
         let step = Step::new(self.pools.clone(), &growths, room);
-        self.pages.commit(growths);
+        self.pages.commit(growths, &step.writes());
         Ok(step)
     }
 
@@ -181,7 +182,7 @@ impl KvCache {
             return Err(CacheError::StepTooSmall { what, found, room });
         }
         step.refill(&growths)?;
-        self.pages.commit(growths);
+        self.pages.commit(growths, &step.writes());
         Ok(())
     }
 }

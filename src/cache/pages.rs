@@ -1,6 +1,9 @@
 //! Which sequence has which pages. This is all on the host.
 
-use super::CacheError;
+use super::{
+    CacheError,
+    writes::{Unwritten, Writes},
+};
 use std::{
     collections::{HashMap, HashSet},
     fmt,
@@ -35,12 +38,15 @@ struct Sequence {
     pages: Vec<usize>,
     length: usize,
     life: Life,
+    unwritten: Unwritten,
 }
 
 /// What a sequence will be after a step.
 pub(super) struct Growth {
     pub sequence: SequenceId,
     pub life: Life,
+    /// Of its earlier tokens.
+    pub unwritten: Unwritten,
     pub pages: Vec<usize>,
     /// The positions of its new tokens.
     pub tokens: std::ops::Range<usize>,
@@ -50,6 +56,7 @@ pub(super) struct Growth {
 pub(super) struct Pages {
     pub size: usize,
     pub max_length: usize,
+    layers: usize,
     /// The last is handed out first.
     free: Vec<usize>,
     /// How many sequences have each page.
@@ -58,8 +65,15 @@ pub(super) struct Pages {
 }
 
 impl Pages {
-    pub fn new(count: usize, size: usize, max_length: usize) -> Self {
-        Self { size, max_length, free: (0..count).rev().collect(), owners: vec![0; count], sequences: HashMap::new() }
+    pub fn new(count: usize, size: usize, max_length: usize, layers: usize) -> Self {
+        Self {
+            size,
+            max_length,
+            layers,
+            free: (0..count).rev().collect(),
+            owners: vec![0; count],
+            sequences: HashMap::new(),
+        }
     }
 
     pub fn free_count(&self) -> usize {
@@ -110,12 +124,13 @@ impl Pages {
             return Err(CacheError::PrefixTooLong { sequence, length: parent.length, prefix });
         }
         let mut pages = parent.pages[..prefix.div_ceil(self.size)].to_vec();
-        let mut copy = None;
+        let (unwritten, mut copy) = (parent.unwritten.clone(), None);
         if let Some(last) = pages.last_mut().filter(|_| !prefix.is_multiple_of(self.size)) {
             let own = self.free.pop().ok_or(CacheError::OutOfPages { needed: 1, free: 0 })?;
             copy = Some([std::mem::replace(last, own), own]);
         }
-        Ok((self.insert(Sequence { pages, length: prefix, life: Life::default() }), copy))
+        let unwritten = unwritten.of_prefix(prefix, copy.is_some());
+        Ok((self.insert(Sequence { pages, length: prefix, life: Life::default(), unwritten }), copy))
     }
 
     /// Finds pages for more tokens, but takes none.
@@ -133,7 +148,9 @@ impl Pages {
             }
             let more = length.div_ceil(self.size) - held.pages.len();
             let pages = held.pages.iter().chain(self.free.iter().rev().skip(needed).take(more)).copied().collect();
-            growths.push(Growth { sequence, life: held.life.clone(), pages, tokens: held.length..length });
+            let mut unwritten = held.unwritten.clone();
+            unwritten.prune(self.layers);
+            growths.push(Growth { sequence, life: held.life.clone(), unwritten, pages, tokens: held.length..length });
             needed = needed.saturating_add(more);
         }
         if needed > self.free.len() {
@@ -143,15 +160,18 @@ impl Pages {
         }
     }
 
-    /// Takes the pages that [`Self::plan`] has just found.
-    pub fn commit(&mut self, growths: Vec<Growth>) {
-        for Growth { sequence, pages, tokens, .. } in growths {
+    /// Takes the pages that [`Self::plan`] has just found, for tokens whose `writes` are yet to come.
+    pub fn commit(&mut self, growths: Vec<Growth>, writes: &Writes) {
+        for Growth { sequence, pages, tokens, mut unwritten, .. } in growths {
             let held = self.sequences.get_mut(&sequence).expect("it was there for the plan");
             for &page in &pages[held.pages.len()..] {
                 assert_eq!(self.free.pop(), Some(page), "pages are taken in the order in which they were planned");
                 self.owners[page] = 1;
             }
-            (held.pages, held.length) = (pages, tokens.end);
+            if !tokens.is_empty() {
+                unwritten.push(tokens.start, writes.clone());
+            }
+            (held.pages, held.length, held.unwritten) = (pages, tokens.end, unwritten);
         }
     }
 }

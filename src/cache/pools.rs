@@ -36,6 +36,13 @@ impl Pools {
         self.is_cubecl
     }
 
+    pub fn is_capturing(&self) -> bool {
+        #[cfg(feature = "cubecl")]
+        return crate::plan::client(&self.device).is_some_and(|client| client.is_capturing());
+        #[cfg(not(feature = "cubecl"))]
+        false
+    }
+
     /// Each thread queues on a stream of its own, and CubeCL does not order writes in place across streams.
     /// So the last thread's work must end before this one's begins.
     pub fn take_over(&self) {

@@ -4,6 +4,7 @@ use super::{
     CacheError, CachedKeys, SequenceId,
     pages::{Growth, Life},
     pools::Pools,
+    writes::Writes,
 };
 use crate::{AttentionError, overwrite, placement::Placement};
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
@@ -76,15 +77,30 @@ struct Batch {
     tokens: usize,
     /// The most queries and the most keys of a sequence that has queries.
     longest: [Option<usize>; 2],
+    /// The fewest keys of any sequence.
+    shortest: Option<usize>,
+    /// One more than the highest page number.
+    pages: usize,
+    /// Of its own tokens.
+    writes: Writes,
+    /// Those of the sequences' earlier tokens that some layer lacked.
+    earlier: Vec<(SequenceId, Writes)>,
 }
 
 impl Batch {
-    fn of(growths: &[Growth]) -> Self {
-        let growing = || growths.iter().map(|growth| &growth.tokens).filter(|tokens| !tokens.is_empty());
+    /// `recorded` are the layers that a graph will write.
+    fn of(growths: &[Growth], recorded: BTreeSet<usize>) -> Self {
+        let growing = || growths.iter().filter(|growth| !growth.tokens.is_empty());
+        let earlier =
+            growing().flat_map(|growth| growth.unwritten.iter().map(|writes| (growth.sequence, writes.clone())));
         Self {
             members: growths.iter().map(|growth| (growth.sequence, growth.life.clone())).collect(),
             tokens: super::tokens(growths),
-            longest: [growing().map(|tokens| tokens.len()).max(), growing().map(|tokens| tokens.end).max()],
+            longest: [growing().map(|own| own.tokens.len()).max(), growing().map(|own| own.tokens.end).max()],
+            shortest: growths.iter().map(|growth| growth.tokens.end).min(),
+            pages: growths.iter().flat_map(|growth| &growth.pages).max().map_or(0, |page| page + 1),
+            writes: Writes::new(recorded),
+            earlier: earlier.collect(),
         }
     }
 
@@ -99,8 +115,8 @@ struct State {
     tables: Tables,
     placement: Placement,
     batch: Batch,
-    /// The layers that the step has ever written. A refill keeps them, since a graph writes unseen.
-    written: BTreeSet<usize>,
+    /// The layers that it has written while a graph was being captured. A replay writes them unseen.
+    recorded: BTreeSet<usize>,
 }
 
 /// The tokens that a batch adds to a [`KvCache`](super::KvCache), and the pages that they have been given.
@@ -118,8 +134,12 @@ pub struct Step {
 impl Step {
     pub(super) fn new(pools: Arc<Pools>, growths: &[Growth], room: Room) -> Self {
         let tables = Tables::upload(growths, room, &pools.device);
-        let state =
-            State { placement: tables.placement(), tables, batch: Batch::of(growths), written: BTreeSet::new() };
+        let state = State {
+            placement: tables.placement(),
+            tables,
+            batch: Batch::of(growths, BTreeSet::new()),
+            recorded: BTreeSet::new(),
+        };
         Self { pools, room, state: Arc::new(Mutex::new(state)) }
     }
 
@@ -137,7 +157,7 @@ impl Step {
         } else {
             (state.placement, state.tables) = (new.placement(), new);
         }
-        state.batch = Batch::of(growths);
+        state.batch = Batch::of(growths, state.recorded.clone());
         Ok(())
     }
 
@@ -160,17 +180,35 @@ impl Step {
         // A refilled step's spare tokens may be left out.
         match queries.filter(|queries| !(batch.tokens..=self.room.tokens).contains(queries)) {
             Some(found) => Err(AttentionError::StepTokens { found, expected: self.room.tokens }),
-            None => Ok(Placement { longest: batch.longest, ..placement.clone() }),
+            None if queries.is_some() => Ok(Placement { longest: batch.longest, ..placement.clone() }),
+            // Only the device knows which sequences have queries, but none has fewer keys than this.
+            None => Ok(Placement { longest: [None, batch.shortest], ..placement.clone() }),
         }
     }
 
     /// The keys and values of `layer` as they are now. The layer exists.
     pub(super) fn written_pools(&self, layer: usize) -> Result<[Tensor<4>; 2], AttentionError> {
-        let state = self.state();
-        match state.batch.tokens == 0 || state.written.contains(&layer) {
-            true => Ok(self.pools.layer(layer).expect("`keys` has found it").clone()),
-            false => Err(AttentionError::UnwrittenLayer { layer }),
+        let State { batch, .. } = &*self.state();
+        if batch.tokens > 0 && !batch.writes.layers().contains(&layer) {
+            return Err(AttentionError::UnwrittenLayer { layer });
         }
+        match batch.earlier.iter().find(|(_, writes)| !writes.layers().contains(&layer)) {
+            Some(&(sequence, _)) => Err(AttentionError::UnwrittenTokens { sequence, layer }),
+            None => Ok(self.pools.layer(layer).expect("`keys` has found it").clone()),
+        }
+    }
+
+    /// Whether the step's page numbers mean the same in a user's pool of this shape.
+    pub(super) fn check_pool(&self, shape: [usize; 4]) -> Result<(), AttentionError> {
+        let (pages, page_size) = (self.state().batch.pages, self.room.page_size);
+        match shape[0] >= pages && shape[2] == page_size {
+            true => Ok(()),
+            false => Err(AttentionError::StepPool { shape: shape.into(), pages, page_size }),
+        }
+    }
+
+    pub(super) fn writes(&self) -> Writes {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner).batch.writes.clone()
     }
 
     /// Where the cache is, and in what type.
@@ -188,7 +226,10 @@ impl Step {
     pub fn write(&self, layer: usize, k: Tensor<3>, v: Tensor<3>) -> Result<(), CacheError> {
         let mut state = self.live_state()?;
         self.pools.write(layer, [k, v], state.tables.places.clone())?;
-        state.written.insert(layer);
+        state.batch.writes.layers().insert(layer);
+        if self.pools.is_capturing() {
+            state.recorded.insert(layer);
+        }
         Ok(())
     }
 

@@ -1,6 +1,7 @@
 //! Applying a score rule so that gradients flow only through the values that count.
 //!
-//! A rule need not be finite at a pair that has no weight, nor in the branch that a choice does not take. Burn's
+//! A rule need not be finite at a pair that has no weight, in the branch that a choice does not take, or in a factor
+//! of zero. Burn's
 //! autodiff would multiply a zero by the NaN there, so each operation cuts off its operands' gradients
 //! wherever its own result is unused.
 
@@ -55,6 +56,12 @@ impl Evaluator<'_> {
             Node::Binary(op @ (Binary::Min | Binary::Max | Binary::ClampMin | Binary::ClampMax), a, b) => {
                 choice(self.takes_second(op, a, b), b, a)
             }
+            Node::Binary(Binary::Mul, a, b) => {
+                vec![
+                    (a, Some(self.float(b).equal_elem(0.0).bool_not())),
+                    (b, Some(self.float(a).equal_elem(0.0).bool_not())),
+                ]
+            }
             Node::Binary(_, a, b) => vec![(a, None), (b, None)],
             Node::Select(when, a, b) => choice(self.condition(when), a, b),
             _ => Vec::new(),
@@ -62,14 +69,21 @@ impl Evaluator<'_> {
     }
 
     fn compute_again(&mut self, id: Id, unused: Places) {
-        let operands: Vec<_> = self.sources(id).into_iter().map(|(source, _)| (source, self.float(source))).collect();
-        if operands.is_empty() {
+        let sources = self.sources(id);
+        if sources.is_empty() {
             return;
         }
-        for (source, values) in operands.iter().filter(|(_, values)| values.is_autodiff()) {
+        let operands: Vec<_> = sources.iter().map(|&(source, _)| (source, self.float(source))).collect();
+        // One node may be both operands of a choice, which then passes it a gradient everywhere.
+        let is_choice_of_one = matches!(sources[..], [(a, _), (b, _)] if a == b)
+            && !matches!(self.program.rule.graph.node(id), Node::Binary(Binary::Mul, ..));
+        for ((source, values), (_, taken)) in
+            operands.iter().zip(sources).filter(|((_, values), _)| values.is_autodiff())
+        {
+            let left_out = taken.filter(|_| !is_choice_of_one).map(|taken| taken.bool_not().expand(unused.dims()));
+            let unused = left_out.into_iter().fold(unused.clone(), Places::bool_or);
             let values = values.clone().expand(unused.dims());
-            let cut_off = values.clone().mask_where(unused.clone(), values.without_autodiff());
-            self.known.insert(*source, Values::Float(cut_off));
+            self.known.insert(*source, Values::Float(values.clone().mask_where(unused, values.without_autodiff())));
         }
         let values = self.compute(id);
         self.known.extend(operands.into_iter().map(|(source, values)| (source, Values::Float(values))));

@@ -6,6 +6,7 @@ use burn_flash_attention::{Attention, AttentionError, CachedKeys, KvCache, KvCac
 
 tests! {
     Caches: keys_of_a_freed_sequence, keys_follow_their_step, keys_that_were_never_written, queries_that_do_not_fit,
+        earlier_tokens_that_were_never_written, pools_that_do_not_fit,
         tensors_shorter_than_a_sequence;
 }
 
@@ -69,6 +70,7 @@ fn keys_follow_their_step(target: &Target) {
 
     cache.free(first).unwrap();
     cache.reserve_into(&step, &[(second, 1)]).unwrap();
+    assert_refused(means(target, Attention::new(), 2, &keys), "has not written layer 0");
     write(target, &step, &[7.0, f64::NAN]);
     assert_eq!(means(target, Attention::new(), 2, &keys), Ok(vec![7.0, 0.0]));
     assert_eq!(means(target, Attention::new(), 1, &keys), Ok(vec![7.0]));
@@ -85,6 +87,31 @@ fn keys_that_were_never_written(target: &Target) {
     cache.free(first).unwrap();
     let keys = cache.reserve(&[(second, 1)]).unwrap().keys(0).unwrap();
     assert_refused(means(target, Attention::new(), 1, &keys), "has not written layer 0");
+}
+
+fn earlier_tokens_that_were_never_written(target: &Target) {
+    let mut cache = cache(target);
+    let sequence = cache.open();
+    let _ = written(target, &mut cache, &[(sequence, 1)], &[1.0]);
+    let late = cache.reserve(&[(sequence, 1)]).unwrap();
+    let fork = cache.fork(sequence, 2).unwrap();
+    let [own, forked] = [sequence, fork].map(|one| written(target, &mut cache, &[(one, 1)], &[6.0]).keys(0).unwrap());
+    assert_refused(means(target, Attention::new(), 1, &own), &format!("{sequence} has earlier tokens"));
+    // Steps may write in any order, but the fork's page is a copy.
+    write(target, &late, &[2.0]);
+    assert_rounds_to(&means(target, Attention::new(), 1, &own).unwrap(), [3.0], target.dtype());
+    assert_refused(means(target, Attention::new(), 1, &forked), &format!("{fork} has earlier tokens"));
+}
+
+fn pools_that_do_not_fit(target: &Target) {
+    let mut cache = cache(target);
+    let batch = [(cache.open(), 20)];
+    let keys = written(target, &mut cache, &batch, &[1.0; 20]).keys(0).unwrap();
+    for shape in [[2, 1, 32, 16], [1, 1, 16, 16]] {
+        let pool = Tensor::ones(shape, (&target.plain_device(), target.dtype()));
+        let other = keys.with_tensors(pool.clone(), pool);
+        assert_refused(means(target, Attention::new(), 20, &other), "at least 2 pages of 16 keys");
+    }
 }
 
 fn queries_that_do_not_fit(target: &Target) {
@@ -118,6 +145,9 @@ fn tensors_shorter_than_a_sequence(target: &Target) {
     for attention in [hiding(3, 4), hiding(5, 9), biased(1, 1), documents(4)] {
         assert_rounds_to(&means(target, attention, 3, &keys).unwrap(), [3.0; 3], target.dtype());
     }
+
+    let last = keys.query_offsets(vector([0, 1], DType::I32, &device));
+    assert_refused(means(target, hiding(1, 2), 1, &last), "keys, but a sequence has 4");
 
     // Of a user's own cache, the host knows only how the queries divide.
     let pool = Tensor::ones([1, 1, 4, 16], (&device, target.dtype()));

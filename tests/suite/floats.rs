@@ -10,7 +10,7 @@ use burn_flash_attention::{
 
 tests! {
     All: mask_rounds_each_product, operations_of_a_mask, operations_of_the_score, functions_at_their_edges,
-        derivative_follows_the_value, clamp_keeps_a_nan;
+        derivative_follows_the_value, root_of_a_product_with_zero, clamp_keeps_a_nan;
     Portable: reference_is_exact_on_the_device;
 }
 
@@ -193,6 +193,26 @@ fn derivative_follows_the_value(target: &Target) {
         let meaning = Meaning::full().scoring(|score, at, read| {
             let gain: f64 = (0..reads as i32).map(|number| read.at(0, &[number])).sum();
             choices[at.head as usize].1(score, ((f64::from(at.distance) + 0.5) * gain).sqrt())
+        });
+        case.verify_learned(target, build, &meaning);
+    }
+}
+
+/// On the diagonal the root's slope is infinite, and the weights do not move its argument.
+fn root_of_a_product_with_zero(target: &Target) {
+    for reads in [1, 6] {
+        let case = Case::new([1, 2, 70, 16], target.dtype()).learning(Array::full(&[reads], 0.02));
+        let build = |learned: &Learned<'_>| {
+            let weights = lookup(learned.get::<1>(0));
+            Attention::new().score(Score::from_fn(|score, at| {
+                let weight = (1..reads).fold(weights.at(0), |sum, read| sum + weights.at(read));
+                let [plain, bounded] = [weight, weight.max(1e-3)].map(|own| (own * at.distance.abs().float()).sqrt());
+                score - select(at.head.eq(0), plain, bounded)
+            }))
+        };
+        let meaning = Meaning::full().scoring(|score, at, read| {
+            let weight: f64 = (0..reads as i32).map(|number| read.at(0, &[number])).sum();
+            score - (weight * f64::from(at.distance.abs())).sqrt()
         });
         case.verify_learned(target, build, &meaning);
     }

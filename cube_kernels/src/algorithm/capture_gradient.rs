@@ -32,15 +32,21 @@ impl Run {
         Run { offset: RuntimeCell::<usize>::new(0usize), sum: RuntimeCell::<Real>::new(real(0.0)) }
     }
 
+    /// True for NaN, for which wgpu's `!=` is false.
+    fn has_terms(&self) -> bool {
+        let is_zero = self.sum.read() == real(0.0);
+        !is_zero
+    }
+
     fn flush(&self, gradient: &Buffer) {
-        if self.sum.read() != real(0.0) {
+        if self.has_terms() {
             gradient.accumulate(self.offset.read(), self.sum.read());
         }
     }
 
     fn add(&self, gradient: &Buffer, offset: usize, value: Real, owned: bool) {
         let moved = offset != self.offset.read();
-        if moved && self.sum.read() != real(0.0) {
+        if moved && self.has_terms() {
             gradient.accumulate(self.offset.read(), self.sum.read());
         }
         self.sum.store(select(moved, real(0.0), self.sum.read()) + select(owned, value, real(0.0)));

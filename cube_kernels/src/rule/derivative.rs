@@ -47,13 +47,11 @@ struct Adjoint {
 struct Pass<'a> {
     graph: &'a mut Graph,
     one: Id,
-    /// For the graph's first nodes, whether each is or is made of a `select`.
-    has_choice: Vec<bool>,
 }
 
 impl<'a> Pass<'a> {
     fn new(graph: &'a mut Graph) -> Self {
-        Self { one: graph.add(Node::float(1.0)), graph, has_choice: Vec::new() }
+        Self { one: graph.add(Node::float(1.0)), graph }
     }
 
     fn forward(&mut self, root: Id, variable: Id) -> Option<Id> {
@@ -220,21 +218,13 @@ impl<'a> Pass<'a> {
         (self.zero_or_times(exponent, power), self.zero_or_times(result, log))
     }
 
-    /// The chain rule. A steep function's slope may be infinite just where a choice has made its
-    /// argument a constant, as in `x.max(0).sqrt()`.
+    /// The chain rule. A steep function's slope may be infinite just where its argument stands still, as in
+    /// `x.max(0).sqrt()`, or in `(x * distance).sqrt()` on the diagonal.
     fn chain(&mut self, outer: Id, inner: Id, is_steep: bool) -> Id {
-        match is_steep && self.has_choice(inner) {
+        match is_steep && !matches!(*self.graph.node(inner), Node::Float(bits) if f64::from_bits(bits) != 0.0) {
             true => self.zero_or_times(inner, outer),
             false => self.times(outer, inner),
         }
-    }
-
-    fn has_choice(&mut self, id: Id) -> bool {
-        for node in &self.graph.nodes()[self.has_choice.len()..] {
-            let is_inherited = node.operands().iter().any(|operand| self.has_choice[operand.index()]);
-            self.has_choice.push(is_inherited || matches!(node, Node::Select(..)));
-        }
-        self.has_choice[id.index()]
     }
 
     /// A product that is zero where `factor` is, whatever `other` is there.

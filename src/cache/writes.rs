@@ -1,0 +1,52 @@
+//! Which layers hold the tokens that have been reserved. Until they do, their pages hold another sequence's.
+
+use std::{
+    collections::BTreeSet,
+    sync::{Arc, Mutex, MutexGuard, PoisonError},
+};
+
+/// The layers that the tokens of one reservation have been written to. Clones are the same record.
+#[derive(Debug, Clone)]
+pub(super) struct Writes(Arc<Mutex<BTreeSet<usize>>>);
+
+impl Writes {
+    pub fn new(layers: BTreeSet<usize>) -> Self {
+        Self(Arc::new(Mutex::new(layers)))
+    }
+
+    pub fn layers(&self) -> MutexGuard<'_, BTreeSet<usize>> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// The reservations of a sequence that some layer still lacks, each with its first token.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Unwritten(Vec<(usize, Writes)>);
+
+impl Unwritten {
+    /// Forgets the reservations that all `layers` hold. It also forgets those that lack no layer but what the one before
+    /// them lacks, or the list would grow with every step of a model that leaves a layer unused.
+    pub fn prune(&mut self, layers: usize) {
+        self.0.retain(|(_, writes)| writes.layers().len() < layers);
+        self.0.dedup_by(|(_, later), (_, earlier)| {
+            let earlier = earlier.layers().clone();
+            earlier.is_subset(&later.layers())
+        });
+    }
+
+    pub fn push(&mut self, first_token: usize, writes: Writes) {
+        self.0.push((first_token, writes));
+    }
+
+    /// For a fork of the first `prefix` tokens. One that `is_copied` gets nothing that is written later.
+    pub fn of_prefix(&self, prefix: usize, is_copied: bool) -> Self {
+        let own = |(first, writes): &(usize, Writes)| {
+            (*first, if is_copied { Writes::new(writes.layers().clone()) } else { writes.clone() })
+        };
+        Self(self.0.iter().filter(|(first, _)| *first < prefix).map(own).collect())
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Writes> {
+        self.0.iter().map(|(_, writes)| writes)
+    }
+}
