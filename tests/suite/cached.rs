@@ -289,7 +289,7 @@ fn replayed_with_other_tables(target: &Target) {
     let held = tables(1, [20, 30], 2);
     let recorded = keys(held.clone());
     let mut graph = capture(&device, || attend(&recorded));
-    assert_eq!(graph.is_hardware(), target.is_gpu);
+    assert_eq!(graph.is_hardware(), target.records_graphs());
     for new in [tables(7, [720, 3], 1), tables(11, [0, 400], 0)] {
         overwrite(&held.0, new.0.clone()).unwrap();
         overwrite(&held.1, new.1.clone()).unwrap();

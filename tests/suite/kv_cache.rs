@@ -168,7 +168,7 @@ fn decode_step_in_a_graph(target: &Target) {
     fill(target, &mut cache, first, 14, 1.0);
     let (step, values) = (cache.reserve(&[(first, 1), (second, 1)]).unwrap(), tokens([1.0, 2.0], target));
     let mut graph = capture(&target.plain_device(), || means(target, &step, values.clone()));
-    assert_eq!(graph.is_hardware(), target.is_gpu);
+    assert_eq!(graph.is_hardware(), target.records_graphs());
     let mut replay = |new: [f64; 2]| {
         overwrite(&values, tokens(new, target)).unwrap();
         // SAFETY: the tensors that the graph reads are alive, and nothing else uses the device.

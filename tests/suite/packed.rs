@@ -388,7 +388,7 @@ fn packed_without_a_host_read(target: &Target) {
             let gradients = crate::backward_from::seeded(out.clone(), incoming.clone()).backward();
             (out.inner(), lse.inner(), leaves.map(|leaf| leaf.grad(&gradients).unwrap()))
         });
-        assert_eq!(graph.is_hardware(), target.is_gpu);
+        assert_eq!(graph.is_hardware(), target.records_graphs());
         for pack in &packs[1..] {
             overwrite(&source, vector(values(pack), DType::I32, &device)).unwrap();
             // SAFETY: the tensors that the graph reads are alive, and nothing else uses the device.

@@ -83,7 +83,7 @@ fn mask_inside_a_graph(target: &Target) {
     let mask = Mask::documents(ids.clone());
     Array::of(attend(&mask));
     let mut graph = capture(&device, || attend(&mask));
-    assert_eq!(graph.is_hardware(), target.is_gpu);
+    assert_eq!(graph.is_hardware(), target.records_graphs());
     for length in [300, 20] {
         overwrite(&ids, ints(&documents(length), [1, 400], &device)).unwrap();
         // SAFETY: the tensors that the graph reads are alive, and nothing else uses the device.

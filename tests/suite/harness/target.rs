@@ -87,6 +87,11 @@ impl Target {
         }
     }
 
+    /// The CPU runtime replays a graph by calling its closure again.
+    pub fn records_graphs(&self) -> bool {
+        super::client(self).properties().hardware.num_cpu_cores.is_none()
+    }
+
     pub fn has_tensor_cores(&self) -> bool {
         matches!(self.engine, Some(Engine::Hopper | Engine::Ampere))
     }
