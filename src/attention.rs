@@ -244,6 +244,24 @@ impl Attention {
         self.prepare(q, [k, v], &Placement::DENSE).map(|(_, plan)| plan)
     }
 
+    /// As [`plan`](Self::plan), for [`forward_packed`](Self::forward_packed).
+    pub fn plan_packed(
+        &self,
+        q: &Tensor<3>,
+        k: &Tensor<3>,
+        v: &Tensor<3>,
+        packing: &Packing,
+    ) -> Result<Plan, AttentionError> {
+        packing.check_tokens(q.dims()[0], k.dims()[0])?;
+        self.prepare(q, [k, v], &packing.placement).map(|(_, plan)| plan)
+    }
+
+    /// As [`plan`](Self::plan), for [`forward_cached`](Self::forward_cached).
+    pub fn plan_cached(&self, q: &Tensor<3>, keys: &CachedKeys) -> Result<Plan, AttentionError> {
+        let ([k, v], placement) = keys.resolve(q.dims()[0])?;
+        self.prepare(q, [&k, &v], &placement).map(|(_, plan)| plan)
+    }
+
     fn prepare<const Q: usize, const K: usize>(
         &self,
         q: &Tensor<Q>,

@@ -8,8 +8,8 @@ use burn::tensor::{DType, Tensor, kind::Basic};
 /// tensor that is shared, and the graph would go on reading the old one.
 ///
 /// The two need the same shape, type and CubeCL device. The copy is queued behind this thread's earlier
-/// work; call `Device::sync` on either side of it if another thread uses the tensor. Tile tables and
-/// schedules are built anew afterwards. Do not overwrite a tensor between a forward
+/// work; call `Device::sync` on either side of it if another thread uses the tensor. The tile tables and
+/// schedules that were built from its memory are built anew afterwards. Do not overwrite a tensor between a forward
 /// pass and its backward pass, which would see the new values.
 ///
 /// ```

@@ -2,30 +2,41 @@
 //!
 //! It is an implementation detail: its items may change in any release, and its entry points trust
 //! that the caller has checked the tensors against the [`Problem`].
+//!
+//! A folder imports only from those before it: `problem`, `launch`, `rule`, `tile`, `geometry`, `schedule`,
+//! `algorithm`, `block_mask`, `engine`, `call`, `in_place`. The project's `docs/architecture.md` has the map.
 
 // The host stand-ins for CubeCL's built-ins are small constants, which trip this lint.
 #![allow(arithmetic_overflow)]
-// `#[cube]` keeps an unexpanded twin of each item, which is unused where only the expansion is
-// called. An `if` on a compile-time value must not be merged with one on a run-time value.
-#![allow(dead_code, clippy::collapsible_if, clippy::manual_is_multiple_of)]
+// In a kernel, an `if` on a compile-time value must not be merged with one on a run-time value, and CubeCL has no
+// `is_multiple_of`.
+#![allow(clippy::collapsible_if, clippy::manual_is_multiple_of)]
 
 mod algorithm;
-mod blocks;
+mod block_mask;
 mod call;
 mod engine;
+mod geometry;
 mod in_place;
 mod launch;
-pub mod plan;
 mod problem;
 pub mod rule;
-mod sequences;
-mod setup_error;
+mod schedule;
+mod tile;
 
-pub use blocks::{CELL, TableCache};
-pub use call::{Call, Gradients, Incoming, Inputs, Outputs};
-pub use engine::{Compiling, Outline, backward, compile_ahead, forward, forward_for_output};
+pub use block_mask::TableCache;
+pub use call::{Call, Compiling, backward, compile_ahead, forward, forward_for_output};
+pub use geometry::CELL;
 pub use in_place::{Refusal, append, overwrite};
-pub use launch::DeviceTensor;
-pub use problem::{Arrangement, Band, MAX_LENGTH, Precision, Problem};
-pub use sequences::{ScheduleCache, Sequences};
-pub use setup_error::SetupError;
+pub use launch::{DeviceTensor, SetupError};
+pub use problem::{
+    Arrangement, Band, Gradients, Incoming, Inputs, MAX_LENGTH, Outline, Outputs, Precision, Problem, Sequences,
+};
+pub use schedule::ScheduleCache;
+
+/// Which kernels a call runs, and what it needs of a device.
+pub mod plan {
+    pub use crate::call::{Engine, Lack, Needs, Plan, Summation, Unordered};
+    pub use crate::engine::Unfit;
+    pub use crate::problem::{Hardware, HopperSupport};
+}

@@ -120,10 +120,10 @@ impl CachedKeys {
     /// For this crate's tests: among how many cubes the kept schedules split each tile.
     #[doc(hidden)]
     #[cfg(feature = "cubecl")]
-    pub fn parts(&self) -> Vec<Vec<usize>> {
+    pub fn splits(&self) -> Vec<Vec<usize>> {
         match (&self.pools, &self.layout) {
             (Pools::Given([k, _]), Layout::Given(Placement { schedules: Some(schedules), .. })) => {
-                crate::plan::client(&k.device()).map_or_else(Vec::new, |client| schedules.parts(&client))
+                crate::plan::client(&k.device()).map_or_else(Vec::new, |client| schedules.splits(&client))
             }
             _ => Vec::new(),
         }

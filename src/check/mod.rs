@@ -56,6 +56,7 @@ pub(crate) fn check<const Q: usize, const K: usize>(
     let band = attention.mask.as_ref().map_or(Band::ALL, Mask::band);
     let problem = Problem {
         arrangement,
+        is_paged: matches!(placement.sequences, Sequences::Cached { table: Some(_), .. }),
         batch,
         heads,
         key_heads,

@@ -1,19 +1,20 @@
 //! Attention to the keys of a cache, in the user's own tensors.
 
 use crate::harness::{
-    Array, Case, Meaning, Pack, Stored, Target, as_batch, as_pack, assert_equal, assert_rounds_to, client,
-    distinct_kernels, launched, vector,
+    Array, Case, Meaning, Pack, SMALL_CARD_BYTES, Stored, Target, as_batch, as_pack, assert_equal, assert_rounds_to,
+    client, launched, vector,
 };
 use burn::tensor::{DType, Int, Tensor, capture};
 use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Precision, Score, lookup, overwrite};
+use burn_flash_attention_kernels::plan::Hardware;
 use std::thread;
 
 tests! {
-    Caches: nan_in_unused_slots, decoding, many_short_sequences, more_parts_than_cubes, mixed_batches,
-        group_and_head_sizes, rules, huge_scores_in_parts, wrong_lengths_and_pages_are_clamped, nothing_to_attend,
+    Caches: nan_in_unused_slots, decoding, many_short_sequences, more_splits_than_cubes, mixed_batches,
+        group_and_head_sizes, rules, huge_scores_in_splits, wrong_lengths_and_pages_are_clamped, nothing_to_attend,
         calls_that_are_refused;
     FusedCaches: a_window_reads_only_its_keys, pools_are_read_in_place, replayed_with_other_tables,
-        parts_join_alike_every_time;
+        splits_merge_alike_every_time;
     Host: validation_names_the_fault;
     TensorCores: hopper_hands_a_cache_over;
 }
@@ -30,13 +31,13 @@ fn attend(target: &Target, attention: &Attention, case: &Case, keys: &CachedKeys
 
 /// Among how many cubes each tile of the one schedule of `keys` is split. The reference has no tiles.
 #[track_caller]
-fn parts(target: &Target, keys: &CachedKeys) -> Vec<usize> {
-    let schedules = keys.parts();
+fn splits(target: &Target, keys: &CachedKeys) -> Vec<usize> {
+    let schedules = keys.splits();
     assert_eq!(schedules.len(), usize::from(target.engine.is_some()));
     schedules.concat()
 }
 
-/// In a contiguous cache, and in pages of each of `page_sizes`. Gives the [`parts`] in the last of those.
+/// In a contiguous cache, and in pages of each of `page_sizes`. Gives the [`splits`] in the last of those.
 #[track_caller]
 fn verify<'a>(
     target: &Target,
@@ -52,7 +53,7 @@ fn verify<'a>(
     for stored in [Stored::contiguous(case, pack, capacity)].into_iter().chain(paged) {
         let keys = stored.keys_of(pack, case.dtype, &target.plain_device());
         case.assert_outputs_meet(target, attend(target, attention, case, &keys), &meaning);
-        split = parts(target, &keys);
+        split = splits(target, &keys);
     }
     split
 }
@@ -74,8 +75,8 @@ fn decoding(target: &Target) {
     let pack = Pack::cross(&[1; 5], &[target.size(1500, 20_000), 1, 64, 0, 130]);
     for &dtype in target.dtypes() {
         let case = pack.case([8, 2], target.size(32, 128), dtype);
-        let parts = verify(target, &case, &pack, &[16, 256], &causal(), Meaning::causal());
-        assert!(target.engine.is_none() || parts[0] > 1 && parts.ends_with(&[1; 4]), "{parts:?}");
+        let splits = verify(target, &case, &pack, &[16, 256], &causal(), Meaning::causal());
+        assert!(target.engine.is_none() || splits[0] > 1 && splits.ends_with(&[1; 4]), "{splits:?}");
     }
 }
 
@@ -89,33 +90,30 @@ fn many_short_sequences(target: &Target) {
     if target.engine.is_none() {
         return;
     }
-    let decode = |sequences: usize| {
-        let pack = Pack::cross(&vec![1; sequences], &lengths[..sequences]);
+    let plan = |sequences: usize| {
+        let (pack, device) = (Pack::cross(&vec![1; sequences], &lengths[..sequences]), target.plain_device());
         let case = pack.case([16, 8], case.q.shape[3], case.dtype);
-        attend(
-            target,
-            &causal(),
-            &case,
-            &Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &target.plain_device()),
-        )
+        let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
+        target.forced(causal()).plan_cached(&as_pack(case.q.tensor(&device, case.dtype)), &keys).unwrap()
     };
-    let few = distinct_kernels(target, || decode(2));
     let is_crowded = target.has_tensor_cores() && 8 * lengths.len() > 3 * multiprocessors(target);
     assert_eq!(
         is_crowded,
         target.has_tensor_cores() && target.size(false, true),
         "the card is too large for this test"
     );
-    assert_eq!(distinct_kernels(target, || [decode(2), decode(lengths.len())]) > few, is_crowded);
+    // A small card has room only for the loads that a crowded call gets.
+    let has_choice = Hardware::of(&client(target)).unwrap().shared_memory > SMALL_CARD_BYTES;
+    assert_eq!(plan(2) != plan(lengths.len()), is_crowded && has_choice);
 }
 
 fn multiprocessors(target: &Target) -> usize {
     client(target).properties().hardware.num_streaming_multiprocessors.unwrap_or(1) as usize
 }
 
-/// The cubes are one wave, of 132 multiprocessors or of 108, so some parts wait for a cube that has ended another tile.
-/// With four key heads they are joined in two rounds. A second call finds the counters as the first left them.
-fn more_parts_than_cubes(target: &Target) {
+/// The cubes are one wave, of 132 multiprocessors or of 108, so some splits wait for a cube that has ended another tile.
+/// With four key heads they are merged in two rounds. A second call finds the counters as the first left them.
+fn more_splits_than_cubes(target: &Target) {
     let mut has_waited = false;
     for (sequences, key_heads, long) in [(11, 12, 12_000), (9, 12, 12_000), (11, 4, 28_000)] {
         let mut lengths: Vec<_> = (0..sequences).map(|sequence| sequence * 37 % 100).collect();
@@ -127,9 +125,9 @@ fn more_parts_than_cubes(target: &Target) {
             case.assert_outputs_meet(target, attend(target, &causal(), &case, &keys), &Meaning::causal().within(&pack));
         }
         if target.has_tensor_cores() {
-            let (parts, cubes) = (parts(target, &keys), multiprocessors(target));
+            let (splits, cubes) = (splits(target, &keys), multiprocessors(target));
             let is_one_wave = cubes % (sequences * key_heads) <= cubes / 10;
-            has_waited |= is_one_wave && parts[sequences - 3] > 1 && parts.iter().sum::<usize>() * key_heads > cubes;
+            has_waited |= is_one_wave && splits[sequences - 3] > 1 && splits.iter().sum::<usize>() * key_heads > cubes;
         }
     }
     assert!(has_waited || !target.has_tensor_cores() || ![108, 132].contains(&multiprocessors(target)));
@@ -174,25 +172,25 @@ fn rules(target: &Target) {
     }
 }
 
-/// Parts are joined by their maxima, which are far apart here, or all equal.
-fn huge_scores_in_parts(target: &Target) {
+/// Parts are merged by their maxima, which are far apart here, or all equal.
+fn huge_scores_in_splits(target: &Target) {
     let pack = Pack::cross(&[2], &[1500]);
     for scale in [30.0, -0.5, 0.0] {
         let case = pack.case([16, 1], 32, target.dtype()).scale(scale);
-        let parts = verify(target, &case, &pack, &[], &causal(), Meaning::causal());
-        assert!(parts.iter().all(|&parts| parts > 1), "{parts:?}");
+        let splits = verify(target, &case, &pack, &[], &causal(), Meaning::causal());
+        assert!(splits.iter().all(|&splits| splits > 1), "{splits:?}");
     }
 }
 
-/// On a GPU, the long sequence has so many parts that they are joined in several rounds. Several threads share the keys.
-fn parts_join_alike_every_time(target: &Target) {
+/// On a GPU, the long sequence has so many splits that they are merged in several rounds. Several threads share the keys.
+fn splits_merge_alike_every_time(target: &Target) {
     let (long, size, calls) = target.size((900, 8, 2), (140_000, 128, 250));
     let pack = Pack::cross(&[1; 23], &[vec![long], vec![9; 22]].concat());
     let (case, device) = (pack.case([4, 1], size, target.dtype()), target.plain_device());
     let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
     let first = attend(target, &causal(), &case, &keys);
     case.assert_outputs_meet(target, first.clone(), &Meaning::causal().within(&pack));
-    assert!(parts(target, &keys)[0] > target.size(1, 32), "{:?}", parts(target, &keys));
+    assert!(splits(target, &keys)[0] > target.size(1, 32), "{:?}", splits(target, &keys));
     let (expected, q) = (Array::of(as_pack(first.0)), as_pack(case.q.tensor(&device, case.dtype)));
     let attention = target.forced(causal());
     thread::scope(|scope| {
@@ -234,9 +232,9 @@ fn pools_are_read_in_place(target: &Target) {
         (target.forced(causal().precision(Precision::Bf16)), as_pack(case.q.tensor(&device, DType::F32)));
     let (results, kernels) = launched(target, || [(); 2].map(|()| attention.forward_cached_with_lse(q.clone(), &keys)));
     let count = |name: &str| kernels.iter().filter(|kernel| kernel.ends_with(name)).count();
-    let (walks, joins) = if target.engine == Some(Engine::Portable) { ("_cached", 2) } else { ("_decode", 0) };
-    let counts = [count("_survey"), count(walks), count("_join_parts"), kernels.len()];
-    assert_eq!(counts, [1, 2, joins, 3 + joins], "{kernels:?}");
+    let (main, combines) = if target.engine == Some(Engine::Portable) { ("_forward", 2) } else { ("_decode", 0) };
+    let counts = [count("_schedule"), count(main), count("_combine"), kernels.len()];
+    assert_eq!(counts, [1, 2, combines, 3 + combines], "{kernels:?}");
     case.assert_outputs_meet(target, as_batch(results[1].clone()), &Meaning::causal().within(&pack));
 }
 

@@ -54,6 +54,7 @@ mod properties;
 mod random_rules;
 mod recovery;
 mod scores;
+mod structure;
 mod sweep;
 mod tables;
 mod training;
@@ -104,6 +105,7 @@ fn trials() -> Vec<Trial> {
         training::tests,
         pretrained::tests,
         errors::tests,
+        structure::tests,
     ];
     let mut trials = Vec::new();
     for target in Target::all() {

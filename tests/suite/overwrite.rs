@@ -1,14 +1,15 @@
 //! Writing into a tensor's own memory.
 
 use crate::{
-    harness::{Array, Case, Meaning, Target, assert_equal},
+    harness::{Array, Case, Meaning, Target, assert_equal, launched},
     masks::ints,
 };
-use burn::tensor::{DType, Tensor};
-use burn_flash_attention::{Attention, Mask, overwrite};
+use burn::tensor::{DType, Int, Tensor};
+use burn_flash_attention::{Attention, Mask, Packing, Score, overwrite};
 
 tests! {
-    Portable: clones_and_views_see_the_new_values, queued_work_sees_the_old_values, masks_are_not_stale, refusals;
+    Portable: clones_and_views_see_the_new_values, queued_work_sees_the_old_values, masks_are_not_stale,
+        only_what_was_built_from_it_is_outdated, refusals;
     Host: needs_shared_memory;
 }
 
@@ -47,6 +48,35 @@ fn masks_are_not_stale(target: &Target) {
             &Meaning::keeping(|at| at.q / length == at.kv / length),
         );
     }
+}
+
+fn only_what_was_built_from_it_is_outdated(target: &Target) {
+    let device = target.plain_device();
+    let ids = ints(&(0..200).map(|token| token / 70).collect::<Vec<_>>(), [1, 200], &device);
+    let (offsets, unrelated) = (ints(&[0, 90, 200], [3], &device), ints(&[1, 2], [2], &device));
+    let (slopes, x) =
+        (Tensor::<1>::from_data([0.5], &device), Array::random(&[200, 1, 8], 1).tensor::<3>(&device, DType::F32));
+    let attention = Attention::new().mask(Mask::documents(ids.clone())).score(Score::alibi(slopes.clone()));
+    let (attention, packing) = (target.forced(attention), Packing::offsets(offsets.clone()));
+    let built = || {
+        let batch = x.clone().reshape([1, 1, 200, 8]);
+        let (_, mut kernels) = launched(target, || {
+            let dense = attention.forward(batch.clone(), batch.clone(), batch);
+            (dense, attention.forward_packed(x.clone(), x.clone(), x.clone(), &packing))
+        });
+        kernels.retain(|name| name.starts_with("attention_") && !name.ends_with("_forward"));
+        kernels.into_iter().map(|name| &name["attention_".len()..]).collect::<Vec<_>>()
+    };
+    let rewrite = |tensor: &Tensor<1, Int>| overwrite(tensor, tensor.clone() + 0).unwrap();
+    assert_eq!(built(), ["classify_cells", "list_tiles", "schedule", "list_packed_tiles"]);
+    rewrite(&unrelated);
+    overwrite(&slopes, slopes.clone() * 2.0).unwrap();
+    assert_eq!(built(), [""; 0]);
+    rewrite(&offsets);
+    assert_eq!(built(), ["schedule", "list_packed_tiles"]);
+    rewrite(&ids.clone().reshape([200]));
+    assert_eq!(built(), ["classify_cells", "list_tiles", "list_packed_tiles"]);
+    assert_eq!(built(), [""; 0]);
 }
 
 fn refusals(target: &Target) {

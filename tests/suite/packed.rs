@@ -347,7 +347,7 @@ fn layers_share_a_schedule_and_copy_nothing(target: &Target) {
         launched(target, || (0..3).fold(x, |x, _| attention.forward_packed(x.clone(), x.clone(), x, &packing)));
     let kernels: Vec<_> = kernels.into_iter().filter(|&name| name != "attention_zero").collect();
     assert!(
-        matches!(kernels[..], ["attention_survey", a, b, c] if [a, b, c].iter().all(|name| name.ends_with("_forward"))),
+        matches!(kernels[..], ["attention_schedule", a, b, c] if [a, b, c].iter().all(|name| name.ends_with("_forward"))),
         "{kernels:?}"
     );
 }

@@ -81,7 +81,7 @@ fn streams_share_no_table(target: &Target) {
     let keepers = Keepers::new(target);
     let builders = || {
         let (_outs, mut kernels) = launched(target, || keepers.call(target));
-        kernels.retain(|name| ["classify", "list", "survey"].iter().any(|kind| name.contains(kind)));
+        kernels.retain(|name| ["classify", "list", "schedule"].iter().any(|kind| name.contains(kind)));
         kernels
     };
     let first = builders();

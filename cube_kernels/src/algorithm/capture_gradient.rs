@@ -5,14 +5,17 @@
 //! stays the same, across tiles too, and only a change of element costs an atomic add. Where one element
 //! serves a whole head, the units' sums meet only at the end.
 
+// `intrinsic!` calls only the expansions of the running sums, and not the items that `#[cube]` keeps beside them.
+#![allow(dead_code)]
+
 use super::{
-    Lanes, Layout,
-    recompute::weighted,
+    lanes::{Lanes, weighted},
     rounds::{Round, rotate, rounds_for},
 };
 use crate::{
     launch::{Buffer, Real, real},
     rule::{Depends, Id, Node, Offsets, Site, SiteExpand, Use},
+    tile::Fragment,
 };
 use cubecl::{intrinsic, prelude::*};
 use std::collections::BTreeMap;
@@ -21,15 +24,15 @@ type Value = NativeExpand<Real>;
 
 /// A running sum for one element.
 #[derive(CubeType)]
-struct Run {
+struct RunningSum {
     offset: RuntimeCell<usize>,
     sum: RuntimeCell<Real>,
 }
 
 #[cube]
-impl Run {
-    fn new() -> Run {
-        Run { offset: RuntimeCell::<usize>::new(0usize), sum: RuntimeCell::<Real>::new(real(0.0)) }
+impl RunningSum {
+    fn new() -> RunningSum {
+        RunningSum { offset: RuntimeCell::<usize>::new(0usize), sum: RuntimeCell::<Real>::new(real(0.0)) }
     }
 
     /// True for NaN, for which wgpu's `!=` is false.
@@ -68,8 +71,8 @@ impl Run {
 
 /// A unit's running sums, one for each read of a learned tensor.
 #[derive(CubeType)]
-pub(crate) struct CaptureGradients {
-    runs: Sequence<Run>,
+pub struct CaptureGradients {
+    sums: Sequence<RunningSum>,
     /// False where another unit adds the same scores.
     active: bool,
 }
@@ -78,9 +81,9 @@ pub(crate) struct CaptureGradients {
 impl CaptureGradients {
     pub fn new(site: &Site, active: bool) -> CaptureGradients {
         intrinsic!(|scope| {
-            let mut runs = Sequence::__expand_new(scope);
-            site.learned().iter().for_each(|_| runs.__expand_push_method(scope, Run::__expand_new(scope)));
-            CaptureGradientsExpand { runs, active }
+            let mut sums = Sequence::__expand_new(scope);
+            site.learned().iter().for_each(|_| sums.__expand_push_method(scope, RunningSum::__expand_new(scope)));
+            CaptureGradientsExpand { sums, active }
         })
     }
 
@@ -92,13 +95,13 @@ impl CaptureGradients {
         first: (i32, i32),
         scaled: &Array<Real>,
         to_scores: &mut Array<Real>,
-        #[comptime] layout: Layout,
+        #[comptime] fragment: Fragment,
     ) {
-        let rounds = rounds_for(site, comptime!(Use::Gradients), layout);
+        let rounds = rounds_for(site, comptime!(Use::Gradients), fragment);
         if comptime!(rounds.is_loop()) {
-            let mut rotating = Array::<Real>::new(comptime!(layout.len()));
+            let mut rotating = Array::<Real>::new(comptime!(fragment.len()));
             #[unroll]
-            for i in 0..comptime!(layout.len()) {
+            for i in 0..comptime!(fragment.len()) {
                 rotating[i] = scaled[i];
             }
             for number in 0..site.unknown(comptime!(rounds.count())) {
@@ -107,7 +110,7 @@ impl CaptureGradients {
                 rotate(to_scores, rounds);
             }
         } else {
-            self.add_round::<L>(site, scaled, &*to_scores, layout);
+            self.add_round::<L>(site, scaled, &*to_scores, fragment);
         }
     }
 
@@ -116,28 +119,28 @@ impl CaptureGradients {
         site: &Site,
         scaled: &Array<Real>,
         to_scores: &Array<Real>,
-        #[comptime] layout: Layout,
+        #[comptime] fragment: Fragment,
     ) {
         let mut by_row = Sequence::<Real>::new();
         #[unroll]
-        for r in 0..layout.rows {
+        for r in 0..fragment.rows {
             #[unroll]
-            for c in 0..layout.columns {
-                site.set_scaled(scaled[comptime!(layout.index(r, c))], comptime!(layout.offsets(r, c)));
-                by_row.push(to_scores[comptime!(layout.index(r, c))]);
+            for c in 0..fragment.columns {
+                site.set_scaled(scaled[comptime!(fragment.index(r, c))], comptime!(fragment.offsets(r, c)));
+                by_row.push(to_scores[comptime!(fragment.index(r, c))]);
             }
         }
         intrinsic!(|scope| {
             for (number, learned) in site.learned().iter().enumerate() {
-                let run = self.runs.__expand_index_method(scope, number.into());
-                let terms = terms(scope, site, learned.derivative, &by_row, layout);
+                let sum = self.sums.__expand_index_method(scope, number.into());
+                let terms = terms(scope, site, learned.derivative, &by_row, fragment);
                 if is_uniform(site, learned.load) {
-                    terms.into_iter().for_each(|(_, term)| run.__expand_add_own_method(scope, term));
+                    terms.into_iter().for_each(|(_, term)| sum.__expand_add_own_method(scope, term));
                     continue;
                 }
-                for (at, value, owned) in reduce::<L>(scope, site.graph().depends(learned.load), terms, layout) {
+                for (at, value, owned) in reduce::<L>(scope, site.graph().depends(learned.load), terms, fragment) {
                     let offset = site.gradient_offset(scope, learned.load, at);
-                    run.__expand_add_method(
+                    sum.__expand_add_method(
                         scope,
                         site.gradient(learned.load),
                         offset,
@@ -153,15 +156,15 @@ impl CaptureGradients {
     pub fn flush<L: Lanes>(&self, site: &Site) {
         intrinsic!(|scope| {
             for (number, learned) in site.learned().iter().enumerate() {
-                let run = self.runs.__expand_index_method(scope, number.into());
+                let sum = self.sums.__expand_index_method(scope, number.into());
                 if is_uniform(site, learned.load) {
-                    run.__expand_gather_method::<L>(
+                    sum.__expand_gather_method::<L>(
                         scope,
                         site.gradient_offset(scope, learned.load, (0, 0)),
                         self.active,
                     );
                 }
-                run.__expand_flush_method(scope, site.gradient(learned.load));
+                sum.__expand_flush_method(scope, site.gradient(learned.load));
             }
         })
     }
@@ -178,18 +181,18 @@ fn terms(
     site: &SiteExpand,
     derivative: Id,
     to_scores: &SequenceExpand<Real>,
-    layout: Layout,
+    fragment: Fragment,
 ) -> Vec<((i32, i32), Value)> {
     let is_one = *site.graph().node(derivative) == Node::float(1.0);
     let term = |(index, to_score): (usize, Value)| {
-        let (row, column) = (index / layout.columns, index % layout.columns);
+        let (row, column) = (index / fragment.columns, index % fragment.columns);
         let value = match is_one {
             true => to_score,
             false => {
-                weighted::expand(scope, to_score, site.value(scope, derivative, layout.offsets(row, column)).into())
+                weighted::expand(scope, to_score, site.value(scope, derivative, fragment.offsets(row, column)).into())
             }
         };
-        ((layout.row_offset(row), layout.column_offset(column)), value)
+        ((fragment.row_offset(row), fragment.column_offset(column)), value)
     };
     to_scores.iter_cloned().enumerate().map(term).collect()
 }
@@ -200,9 +203,9 @@ fn reduce<L: Lanes>(
     scope: &Scope,
     depends: Depends,
     terms: Vec<((i32, i32), Value)>,
-    layout: Layout,
+    fragment: Fragment,
 ) -> Vec<(Offsets, Value, NativeExpand<bool>)> {
-    let (on_rows, on_columns) = match layout.transposed {
+    let (on_rows, on_columns) = match fragment.transposed {
         true => (Depends::KEY, Depends::QUERY),
         false => (Depends::QUERY, Depends::KEY),
     };
@@ -218,8 +221,8 @@ fn reduce<L: Lanes>(
         };
         sums.entry(place).and_modify(|sum| *sum = sum.__expand_add_method(scope, term)).or_insert(term);
     }
-    if diagonal && layout.is_interleaved() {
-        sums = skewed::<L>(scope, &sums, layout.pair_step as i32);
+    if diagonal && fragment.is_interleaved() {
+        sums = skewed::<L>(scope, &sums, fragment.pair_step as i32);
     }
     let across_units = |((row, column), mut sum): ((i32, i32), Value)| {
         let mut owned: NativeExpand<bool> = true.into();
@@ -231,7 +234,7 @@ fn reduce<L: Lanes>(
             sum = L::__expand_column_sum(scope, sum);
             owned = both::expand(scope, owned, L::__expand_leads_column(scope));
         }
-        (layout.orient(row, column), sum, owned)
+        (fragment.orient(row, column), sum, owned)
     };
     sums.into_iter().map(across_units).collect()
 }

@@ -3,10 +3,10 @@
 //! A graph holds the numbers from which a call's seed was drawn, and would draw the same one every
 //! time. So it also gets a launch that counts its replays on the device and mixes that into the seed.
 
-use super::Job;
 use crate::{
-    DeviceTensor,
-    launch::{Binding, Buffer, COUNTER, Launcher, Spec},
+    geometry::Job,
+    launch::{Binding, Buffer, DeviceTensor, Spec},
+    schedule::COUNTER,
 };
 use cubecl::prelude::*;
 use cubecl_common::device::ServiceId;
@@ -34,8 +34,8 @@ fn kernel(args: &Args, #[comptime] _config: ()) {
 }
 
 /// Changes the seed of `job` in place, where backward finds it too, if a graph is being made.
-pub(crate) fn refresh_seed(launcher: &Launcher<'_>, job: Job<'_>) {
-    let rule = &job.call.rule;
+pub fn refresh_seed(job: Job<'_>) {
+    let Job { launcher, rule, .. } = job;
     if rule.retain.is_none() || !launcher.client.is_capturing() || !launcher.executes() {
         return;
     }
@@ -49,12 +49,8 @@ pub(crate) fn refresh_seed(launcher: &Launcher<'_>, job: Job<'_>) {
     for (_, seed) in
         job.inputs.captures.iter().enumerate().filter(|&(number, _)| !rule.reads([rule.retain], number).is_empty())
     {
-        let args = ArgsLaunch::new(Binding::write(counter), Binding::write(seed));
-        launcher.launch::<Args, ()>(
-            Spec { name: "attention_refresh_seed", units: 1, cubes: 1 },
-            kernel::expand,
-            args,
-            (),
-        );
+        let args = ArgsLaunch { counter: Binding::write(counter), seed: Binding::write(seed) };
+        let spec = Spec { name: "attention_refresh_seed", units: 1, cubes: 1 };
+        launcher.launch::<Args, ()>(spec, kernel::expand, args, ());
     }
 }

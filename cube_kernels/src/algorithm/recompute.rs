@@ -1,39 +1,50 @@
-//! The softmax of the backward pass: weights again from the saved normalizers, then their gradient.
+//! The softmax of the backward pass, which recomputes the weights from what forward saved.
+//!
+//! ```text
+//! P  = exp(S - max - log_sum)
+//! dS = P * (dP - delta) * slope      delta = rowsum(O * dO) - dlse;  slope is the score rule's derivative
+//! ```
 
-use super::{CaptureGradients, Columns, Lanes, Layout, Rows, Segment, Task, rows::Visible, scores::Scores};
+use super::{
+    capture_gradient::CaptureGradients,
+    lanes::{Lanes, weighted},
+    rows::{Columns, Rows, Visible},
+    scores::Scores,
+};
 use crate::{
-    DeviceTensor,
-    launch::{Binding, Buffer, Real, real},
+    geometry::{KernelParams, Segment},
+    launch::{Binding, Buffer, DeviceTensor, Real, real},
     rule::{Site, Use},
+    tile::Fragment,
 };
 use cubecl::prelude::*;
 
 /// What forward saved, for each of a unit's queries.
 #[derive(CubeType)]
-pub(crate) struct Normalizers {
+pub struct Normalizers {
     pub max: Sequence<Real>,
     pub log_sum: Sequence<Real>,
 }
 
 /// A row with no key has no gradient, whatever comes in: even NaN, as its infinite log-sum-exp invites.
 #[cube]
-pub(crate) fn delta_for_keys(delta: Real, log_sum: Real) -> Real {
+pub fn delta_for_keys(delta: Real, log_sum: Real) -> Real {
     select(log_sum == real(f64::INFINITY), real(0.0), delta)
 }
 
 /// The statistics of all queries, for a unit that reads its own.
 #[derive(CubeType, CubeLaunch)]
-pub(crate) struct Statistics {
+pub struct Statistics {
     normalizer: Buffer,
     deltas: Buffer,
 }
 
 impl Statistics {
-    pub fn bind(normalizer: &DeviceTensor, deltas: &DeviceTensor) -> <Self as LaunchArg>::RuntimeArg {
-        StatisticsLaunch::new(Binding::read(normalizer), Binding::read(deltas))
+    pub fn bind(normalizer: &DeviceTensor, deltas: &DeviceTensor) -> StatisticsLaunch {
+        StatisticsLaunch { normalizer: Binding::read(normalizer), deltas: Binding::read(deltas) }
     }
 
-    pub fn absent() -> <Self as LaunchArg>::RuntimeArg {
+    pub fn absent() -> StatisticsLaunch {
         StatisticsLaunch::new(Binding::absent(), Binding::absent())
     }
 }
@@ -47,21 +58,24 @@ impl Statistics {
     /// The normalizers and deltas of a unit's queries. Outside the sequence, the nearest query's repeat.
     pub fn load(
         &self,
-        task: &Task,
+        params: &KernelParams,
         segment: Segment,
         head: i32,
         first: i32,
-        #[comptime] layout: Layout,
+        #[comptime] fragment: Fragment,
     ) -> (Normalizers, Sequence<Real>) {
         let mut saved = Normalizers { max: Sequence::new(), log_sum: Sequence::new() };
         let mut deltas = Sequence::<Real>::new();
         #[unroll]
-        for query in 0..comptime!(if layout.transposed { layout.columns } else { layout.rows }) {
+        for query in 0..comptime!(if fragment.transposed { fragment.columns } else { fragment.rows }) {
             let offset =
-                comptime!(if layout.transposed { layout.column_offset(query) } else { layout.row_offset(query) });
+                comptime!(if fragment.transposed { fragment.column_offset(query) } else { fragment.row_offset(query) });
             let within = min(first + offset, segment.queries - 1);
-            let row =
-                task.row_index(segment, head, if comptime!(segment.is_packed) { max(within, 0i32) } else { within });
+            let row = params.row_index(
+                segment,
+                head,
+                if comptime!(segment.source.is_varlen()) { max(within, 0i32) } else { within },
+            );
             saved.max.push(self.normalizer.load::<Real>(row * 2));
             let log_sum = self.normalizer.load::<Real>(row * 2 + 1);
             saved.log_sum.push(log_sum);
@@ -71,9 +85,9 @@ impl Statistics {
     }
 }
 
-/// The softmax weights of one step.
+/// P, the softmax weights of one step.
 #[derive(CubeType)]
-pub(crate) struct Weights {
+pub struct Weights {
     /// Negated where dropout takes them, which costs no register of its own.
     values: Array<Real>,
     /// The weights times the score rule's derivative, if that is not one.
@@ -85,30 +99,30 @@ pub(crate) struct Weights {
     first: (i32, i32),
     survivor_scale: Real,
     #[cube(comptime)]
-    layout: Layout,
+    fragment: Fragment,
 }
 
 #[cube]
 impl Weights {
     pub fn recompute<L: Lanes>(rows: &Rows, columns: Columns, products: &Array<Real>, saved: &Normalizers) -> Weights {
-        let layout = comptime!(rows.layout);
+        let fragment = comptime!(rows.fragment);
         let rule = Scores::new(rows, columns, products, comptime!(Use::ScoreAndSlope));
         let site = &rule.site;
-        let mut scaled = Array::<Real>::new(comptime!(layout.len()));
-        let mut values = Array::<Real>::new(comptime!(layout.len()));
-        let mut sloped = Array::<Real>::new(comptime!(layout.len()));
+        let mut scaled = Array::<Real>::new(comptime!(fragment.len()));
+        let mut values = Array::<Real>::new(comptime!(fragment.len()));
+        let mut sloped = Array::<Real>::new(comptime!(fragment.len()));
         // A branch after the rule would hold every slope in a register across it.
-        let mut visible = Visible::everything(layout);
+        let mut visible = Visible::everything(fragment);
         if site.has_slope() {
             if columns.partial {
                 rows.mask(columns, &mut visible);
             }
         }
         #[unroll]
-        for c in 0..layout.columns {
+        for c in 0..fragment.columns {
             #[unroll]
-            for r in 0..layout.rows {
-                let (i, query) = (comptime!(layout.index(r, c)), comptime!(layout.query(r, c)));
+            for r in 0..fragment.rows {
+                let (i, query) = (comptime!(fragment.index(r, c)), comptime!(fragment.query(r, c)));
                 if site.has_learned() {
                     scaled[i] = products[i] * rows.scale.whole;
                 }
@@ -134,11 +148,11 @@ impl Weights {
         }
         if site.has_dropout() {
             #[unroll]
-            for c in 0..layout.columns {
+            for c in 0..fragment.columns {
                 #[unroll]
-                for r in 0..layout.rows {
-                    let i = comptime!(layout.index(r, c));
-                    values[i] = select(site.retains(comptime!(layout.offsets(r, c))), values[i], -values[i]);
+                for r in 0..fragment.rows {
+                    let i = comptime!(fragment.index(r, c));
+                    values[i] = select(site.retains(comptime!(fragment.offsets(r, c))), values[i], -values[i]);
                 }
             }
         }
@@ -149,7 +163,7 @@ impl Weights {
             site: rule.site,
             first: rows.first(columns),
             survivor_scale: rows.scale.survivor,
-            layout,
+            fragment,
         }
     }
 
@@ -160,29 +174,19 @@ impl Weights {
 
     /// The weights that dropout leaves, not yet scaled up.
     pub fn retained(&self) -> Array<Real> {
-        let mut retained = Array::<Real>::new(comptime!(self.layout.len()));
+        let mut retained = Array::<Real>::new(comptime!(self.fragment.len()));
         #[unroll]
-        for i in 0..comptime!(self.layout.len()) {
+        for i in 0..comptime!(self.fragment.len()) {
             retained[i] = self.if_retained(i, self.values[i]);
         }
         retained
     }
 
-    /// Turns the gradients of the weights into those of the scaled dot products, in place, and adds
-    /// to the gradients of the rule's captures. `deltas` holds each query's mean weight gradient, less the
-    /// gradient of its log-sum-exp.
+    /// Turns dP into dS, in place, and adds to the gradients of the rule's captures.
+    ///
+    /// Unless `to_lse` is empty, it holds each query's dlse and `deltas` lack that term. That is more accurate: where a
+    /// query has one main key, `dP - delta` all but cancels, and would take the low digits of dlse with it.
     pub fn differentiate<L: Lanes>(
-        &self,
-        gradients: &mut Array<Real>,
-        deltas: &Sequence<Real>,
-        captures: &CaptureGradients,
-    ) {
-        self.differentiate_apart::<L>(gradients, deltas, &Sequence::<Real>::new(), captures);
-    }
-
-    /// The same, with the gradients of the log-sum-exp apart, unless `to_lse` is empty. Where a query has
-    /// one main key, its mean all but cancels, and would take the low digits of that gradient with it.
-    pub fn differentiate_apart<L: Lanes>(
         &self,
         gradients: &mut Array<Real>,
         deltas: &Sequence<Real>,
@@ -190,20 +194,20 @@ impl Weights {
         captures: &CaptureGradients,
     ) {
         let apart = to_lse.len();
-        let layout = comptime!(self.layout);
-        let mut to_scores = Array::<Real>::new(comptime!(layout.len()));
+        let fragment = comptime!(self.fragment);
+        let mut to_scores = Array::<Real>::new(comptime!(fragment.len()));
         #[unroll]
-        for r in 0..layout.rows {
+        for r in 0..fragment.rows {
             #[unroll]
-            for c in 0..layout.columns {
-                let i = comptime!(layout.index(r, c));
+            for c in 0..fragment.columns {
+                let i = comptime!(fragment.index(r, c));
                 let mut weight = self.values[i];
                 let mut to_weight = gradients[i];
                 if self.site.has_dropout() {
                     weight = weight.abs();
                     to_weight = self.if_retained(i, to_weight * self.survivor_scale);
                 }
-                let query = comptime!(layout.query(r, c));
+                let query = comptime!(fragment.query(r, c));
                 let centred = to_weight - deltas[query];
                 let centred = if comptime!(apart > 0) { centred + to_lse[query] } else { centred };
                 gradients[i] = L::weigh(if self.site.has_slope() { self.sloped[i] } else { weight }, centred);
@@ -214,13 +218,7 @@ impl Weights {
             }
         }
         if self.site.has_learned() {
-            captures.add::<L>(&self.site, self.first, &self.scaled, &mut to_scores, layout);
+            captures.add::<L>(&self.site, self.first, &self.scaled, &mut to_scores, fragment);
         }
     }
-}
-
-/// A product that is zero where `weight` is: a rule need not be finite where it is masked.
-#[cube]
-pub(crate) fn weighted(weight: Real, derivative: Real) -> Real {
-    select(weight == real(0.0), real(0.0), weight * derivative)
 }

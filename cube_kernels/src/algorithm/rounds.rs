@@ -4,10 +4,10 @@
 //! of them. A larger one becomes a loop, each *round* of which takes as many scores as a budget of code allows. A
 //! round works on the first registers and then rotates them all, so the last leaves every score where it was.
 
-use super::Layout;
 use crate::{
     launch::Real,
     rule::{Offsets, Site, Use},
+    tile::Fragment,
 };
 use cubecl::{intrinsic, prelude::*};
 
@@ -18,22 +18,22 @@ const BUDGET_OF_ONE_PAIR: usize = 8000;
 
 /// How a unit's scores are divided among rounds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) struct Rounds {
-    pub all: Layout,
+pub struct Rounds {
+    pub all: Fragment,
     /// The scores of the first round: some pairs of columns, or a single score. They come first in `all` too.
-    pub each: Layout,
+    pub each: Fragment,
 }
 
 impl Rounds {
     /// The fewest that `cost`, of the places of one round, allows.
-    fn new(all: Layout, cost: impl Fn(&[Offsets]) -> usize) -> Self {
-        let fits = |each: &Layout| {
+    fn new(all: Fragment, cost: impl Fn(&[Offsets]) -> usize) -> Self {
+        let fits = |each: &Fragment| {
             let places = (0..each.rows).flat_map(|row| (0..each.columns).map(move |column| each.offsets(row, column)));
             cost(&places.collect::<Vec<_>>()) <= if each.columns == 2 { BUDGET_OF_ONE_PAIR } else { BUDGET }
         };
         let columns = (1..=all.columns).rev().filter(|columns| columns % 2 == 0 && all.columns % columns == 0);
-        let each = columns.map(|columns| Layout { columns, ..all }).find(fits);
-        Self { all, each: each.unwrap_or(Layout { rows: 1, columns: 1, ..all }) }
+        let each = columns.map(|columns| Fragment { columns, ..all }).find(fits);
+        Self { all, each: each.unwrap_or(Fragment { rows: 1, columns: 1, ..all }) }
     }
 
     pub fn count(self) -> usize {
@@ -47,13 +47,13 @@ impl Rounds {
 
 /// The rounds in which `site` gives what is `wanted`, for the scores of `layout`.
 #[cube]
-pub(crate) fn rounds_for(site: &Site, #[comptime] wanted: Use, #[comptime] layout: Layout) -> comptime_type!(Rounds) {
-    intrinsic!(|_| Rounds::new(layout, |places| site.cost(wanted, places)))
+pub fn rounds_for(site: &Site, #[comptime] wanted: Use, #[comptime] fragment: Fragment) -> comptime_type!(Rounds) {
+    intrinsic!(|_| Rounds::new(fragment, |places| site.cost(wanted, places)))
 }
 
 /// One round of a loop.
 #[derive(CubeType)]
-pub(crate) struct Round {
+pub struct Round {
     /// The rule at its first score.
     pub site: Site,
     /// Which of the unit's rows and columns that score has.
@@ -81,7 +81,7 @@ impl Round {
 
 /// Moves the values of the round that has ended to the back.
 #[cube]
-pub(crate) fn rotate(values: &mut Array<Real>, #[comptime] rounds: Rounds) {
+pub fn rotate(values: &mut Array<Real>, #[comptime] rounds: Rounds) {
     let (len, step) = (comptime!(rounds.all.len()), comptime!(rounds.each.len()));
     let mut rotated = Sequence::<Real>::new();
     #[unroll]

@@ -1,13 +1,14 @@
 //! A unit's rows, and which of their scores the mask leaves visible.
 
 use super::{
-    Lanes, Layout, Run, Task,
+    lanes::Lanes,
     rounds::{Round, Rounds, rounds_for},
 };
 use crate::{
-    blocks::Span,
+    geometry::{Bounds, KernelParams, RowRange},
     launch::{Real, real},
     rule::{Site, Use},
+    tile::Fragment,
 };
 use cubecl::prelude::*;
 
@@ -17,7 +18,7 @@ use cubecl::prelude::*;
 /// exponential needs anyway. Only the scale's sign is applied early, so that the maximum is right.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub(crate) struct Scale {
+pub struct Scale {
     pub whole: Real,
     /// 1, -1 or 0. It is doubled for a scale so large that `to_exponent` would overflow.
     pub sign: Real,
@@ -33,8 +34,8 @@ pub(crate) struct Scale {
 
 #[cube]
 impl Scale {
-    pub fn new<L: Lanes>(task: &Task, #[comptime] has_score_rule: bool) -> Scale {
-        let whole = task.scale.get::<Real>();
+    pub fn new<L: Lanes>(params: &KernelParams, #[comptime] has_score_rule: bool) -> Scale {
+        let whole = params.scale.get::<Real>();
         let (zero, one) = (real(0.0), real(1.0));
         let early = select(whole.abs() > real(comptime!(2f64.powi(127))), real(2.0), one);
         let sign = if has_score_rule { one } else { select(whole > zero, early, select(whole < zero, -early, zero)) };
@@ -45,8 +46,8 @@ impl Scale {
             sign,
             to_natural,
             to_exponent: to_natural * L::log_e(),
-            survivor: task.survivor_scale.get::<Real>(),
-            one: Real::cast_from(min(task.group, 1i32)),
+            survivor: params.survivor_scale.get::<Real>(),
+            one: Real::cast_from(min(params.group, 1i32)),
         }
     }
 
@@ -60,7 +61,7 @@ impl Scale {
 /// The columns of one step, as one unit sees them.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub(crate) struct Columns {
+pub struct Columns {
     /// The unit's first column.
     pub own: i32,
     /// Columns before this one belong to another step.
@@ -71,28 +72,31 @@ pub(crate) struct Columns {
 
 #[cube]
 impl Columns {
-    /// Of a tile that was loaded from `run`, in which the unit's first column is number `own`.
-    pub fn of(run: Run, own: i32, partial: bool) -> Columns {
-        let first = if comptime!(run.may_start_early) { max(run.first, 0i32) } else { run.first };
-        Columns { own: run.first + own, first, partial }
+    /// Of a tile that starts where `range` does.
+    pub fn of(range: RowRange, own: i32, partial: bool) -> Columns {
+        Columns {
+            own,
+            first: if comptime!(range.may_start_early) { max(range.first, 0i32) } else { range.first },
+            partial,
+        }
     }
 }
 
 /// The rows that a unit holds for one head.
 #[derive(CubeType)]
-pub(crate) struct Rows {
+pub struct Rows {
     site: Site,
     /// The unit's first row.
     own: i32,
-    span: Span,
+    bounds: Bounds,
     pub scale: Scale,
     #[cube(comptime)]
-    pub layout: Layout,
+    pub fragment: Fragment,
 }
 
 /// One bit for each of a unit's scores, set where it is visible.
 #[derive(CubeType)]
-pub(crate) struct Visible {
+pub struct Visible {
     words: Array<u32>,
     #[cube(comptime)]
     words_per_row: usize,
@@ -100,11 +104,11 @@ pub(crate) struct Visible {
 
 #[cube]
 impl Visible {
-    pub fn everything(#[comptime] layout: Layout) -> Visible {
-        let words_per_row = comptime!(layout.columns.div_ceil(32));
-        let mut words = Array::new(comptime!(layout.rows * words_per_row));
+    pub fn everything(#[comptime] fragment: Fragment) -> Visible {
+        let words_per_row = comptime!(fragment.columns.div_ceil(32));
+        let mut words = Array::new(comptime!(fragment.rows * words_per_row));
         #[unroll]
-        for word in 0..comptime!(layout.rows * words_per_row) {
+        for word in 0..comptime!(fragment.rows * words_per_row) {
             words[word] = u32::MAX;
         }
         Visible { words, words_per_row }
@@ -135,9 +139,9 @@ impl Visible {
 
 /// How many of a unit's columns lie less than `offset` past its first.
 #[cube]
-fn columns_before(offset: i32, #[comptime] layout: Layout) -> i32 {
+fn columns_before(offset: i32, #[comptime] fragment: Fragment) -> i32 {
     let offset = max(offset, 0i32) as u32;
-    let step = comptime!(layout.pair_step as u32);
+    let step = comptime!(fragment.pair_step as u32);
     (offset / step * 2 + min(offset % step, 2u32)) as i32
 }
 
@@ -149,19 +153,25 @@ fn low_bits(count: i32) -> u32 {
 
 #[cube]
 impl Rows {
-    pub fn new<L: Lanes>(task: &Task, site: &Site, span: Span, own: i32, #[comptime] layout: Layout) -> Rows {
+    pub fn new<L: Lanes>(
+        params: &KernelParams,
+        site: &Site,
+        bounds: Bounds,
+        own: i32,
+        #[comptime] fragment: Fragment,
+    ) -> Rows {
         Rows {
-            site: site.hoisted(own, layout.transposed, layout.rows, layout.row_step),
+            site: site.hoisted(own, fragment.transposed, fragment.rows, fragment.row_step),
             own,
-            span,
-            scale: Scale::new::<L>(task, site.has_score()),
-            layout,
+            bounds,
+            scale: Scale::new::<L>(params, site.has_score()),
+            fragment,
         }
     }
 
     /// The rule at the unit's scores of one step.
     pub fn site(&self, columns: Columns) -> Site {
-        self.site.at(columns.own, comptime!(!self.layout.transposed))
+        self.site.at(columns.own, comptime!(!self.fragment.transposed))
     }
 
     /// The unit's first row and first column of one step.
@@ -175,17 +185,17 @@ impl Rows {
 
     /// Applies the whole mask: the ends of the sequences, the band and the mask rule.
     pub fn mask(&self, columns: Columns, visible: &mut Visible) {
-        let layout = comptime!(self.layout);
+        let fragment = comptime!(self.fragment);
         let site = self.site(columns);
-        let (has_keep, rounds) = (site.has_keep(), rounds_for(&site, comptime!(Use::Keep), layout));
+        let (has_keep, rounds) = (site.has_keep(), rounds_for(&site, comptime!(Use::Keep), fragment));
         #[unroll]
-        for r in 0..layout.rows {
-            let row = self.own + comptime!(layout.row_offset(r));
-            let exists = row >= self.span.first_row && row < self.span.end_row;
-            let first = max(row + self.span.lowest, columns.first);
-            let end = select(exists, min(row + self.span.highest + 1, self.span.end_column), first);
+        for r in 0..fragment.rows {
+            let row = self.own + comptime!(fragment.row_offset(r));
+            let exists = row >= self.bounds.first_row && row < self.bounds.end_row;
+            let first = max(row + self.bounds.lowest, columns.first);
+            let end = select(exists, min(row + self.bounds.highest + 1, self.bounds.end_column), first);
             let (skipped, reached) =
-                (columns_before(first - columns.own, layout), columns_before(end - columns.own, layout));
+                (columns_before(first - columns.own, fragment), columns_before(end - columns.own, fragment));
             #[unroll]
             for word in 0..visible.words_per_row {
                 let base = comptime!(word * 32);
@@ -193,9 +203,9 @@ impl Rows {
                     & (low_bits(skipped - comptime!(base as i32)) ^ u32::MAX);
                 if comptime!(has_keep && !rounds.is_loop()) {
                     #[unroll]
-                    for bit in 0..comptime!((layout.columns - base).min(32)) {
+                    for bit in 0..comptime!((fragment.columns - base).min(32)) {
                         bits &= select(
-                            site.keep(comptime!(layout.offsets(r, base + bit))),
+                            site.keep(comptime!(fragment.offsets(r, base + bit))),
                             u32::MAX,
                             comptime!(!(1u32 << bit)),
                         );
@@ -213,14 +223,14 @@ impl Rows {
 
     /// Sets the values that the mask hides to `hidden`, and multiplies the others by `factor`.
     pub fn hide(&self, columns: Columns, values: &mut Array<Real>, factor: Real, hidden: Real) {
-        let layout = comptime!(self.layout);
-        let mut visible = Visible::everything(layout);
+        let fragment = comptime!(self.fragment);
+        let mut visible = Visible::everything(fragment);
         self.mask(columns, &mut visible);
         #[unroll]
-        for r in 0..layout.rows {
+        for r in 0..fragment.rows {
             #[unroll]
-            for c in 0..layout.columns {
-                let i = comptime!(layout.index(r, c));
+            for c in 0..fragment.columns {
+                let i = comptime!(fragment.index(r, c));
                 values[i] = select(visible.at(r, c), values[i] * factor, hidden);
             }
         }

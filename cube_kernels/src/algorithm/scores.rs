@@ -1,12 +1,13 @@
 //! The score rule at a unit's scores of one step.
 
 use super::{
-    Columns, Layout, Rows,
     rounds::{rotate, rounds_for},
+    rows::{Columns, Rows},
 };
 use crate::{
     launch::{Real, real},
     rule::{Site, Use},
+    tile::Fragment,
 };
 use cubecl::prelude::*;
 
@@ -22,21 +23,21 @@ pub(super) struct Scores {
     #[cube(comptime)]
     is_evaluated: bool,
     #[cube(comptime)]
-    layout: Layout,
+    fragment: Fragment,
 }
 
 #[cube]
 impl Scores {
     pub fn new(rows: &Rows, columns: Columns, products: &Array<Real>, #[comptime] wanted: Use) -> Scores {
-        let (layout, site, scale) = (comptime!(rows.layout), rows.site(columns), rows.scale.whole);
-        let rounds = rounds_for(&site, wanted, layout);
+        let (fragment, site, scale) = (comptime!(rows.fragment), rows.site(columns), rows.scale.whole);
+        let rounds = rounds_for(&site, wanted, fragment);
         let has_slope = site.has_slope();
         let (each, wants_slopes) = (comptime!(rounds.each), comptime!(has_slope && wanted == Use::ScoreAndSlope));
-        let mut results = Array::<Real>::new(comptime!(layout.len()));
-        let mut slopes = Array::<Real>::new(comptime!(layout.len()));
+        let mut results = Array::<Real>::new(comptime!(fragment.len()));
+        let mut slopes = Array::<Real>::new(comptime!(fragment.len()));
         if comptime!(rounds.is_loop()) {
             #[unroll]
-            for i in 0..comptime!(layout.len()) {
+            for i in 0..comptime!(fragment.len()) {
                 results[i] = products[i] * scale;
                 slopes[i] = real(0.0);
             }
@@ -59,24 +60,24 @@ impl Scores {
                 }
             }
         }
-        Scores { site, results, slopes, scale, is_evaluated: comptime!(rounds.is_loop()), layout }
+        Scores { site, results, slopes, scale, is_evaluated: comptime!(rounds.is_loop()), fragment }
     }
 
     /// The rule's result in row `r` and column `c`, whose dot product is `product`.
     pub fn result(&self, product: Real, #[comptime] r: usize, #[comptime] c: usize) -> Real {
         if comptime!(self.is_evaluated) {
-            self.results[comptime!(self.layout.index(r, c))]
+            self.results[comptime!(self.fragment.index(r, c))]
         } else {
-            self.site.score(product * self.scale, comptime!(self.layout.offsets(r, c)))
+            self.site.score(product * self.scale, comptime!(self.fragment.offsets(r, c)))
         }
     }
 
     /// The derivative of a [result](Self::result) that has been asked for.
     pub fn slope(&self, #[comptime] r: usize, #[comptime] c: usize) -> Real {
         if comptime!(self.is_evaluated) {
-            self.slopes[comptime!(self.layout.index(r, c))]
+            self.slopes[comptime!(self.fragment.index(r, c))]
         } else {
-            self.site.slope(comptime!(self.layout.offsets(r, c)))
+            self.site.slope(comptime!(self.fragment.offsets(r, c)))
         }
     }
 }

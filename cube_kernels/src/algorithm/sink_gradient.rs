@@ -1,16 +1,15 @@
 //! The gradient of the sinks.
 
-use super::{Job, Segment, Task};
 use crate::{
-    DeviceTensor,
-    launch::{Binding, Buffer, Launcher, Real, Spec, real},
+    geometry::{Job, KernelParams},
+    launch::{Binding, Buffer, DeviceTensor, Real, Spec, real},
     rule::Exact,
 };
 use cubecl::prelude::*;
 
 #[derive(CubeType, CubeLaunch)]
 struct Args {
-    task: Task,
+    params: KernelParams,
     lse: Buffer,
     deltas: Buffer,
 }
@@ -18,15 +17,15 @@ struct Args {
 /// One cube for each head. A sink is a key whose value is zero, so its weight's gradient is too.
 #[cube]
 fn kernel(args: &Args, #[comptime] units: usize) {
-    let task = &args.task;
+    let params = &args.params;
     let head = CUBE_POS as i32;
-    if head < task.heads {
-        let site = task.site::<Exact>(Segment::dense(task, 0i32), head);
+    if head < params.heads {
+        let site = params.site::<Exact>(params.dense(0i32), head);
         let sink = site.sink();
         let mut sum = real(0.0);
-        for batch in 0..task.batch {
-            for query in range_stepped(UNIT_POS as i32, task.queries, comptime!(units as i32)) {
-                let row = task.row_index(Segment::dense(task, batch), head, query);
+        for batch in 0..params.batch {
+            for query in range_stepped(UNIT_POS as i32, params.queries, comptime!(units as i32)) {
+                let row = params.row_index(params.dense(batch), head, query);
                 let lse = args.lse.load::<Real>(row);
                 let share = (sink - lse).exp() * args.deltas.load::<Real>(row);
                 // A token outside every sequence has no sink.
@@ -46,13 +45,9 @@ fn kernel(args: &Args, #[comptime] units: usize) {
 }
 
 /// `deltas` holds each query's mean weight gradient.
-pub(crate) fn sum_sink_gradient(launcher: &Launcher<'_>, job: Job<'_>, lse: &DeviceTensor, deltas: &DeviceTensor) {
-    let units = launcher.hardware.units_per_cube(512);
-    let spec = Spec { name: "attention_sink_gradient", units, cubes: job.call.problem.heads };
-    launcher.launch::<Args, usize>(
-        spec,
-        kernel::expand,
-        ArgsLaunch::new(job.task(), Binding::read(lse), Binding::read(deltas)),
-        units,
-    );
+pub fn sum_sink_gradient(job: Job<'_>, lse: &DeviceTensor, deltas: &DeviceTensor) {
+    let units = job.launcher.hardware.units_per_cube(512);
+    let spec = Spec { name: "attention_sink_gradient", units, cubes: job.problem.heads };
+    let args = ArgsLaunch { params: job.params(), lse: Binding::read(lse), deltas: Binding::read(deltas) };
+    job.launcher.launch::<Args, usize>(spec, kernel::expand, args, units);
 }

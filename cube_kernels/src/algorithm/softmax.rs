@@ -1,33 +1,44 @@
 //! The online softmax of the forward pass.
+//!
+//! ```text
+//! step:    m' = max(m, rowmax(S));  P = exp(S - m');  correction = exp(m - m');  l = l * correction + rowsum(P)
+//! merge:   m' = max(m, m_i);        l = l * exp(m - m') + sum(l_i * exp(m_i - m'))
+//! finish:  O *= 1 / l;              lse = m + ln(l)
+//! ```
 
-use super::{Columns, Lanes, Layout, NO_SEQUENCE, Rows, Scale, Segment, Task, scores::Scores};
+use super::{
+    lanes::Lanes,
+    rows::{Columns, Rows, Scale},
+    scores::Scores,
+};
 use crate::{
-    call::Targets,
-    launch::{Binding, Buffer, Real, real},
+    launch::{Real, real},
     rule::{Site, Unary, Use},
+    tile::Fragment,
 };
 use cubecl::prelude::*;
 
 /// The running softmax of a unit's rows.
 #[derive(CubeType)]
-pub(crate) struct Softmax {
+pub struct Softmax {
     max: Array<Real>,
     /// Over this unit's columns only.
     sum: Array<Real>,
     /// What the last step asks earlier sums to be multiplied by.
     pub correction: Array<Real>,
     #[cube(comptime)]
-    pub layout: Layout,
+    pub fragment: Fragment,
 }
 
 /// A finished row.
 #[derive(CubeType)]
-pub(crate) struct RowTotal {
+pub struct FinishedRow {
     /// What the row's weighted sum of values is multiplied by.
     pub factor: Real,
-    lse: Real,
-    max: Real,
-    log_sum: Real,
+    pub lse: Real,
+    /// These two are the normalizer.
+    pub max: Real,
+    pub log_sum: Real,
 }
 
 /// What is subtracted from a row's scores: its maximum, unless it has seen no key yet.
@@ -38,15 +49,15 @@ fn origin(max: Real) -> Real {
 
 #[cube]
 impl Softmax {
-    pub fn new(#[comptime] layout: Layout) -> Softmax {
+    pub fn new(#[comptime] fragment: Fragment) -> Softmax {
         let mut softmax = Softmax {
-            max: Array::new(layout.rows),
-            sum: Array::new(layout.rows),
-            correction: Array::new(layout.rows),
-            layout,
+            max: Array::new(fragment.rows),
+            sum: Array::new(fragment.rows),
+            correction: Array::new(fragment.rows),
+            fragment,
         };
         #[unroll]
-        for r in 0..layout.rows {
+        for r in 0..fragment.rows {
             softmax.clear(r);
         }
         softmax
@@ -56,15 +67,6 @@ impl Softmax {
     pub fn clear(&mut self, #[comptime] row: usize) {
         self.max[row] = real(f64::NEG_INFINITY);
         self.sum[row] = real(0.0);
-    }
-
-    /// Of one row whose keys have all been seen.
-    pub fn of_row(max: Real, sum: Real) -> Softmax {
-        let mut softmax =
-            Softmax::new(comptime!(Layout { rows: 1, columns: 2, row_step: 1, pair_step: 2, transposed: false }));
-        softmax.max[0usize] = max;
-        softmax.sum[0usize] = sum;
-        softmax
     }
 
     /// A row's maximum and sum so far.
@@ -77,9 +79,9 @@ impl Softmax {
         (self.max[row], self.sum[row])
     }
 
-    /// Takes in the [shares](Self::own_share) of softmaxes over other keys, and sets the row's correction.
-    /// Returns what each one's weighted values are to be multiplied by.
-    pub fn absorb<L: Lanes>(
+    /// Merges in the [shares](Self::own_share) of softmaxes over other keys, and sets the row's correction. Returns
+    /// what each one's weighted values are to be multiplied by. Every merge of partial results goes through here.
+    pub fn merge<L: Lanes>(
         &mut self,
         #[comptime] row: usize,
         maxima: &Sequence<Real>,
@@ -106,15 +108,15 @@ impl Softmax {
 
     /// Turns one step's dot products into weights, in place.
     pub fn step<L: Lanes>(&mut self, rows: &Rows, columns: Columns, scores: &mut Array<Real>) {
-        let layout = comptime!(self.layout);
+        let fragment = comptime!(self.fragment);
         let rule = Scores::new(rows, columns, &*scores, comptime!(Use::Score));
         let site = &rule.site;
         if site.has_score() {
             #[unroll]
-            for c in 0..layout.columns {
+            for c in 0..fragment.columns {
                 #[unroll]
-                for r in 0..layout.rows {
-                    let i = comptime!(layout.index(r, c));
+                for r in 0..fragment.rows {
+                    let i = comptime!(fragment.index(r, c));
                     scores[i] = rule.result(scores[i], r, c);
                 }
             }
@@ -124,14 +126,14 @@ impl Softmax {
         }
         let shifts = self.raise_maxima::<L>(rows.scale, scores);
         #[unroll]
-        for r in 0..layout.rows {
+        for r in 0..fragment.rows {
             let mut sum = self.sum[r] * self.correction[r];
             #[unroll]
-            for c in 0..layout.columns {
-                let i = comptime!(layout.index(r, c));
+            for c in 0..fragment.columns {
+                let i = comptime!(fragment.index(r, c));
                 let weight = L::power(fma(scores[i], rows.scale.to_exponent, shifts[r]));
                 scores[i] = if site.has_dropout() {
-                    select(site.retains(comptime!(layout.offsets(r, c))), weight, real(0.0))
+                    select(site.retains(comptime!(fragment.offsets(r, c))), weight, real(0.0))
                 } else {
                     weight
                 };
@@ -143,15 +145,15 @@ impl Softmax {
 
     /// Updates the maxima and corrections. Returns what to add to each row's exponents.
     fn raise_maxima<L: Lanes>(&mut self, scale: Scale, scores: &mut Array<Real>) -> Array<Real> {
-        let layout = comptime!(self.layout);
-        let mut shifts = Array::<Real>::new(layout.rows);
+        let fragment = comptime!(self.fragment);
+        let mut shifts = Array::<Real>::new(fragment.rows);
         let mut huge = false;
         #[unroll]
-        for r in 0..layout.rows {
+        for r in 0..fragment.rows {
             let mut top = self.max[r];
             #[unroll]
-            for c in 0..layout.columns {
-                top = max(top, scores[comptime!(layout.index(r, c))]);
+            for c in 0..fragment.columns {
+                top = max(top, scores[comptime!(fragment.index(r, c))]);
             }
             top = L::row_max(top);
             self.correction[r] = L::power((self.max[r] - origin(top)) * scale.to_exponent);
@@ -162,12 +164,12 @@ impl Softmax {
         // Rounding a huge shift would leave a residue in the exponent that is itself huge.
         if L::any(huge) {
             #[unroll]
-            for r in 0..layout.rows {
+            for r in 0..fragment.rows {
                 let top = origin(self.max[r]);
                 shifts[r] = real(0.0);
                 #[unroll]
-                for c in 0..layout.columns {
-                    let i = comptime!(layout.index(r, c));
+                for c in 0..fragment.columns {
+                    let i = comptime!(fragment.index(r, c));
                     scores[i] = scale.below(scores[i], top);
                 }
             }
@@ -175,8 +177,8 @@ impl Softmax {
         shifts
     }
 
-    /// Closes a row, adding the head's sink if there is one.
-    pub fn finish<L: Lanes>(&self, site: &Site, scale: Scale, #[comptime] row: usize) -> RowTotal {
+    /// Finishes a row, adding the head's sink if there is one.
+    pub fn finish<L: Lanes>(&self, site: &Site, scale: Scale, #[comptime] row: usize) -> FinishedRow {
         let sum = L::row_sum(self.sum[row]);
         let empty = sum == real(0.0);
         let top = origin(self.max[row]);
@@ -189,7 +191,7 @@ impl Softmax {
             log_sum = with_sink;
             lse = log_add_exp(lse, site.sink());
         }
-        RowTotal {
+        FinishedRow {
             factor: select(empty, real(0.0), factor),
             lse,
             max: top,
@@ -203,37 +205,4 @@ impl Softmax {
 fn log_add_exp(a: Real, b: Real) -> Real {
     let gap = select(a == b, real(0.0), -(a - b).abs());
     max(a, b) + gap.exp().log1p()
-}
-
-/// Where a forward kernel writes what it knows of each row.
-#[derive(CubeType, CubeLaunch)]
-pub(crate) struct Totals {
-    lse: Buffer,
-    normalizer: Buffer,
-    /// Zero or one. It is not compiled in, so that a call with them and one without share a kernel.
-    wanted: u32,
-}
-
-impl Totals {
-    pub fn bind(targets: Targets<'_>) -> TotalsLaunch {
-        let [lse, normalizer] = match targets.totals {
-            Some(totals) => totals.map(Binding::write),
-            None => [(); 2].map(|()| Binding::untouched(Binding::write(targets.out), targets.real)),
-        };
-        TotalsLaunch::new(lse, normalizer, u32::from(targets.totals.is_some()))
-    }
-}
-
-#[cube]
-impl Totals {
-    pub fn store(&self, task: &Task, segment: Segment, head: i32, query: i32, total: &RowTotal) {
-        if self.wanted == 1 {
-            let index = task.row_index(segment, head, query);
-            // Tokens outside every sequence do not even meet the sink.
-            let is_outside = comptime!(segment.is_packed) && segment.number == NO_SEQUENCE;
-            self.lse.store::<Real>(index, select(is_outside, real(f64::NEG_INFINITY), total.lse));
-            self.normalizer.store::<Real>(index * 2, total.max);
-            self.normalizer.store::<Real>(index * 2 + 1, total.log_sum);
-        }
-    }
 }

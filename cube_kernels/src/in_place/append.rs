@@ -1,9 +1,8 @@
 //! Writing new keys and values into the pages of a cache.
 
 use crate::{
-    DeviceTensor,
-    launch::{Launcher, View},
-    sequences::Indices,
+    geometry::Indices,
+    launch::{DeviceTensor, Launcher, View},
 };
 use cubecl::{ir::FloatKind, prelude::*};
 
@@ -55,10 +54,10 @@ fn kernel(args: &Args, #[comptime] _config: ()) {
 pub fn append(client: &Client, pools: &[DeviceTensor; 2], new: &[DeviceTensor; 2], places: &DeviceTensor) {
     let [pages, heads, page_size, _] = pools[0].shape[..] else { unreachable!("a pool has four axes") };
     let len = new[0].len().max(new[1].len());
-    let mut launcher = Launcher::new(client, ElemType::Float(FloatKind::F32));
+    let launcher = Launcher::new(client, ElemType::Float(FloatKind::F32));
     launcher.address(pools.iter().chain(new));
     let [keys, values] = [0, 1].map(|side| TransferLaunch::new(View::write(&pools[side]), View::read(&new[side])));
-    let capacity = (pages * page_size) as i32;
-    let args = ArgsLaunch::new(keys, values, Indices::bind(Some(places)), heads, page_size as i32, capacity, len);
+    let (places, capacity) = (Indices::bind(Some(places)), (pages * page_size) as i32);
+    let args = ArgsLaunch { keys, values, places, heads, page_size: page_size as i32, capacity, len };
     launcher.launch::<Args, ()>(launcher.elementwise("attention_append", len), kernel::expand, args, ());
 }

@@ -1,10 +1,6 @@
 //! Copying one tensor into the memory of another.
 
-use super::freshness::count_overwrite;
-use crate::{
-    DeviceTensor,
-    launch::{Binding, Buffer, Launcher},
-};
+use crate::launch::{Binding, Buffer, DeviceTensor, Launcher};
 use cubecl::{ir::FloatKind, prelude::*};
 
 /// Why a tensor cannot be overwritten.
@@ -57,9 +53,10 @@ fn kernel(args: &Args, #[comptime] _config: ()) {
 fn copy(launcher: &Launcher<'_>, target: &DeviceTensor, source: &DeviceTensor) {
     let mut axes = SequenceArg::new();
     for axis in (0..target.shape.len()).rev() {
-        axes.push(AxisLaunch::new(target.shape[axis], target.strides[axis], source.strides[axis]));
+        let (target_stride, source_stride) = (target.strides[axis], source.strides[axis]);
+        axes.push(AxisLaunch { size: target.shape[axis], target_stride, source_stride });
     }
-    let args = ArgsLaunch::new(Binding::replace(target), Binding::read(source), axes, target.len());
+    let args = ArgsLaunch { target: Binding::replace(target), source: Binding::read(source), axes, len: target.len() };
     launcher.launch::<Args, ()>(launcher.elementwise("attention_overwrite", target.len()), kernel::expand, args, ());
 }
 
@@ -79,16 +76,16 @@ pub fn overwrite(client: &Client, target: &DeviceTensor, source: &DeviceTensor) 
     if overlaps_itself(target) {
         return Err(Refusal::Overlapping);
     }
-    let mut launcher = Launcher::new(client, ElemType::Float(FloatKind::F32));
+    let launcher = Launcher::new(client, ElemType::Float(FloatKind::F32));
     launcher.address([target, source]);
     if source.handle.can_mut() {
         copy(&launcher, target, source);
     } else {
         // It may be a view of the target.
-        let staged = DeviceTensor::empty(&launcher, &source.shape, source.dtype);
+        let staged = launcher.empty(&source.shape, source.dtype);
         copy(&launcher, &staged, source);
         copy(&launcher, target, &staged);
     }
-    count_overwrite();
+    target.end_version();
     Ok(())
 }

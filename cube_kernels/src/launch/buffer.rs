@@ -3,7 +3,14 @@
 //! CubeCL's own slices carry their element type in a generic, which cannot describe a rule's
 //! varying list of captures. Here the type is part of the compilation key instead.
 
-use super::{DeviceTensor, Real, float, kernel::is_for_nvrtc, opaque_cube_type, ptx, relayed};
+use super::{
+    cuda::relayed,
+    float::{self, Real},
+    opaque_type::opaque_cube_type,
+    ptx,
+    target::is_for_nvrtc,
+    tensor::DeviceTensor,
+};
 use cubecl::{
     intrinsic,
     ir::{ExpandValue, dialect::memory::IndexOp, pliron::value::Value, types::AtomicType},
@@ -12,7 +19,7 @@ use cubecl::{
 };
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Access {
+pub enum Access {
     Read,
     Write,
     /// Writes all of it, and reads none.
@@ -22,7 +29,7 @@ pub(crate) enum Access {
 
 /// The host side of a [`Buffer`]. It may be absent, and the kernel is compiled accordingly.
 #[derive(Clone)]
-pub(crate) struct Binding(Option<(Handle, ElemType, Access)>);
+pub struct Binding(Option<(Handle, ElemType, Access)>);
 
 impl Binding {
     fn new(tensor: &DeviceTensor, access: Access) -> Self {
@@ -65,10 +72,10 @@ impl Binding {
 }
 
 /// Flat memory that converts on load and store. Indices are not checked.
-pub(crate) struct Buffer;
+pub struct Buffer;
 
 #[derive(Clone, Copy)]
-pub(crate) struct BufferExpand(Option<(Value, ElemType, Access)>);
+pub struct BufferExpand(Option<(Value, ElemType, Access)>);
 
 opaque_cube_type!(Buffer, BufferExpand);
 
@@ -169,7 +176,7 @@ impl Buffer {
 
 /// A tensor indexed by batch entry, head, row and channel.
 #[derive(CubeType, CubeLaunch)]
-pub(crate) struct View {
+pub struct View {
     pub buffer: Buffer,
     pub batch_stride: usize,
     pub head_stride: usize,
@@ -180,12 +187,13 @@ pub(crate) struct View {
 
 impl View {
     /// A tensor of three axes is seen as having one channel.
-    fn bind(binding: Binding, tensor: &DeviceTensor) -> ViewLaunch {
+    fn bind(buffer: Binding, tensor: &DeviceTensor) -> ViewLaunch {
         // An axis of one may have any stride, and even an address that is not read must be aligned.
         let stride =
             |axis: usize| if tensor.shape.get(axis).is_some_and(|&len| len > 1) { tensor.strides[axis] } else { 0 };
         let channels = tensor.shape.get(3).copied().unwrap_or(1);
-        ViewLaunch::new(binding, stride(0), stride(1), stride(2), stride(3), channels)
+        let [batch_stride, head_stride, row_stride, channel_stride] = [0, 1, 2, 3].map(stride);
+        ViewLaunch { buffer, batch_stride, head_stride, row_stride, channel_stride, channels }
     }
 
     pub fn read(tensor: &DeviceTensor) -> ViewLaunch {

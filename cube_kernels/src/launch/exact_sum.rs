@@ -3,7 +3,12 @@
 //! A sum is a fixed-point number that spans the whole range of f32. It is cut into limbs of 32 bits,
 //! each in a 64-bit word of its own, so that 2^31 terms can be added before a carry is due.
 
-use super::{Binding, Buffer, BufferExpand, DeviceTensor, Launcher, Real};
+use super::{
+    buffer::{Binding, Buffer, BufferExpand},
+    float::Real,
+    launcher::Launcher,
+    tensor::DeviceTensor,
+};
 use cubecl::{ir::UIntKind, prelude::*};
 
 const LIMBS: usize = 9;
@@ -33,6 +38,7 @@ fn add_exactly(sums: &Buffer, index: usize, value: f32) {
 #[cube]
 impl Buffer {
     /// Adds atomically to floats, or to sums from [`Launcher::exact_zeros`].
+    #[allow(dead_code)] // `intrinsic!` calls only its expansion
     pub fn accumulate(&self, index: usize, value: Real) {
         let element = self.element();
         if comptime!(element == WORD) {
@@ -75,7 +81,7 @@ impl Launcher<'_> {
 
     /// Rounds exact sums into the contiguous `target`. One with a term that was not finite gives NaN.
     pub fn round_sums(&self, sums: &DeviceTensor, target: &DeviceTensor) {
-        let args = ArgsLaunch::new(Binding::read(sums), Binding::write(target), target.len());
+        let args = ArgsLaunch { sums: Binding::read(sums), target: Binding::write(target), len: target.len() };
         self.launch::<Args, ()>(self.elementwise("attention_round_sums", target.len()), round::expand, args, ());
     }
 }

@@ -1,6 +1,6 @@
 //! The float type that kernels compute in, and the way from it to the types in memory.
 
-use super::{kernel::is_for_nvrtc, ptx};
+use super::{ptx, target::is_for_nvrtc};
 use cubecl::{
     intrinsic,
     ir::{ConstantValue, FloatKind, UIntKind, pliron::value::Value},
@@ -9,11 +9,11 @@ use cubecl::{
 use half::bf16;
 
 // f32, or f64 for f64 tensors. The launcher fixes it for each kernel.
-define_scalar!(pub(crate) Real);
+define_scalar!(pub Real);
 
 /// A constant at the full precision of [`Real`].
 #[cube]
-pub(crate) fn real(#[comptime] value: f64) -> Real {
+pub fn real(#[comptime] value: f64) -> Real {
     intrinsic!(|scope| {
         let dtype = Real::elem_type(scope);
         let is_finite = if dtype.size() == 4 { (value as f32).is_finite() } else { value.is_finite() };
@@ -44,7 +44,7 @@ fn through_bits<Bits: Int>(value: Real) -> Real {
 /// `value`, of which the compilers then know nothing. CubeCL's would otherwise take `x * 0` and `0 / x` for zero,
 /// whatever `x` is. With NVRTC this costs no instruction.
 #[cube]
-pub(crate) fn opaque(value: Real) -> Real {
+pub fn opaque(value: Real) -> Real {
     intrinsic!(|scope| match Real::elem_type(scope) {
         dtype if is_for_nvrtc(scope) => {
             ptx::evaluate(scope, ptx::Effect::Pure, format!("mov.{dtype} $0, $1;"), &[value.expand])
@@ -56,7 +56,7 @@ pub(crate) fn opaque(value: Real) -> Real {
 
 /// The four operations that IEEE 754 rounds exactly.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Arithmetic {
+pub enum Arithmetic {
     Add,
     Sub,
     Mul,
@@ -65,7 +65,7 @@ pub(crate) enum Arithmetic {
 
 /// As the compilers like: they may fuse a product with a sum.
 #[cube]
-pub(crate) fn contracted(#[comptime] op: Arithmetic, a: Real, b: Real) -> Real {
+pub fn contracted(#[comptime] op: Arithmetic, a: Real, b: Real) -> Real {
     match op {
         Arithmetic::Add => a + b,
         // CubeCL would take `x - x` for zero.
@@ -77,7 +77,7 @@ pub(crate) fn contracted(#[comptime] op: Arithmetic, a: Real, b: Real) -> Real {
 
 /// As in Rust: rounded once, and never fused with the operation before or after it.
 #[cube]
-pub(crate) fn rounded(#[comptime] op: Arithmetic, a: Real, b: Real) -> Real {
+pub fn rounded(#[comptime] op: Arithmetic, a: Real, b: Real) -> Real {
     intrinsic!(|scope| match is_for_nvrtc(scope) {
         // ptxas sees through a move, but leaves alone an instruction that names its rounding.
         true => {

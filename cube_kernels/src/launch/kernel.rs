@@ -1,6 +1,6 @@
 //! A `#[cube]` function of one argument struct and one compile-time configuration, as a kernel.
 
-use super::{Real, Target, ptx};
+use super::{float::Real, ptx, target::Target};
 use cubecl::{ir::ContextExt, prelude::*};
 use cubecl_common::hash::StableHasher;
 use std::{
@@ -14,11 +14,11 @@ use std::{
 pub(super) type Body<A, C> = fn(&Scope, &<A as CubeType>::ExpandType, C);
 
 /// A compile-time argument, and so a part of the compilation key.
-pub(crate) trait Config: Copy + Eq + Hash + Debug + Send + Sync + 'static {}
+pub trait Config: Copy + Eq + Hash + Debug + Send + Sync + 'static {}
 impl<T: Copy + Eq + Hash + Debug + Send + Sync + 'static> Config for T {}
 
 /// What this crate's own compiler and launch need to know of a kernel, beyond what CubeCL's would.
-pub(crate) trait OwnKernel: CubeKernel {
+pub trait OwnKernel: CubeKernel {
     /// Tells it from every other kernel, and is the same in every process.
     fn digest(&self) -> u128;
     /// In one cube.
@@ -64,15 +64,6 @@ impl<A: LaunchArg, C: Config> Hash for Kernel<A, C> {
     fn hash<H: Hasher>(&self, state: &mut H) {
         self.key.hash(state);
     }
-}
-
-/// Of the kernel that is being expanded, if it goes to this crate's own compiler.
-pub(crate) fn target_of(scope: &Scope) -> Option<Target> {
-    *scope.ctx().aux_ty::<Option<Target>>()
-}
-
-pub(super) fn is_for_nvrtc(scope: &Scope) -> bool {
-    target_of(scope).is_some()
 }
 
 impl<A: LaunchArg, C: Config> KernelMetadata for Kernel<A, C> {

@@ -1,17 +1,18 @@
 //! What the launches of one pass share.
 
 use super::{
-    Card, Compiled, DeviceTensor,
+    cuda::{Card, Compiled},
     kernel::{self, Body, Config, Kernel, Key},
+    tensor::DeviceTensor,
 };
-use crate::plan::Hardware;
+use crate::problem::Hardware;
 use cubecl::{dry_run, prelude::*, server::Handle};
 use cubecl_environment::stream::StreamId;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 /// How one kernel is launched.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Spec {
+pub struct Spec {
     pub name: &'static str,
     pub units: usize,
     /// At least this many cubes run; a kernel ignores positions beyond it.
@@ -19,11 +20,11 @@ pub(crate) struct Spec {
 }
 
 /// Allocates and launches for one pass.
-pub(crate) struct Launcher<'a> {
+pub struct Launcher<'a> {
     pub client: &'a Client,
     pub hardware: Hardware,
     pub real: ElemType,
-    address_type: AddressType,
+    address_type: Cell<AddressType>,
     /// `None` if CubeCL compiles and launches.
     card: Option<&'static Card>,
     /// In a rehearsal, the kernels that the pass would have launched.
@@ -34,18 +35,18 @@ impl<'a> Launcher<'a> {
     pub fn new(client: &'a Client, real: ElemType) -> Self {
         let card = Card::of(client).expect("the caller has read the hardware, and so has seen this error");
         let hardware = Hardware::with_card(client, card);
-        Self { client, hardware, real, address_type: AddressType::U32, card, rehearsed: None }
+        Self { client, hardware, real, address_type: Cell::new(AddressType::U32), card, rehearsed: None }
     }
 
     /// Goes through a `pass` on a card without allocating or launching. Its kernels start to compile.
     pub fn rehearse<T>(
         client: &'a Client,
         real: ElemType,
-        pass: impl FnOnce(&mut Self) -> T,
+        pass: impl FnOnce(&Self) -> T,
     ) -> (T, Vec<&'static Compiled>) {
-        let mut launcher = Self { rehearsed: Some(RefCell::default()), ..Self::new(client, real) };
+        let launcher = Self { rehearsed: Some(RefCell::default()), ..Self::new(client, real) };
         assert!(launcher.card.is_some(), "CubeCL cannot compile a kernel without launching it");
-        (pass(&mut launcher), launcher.rehearsed.unwrap_or_default().into_inner())
+        (pass(&launcher), launcher.rehearsed.unwrap_or_default().into_inner())
     }
 
     /// False in a rehearsal and in CubeCL's dry runs. Nothing that the pass makes is written then, so none of it
@@ -67,10 +68,16 @@ impl<'a> Launcher<'a> {
     }
 
     /// Widens `usize` in later kernels if an offset into one of `tensors` needs it.
-    pub fn address<'t>(&mut self, tensors: impl IntoIterator<Item = &'t DeviceTensor>) {
+    pub fn address<'t>(&self, tensors: impl IntoIterator<Item = &'t DeviceTensor>) {
         if tensors.into_iter().any(|tensor| tensor.extent().max(tensor.len()) > i32::MAX as usize) {
-            self.address_type = AddressType::U64;
+            self.address_type.set(AddressType::U64);
         }
+    }
+
+    /// A launch of one unit for each of `len` independent pieces of work.
+    pub fn elementwise(&self, name: &'static str, len: usize) -> Spec {
+        let units = self.hardware.units_per_cube(256);
+        Spec { name, units, cubes: len.div_ceil(units) }
     }
 
     pub fn launch<A: LaunchArg, C: Config>(&self, spec: Spec, body: Body<A, C>, args: A::RuntimeArg, config: C) {
@@ -90,7 +97,7 @@ impl<'a> Launcher<'a> {
         args: A::RuntimeArg,
         config: C,
     ) {
-        let (name, units, address_type) = (spec.name, spec.units as u32, self.address_type);
+        let (name, units, address_type) = (spec.name, spec.units as u32, self.address_type.get());
         let mut arguments = KernelLauncher::new(kernel::settings(name, units, address_type));
         arguments.with_scope(|scope| address_type.register(scope.state_mut()));
         let args = A::register(args, &mut arguments);

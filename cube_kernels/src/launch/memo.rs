@@ -1,6 +1,6 @@
 //! Tensors that launches build once, and later calls use again.
 
-use super::{DeviceTensor, Launcher};
+use super::{launcher::Launcher, tensor::DeviceTensor};
 use cubecl_common::device::ServiceId;
 use cubecl_environment::stream::StreamId;
 use std::sync::{Mutex, PoisonError};
@@ -9,7 +9,7 @@ use std::sync::{Mutex, PoisonError};
 const STREAMS_KEPT: usize = 16;
 
 /// What a [`Memo`] can keep.
-pub(crate) trait Built: Clone {
+pub trait Built: Clone {
     /// All that its launches were to write.
     fn tensors(&self) -> impl Iterator<Item = &DeviceTensor>;
 }
@@ -33,7 +33,7 @@ struct Entry<K, V> {
 /// Streams share nothing. CubeCL orders them by where a buffer was allocated and not by where it was written, so one
 /// could read what another is still building. Launches that share a counter must also take turns.
 #[derive(Debug)]
-pub(crate) struct Memo<K, V, const KEPT: usize>(Mutex<Recent<OfStream<K, V>>>);
+pub struct Memo<K, V, const KEPT: usize>(Mutex<Recent<OfStream<K, V>>>);
 
 type OfStream<K, V> = ((ServiceId, StreamId), Recent<Entry<K, V>>);
 
@@ -62,13 +62,8 @@ impl<K: PartialEq, V: Built, const KEPT: usize> Memo<K, V, KEPT> {
     ///
     /// What a failed launch left unwritten is built anew. A launch fails on the device's thread, so a value's second
     /// use waits for that thread, though not for the GPU.
-    pub fn get<'a>(
-        &self,
-        launcher: &mut Launcher<'a>,
-        key: Option<K>,
-        build: impl FnOnce(&mut Launcher<'a>) -> V,
-    ) -> V {
-        let Some(key) = key.filter(|_| launcher.executes()) else { return build(launcher) };
+    pub fn get(&self, launcher: &Launcher<'_>, key: Option<K>, build: impl FnOnce() -> V) -> V {
+        let Some(key) = key.filter(|_| launcher.executes()) else { return build() };
         let stream = (launcher.client.service_id(), StreamId::current());
         // An entry is out of the list while it changes, so a panic cannot leave one half made.
         let mut streams = self.0.lock().unwrap_or_else(PoisonError::into_inner);
@@ -76,7 +71,7 @@ impl<K: PartialEq, V: Built, const KEPT: usize> Memo<K, V, KEPT> {
         let kept = take(&mut entries, |entry| entry.key == key);
         let entry = match kept.filter(|entry| entry.is_written || launcher.has_written(entry.value.tensors())) {
             Some(entry) => Entry { is_written: true, ..entry },
-            None => Entry { key, value: build(launcher), is_written: false },
+            None => Entry { key, value: build(), is_written: false },
         };
         let value = entry.value.clone();
         // Another thread may have begun a dry run meanwhile.

@@ -1,12 +1,11 @@
 //! Stands in for `cuda/` without that feature: no device is a card, so CubeCL launches every kernel.
 
-use super::{Target, kernel::OwnKernel};
-use crate::SetupError;
+use super::{kernel::OwnKernel, setup_error::SetupError, target::Target};
 use cubecl::{prelude::*, server::Handle};
 
-pub(crate) enum Card {}
+pub enum Card {}
 
-pub(crate) enum Compiled {}
+pub enum Compiled {}
 
 impl Card {
     pub fn of(_: &Client) -> Result<Option<&'static Self>, SetupError> {
@@ -32,6 +31,6 @@ impl Compiled {
     }
 }
 
-pub(crate) fn relayed(handle: Handle) -> Handle {
+pub fn relayed(handle: Handle) -> Handle {
     handle
 }

@@ -13,14 +13,14 @@ use cubecl::{
 
 /// Says nothing of global memory: `address_of` names the buffers that a kernel touches. A failed
 /// launch marks those that it may have written, and an input must not be among them.
-pub(crate) fn shared_memory_clobbers() -> MemoryClobbers {
+pub fn shared_memory_clobbers() -> MemoryClobbers {
     let shared = || vec![AddressSpace::Shared].into();
     MemoryClobbers::Explicit { reads_spaces: shared(), writes_spaces: shared() }
 }
 
 /// What the compilers above ptxas may do with an instruction.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Effect {
+pub enum Effect {
     /// Move it, merge it or drop it.
     Pure,
     /// Keep it, in order with other such instructions.
@@ -55,11 +55,11 @@ fn instruction(
     op
 }
 
-pub(crate) fn run(scope: &Scope, effect: Effect, text: impl Into<String>, inputs: &[ExpandValue]) {
+pub fn run(scope: &Scope, effect: Effect, text: impl Into<String>, inputs: &[ExpandValue]) {
     instruction(scope, effect, text.into(), None, inputs);
 }
 
-pub(crate) fn evaluate<T: CubePrimitive>(
+pub fn evaluate<T: CubePrimitive>(
     scope: &Scope,
     effect: Effect,
     text: impl Into<String>,

@@ -1,16 +1,17 @@
 //! A rule as a kernel argument: its graph at compile time, its scalars and tensors at run time.
 
-use super::{Id, Node, Params, Rule, derivative};
-use crate::{
-    DeviceTensor,
-    launch::{Binding, Buffer, BufferExpand, Real, opaque_cube_type},
+use super::{
+    derivative,
+    expressions::{Params, Rule},
+    graph::{Id, Node},
 };
+use crate::launch::{Binding, Buffer, BufferExpand, DeviceTensor, Real, opaque_cube_type};
 use cubecl::prelude::*;
 use std::{rc::Rc, sync::Arc};
 
 /// The host side of [`RuleArgs`].
 #[derive(Clone)]
-pub(crate) struct RuleBinding {
+pub struct RuleBinding {
     pub rule: Arc<Rule>,
     pub params: Params,
     pub real: ElemType,
@@ -22,7 +23,7 @@ pub(crate) struct RuleBinding {
 type BufferKey = <Buffer as LaunchArg>::CompilationArg;
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub(crate) struct RuleKey {
+pub struct RuleKey {
     rule: Arc<Rule>,
     ints: usize,
     floats: Vec<InputScalarCompilationArg>,
@@ -46,7 +47,7 @@ pub(super) struct Capture {
 
 /// A read of a learned tensor by the score rule.
 #[derive(Clone, Copy)]
-pub(crate) struct LearnedLoad {
+pub struct LearnedLoad {
     pub load: Id,
     /// The derivative of the score to the element read.
     pub derivative: Id,
@@ -65,10 +66,10 @@ pub(super) struct Bound {
 }
 
 /// A rule as a kernel argument. A [`Site`](super::Site) evaluates it.
-pub(crate) struct RuleArgs;
+pub struct RuleArgs;
 
 #[derive(Clone)]
-pub(crate) struct RuleArgsExpand(pub(super) Rc<Bound>);
+pub struct RuleArgsExpand(pub(super) Rc<Bound>);
 
 opaque_cube_type!(RuleArgs, RuleArgsExpand);
 

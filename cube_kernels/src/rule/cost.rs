@@ -1,14 +1,31 @@
 //! How much code a rule becomes, which decides how much of it a kernel unrolls.
 
-use super::{Binary, Depends, Graph, Id, Kind, Node, Offsets, SiteExpand, Unary, site::shared_place};
+use super::{
+    bind::Bound,
+    graph::{Binary, Depends, Graph, Id, Kind, Node, Unary},
+};
 use std::collections::HashSet;
+
+/// How far a score lies from its site: `(queries, keys)`.
+pub type Offsets = (i32, i32);
+
+/// The one place that stands for all those where a node that varies with `depends` has the value that it has `at`.
+pub(super) fn shared_place(depends: Depends, at: Offsets) -> Offsets {
+    match depends.within_tile() {
+        Depends::NOTHING => (0, 0),
+        Depends::QUERY => (at.0, 0),
+        Depends::KEY => (0, at.1),
+        Depends::DISTANCE => (at.0 - at.1, 0),
+        _ => at,
+    }
+}
 
 /// An atomic add to a learned tensor's gradient, with its branch and the offset of its element.
 const ADD_COST: usize = 30;
 
 /// What a kernel wants of a rule at each score.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(crate) enum Use {
+pub enum Use {
     Keep,
     Score,
     ScoreAndSlope,
@@ -43,31 +60,32 @@ fn cost(graph: &Graph, id: Id) -> usize {
     }
 }
 
-impl SiteExpand {
+/// Whether a node has been emitted for a place, and so costs nothing more.
+type IsEmitted<'a> = &'a dyn Fn(Id, Offsets) -> bool;
+
+impl Bound {
     /// Roughly the instructions that it takes to evaluate the rule at all of `places`.
-    pub fn cost(&self, wanted: Use, places: &[Offsets]) -> usize {
-        let (rule, learned) = (&self.bound.rule, self.learned());
+    pub fn cost(&self, wanted: Use, places: &[Offsets], is_emitted: IsEmitted<'_>) -> usize {
+        let (rule, learned) = (&self.rule, &self.learned);
         let roots: Vec<Id> = match wanted {
             Use::Keep => rule.keep.into_iter().collect(),
             Use::Score => rule.score.into_iter().collect(),
-            Use::ScoreAndSlope => rule.score.into_iter().chain(self.bound.slope).collect(),
+            Use::ScoreAndSlope => rule.score.into_iter().chain(self.slope).collect(),
             Use::Gradients => learned.iter().flat_map(|learned| [learned.load, learned.derivative]).collect(),
         };
         let adds = learned.iter().filter(|_| wanted == Use::Gradients).map(|learned| learned.load);
-        let adds = adds.filter(|&load| self.graph().depends(load).within_tile() != Depends::NOTHING);
-        self.cost_of(&self.graph().reachable(roots), places)
+        let adds = adds.filter(|&load| rule.graph.depends(load).within_tile() != Depends::NOTHING);
+        self.cost_of(&rule.graph.reachable(roots), places, is_emitted)
             + adds.map(|load| ADD_COST * self.copies(load, places).len()).sum::<usize>()
     }
 
-    /// Of those of `nodes` that this site has not emitted yet.
-    pub(super) fn cost_of(&self, nodes: &[Id], places: &[Offsets]) -> usize {
-        let missing =
-            |id: Id| self.copies(id, places).into_iter().filter(|&place| !self.has_emitted(id, place)).count();
-        nodes.iter().map(|&id| cost(self.graph(), id) * missing(id)).sum()
+    pub fn cost_of(&self, nodes: &[Id], places: &[Offsets], is_emitted: IsEmitted<'_>) -> usize {
+        let missing = |id: Id| self.copies(id, places).into_iter().filter(|&place| !is_emitted(id, place)).count();
+        nodes.iter().map(|&id| cost(&self.rule.graph, id) * missing(id)).sum()
     }
 
     /// The places that need a copy of a node of their own.
     fn copies(&self, id: Id, places: &[Offsets]) -> HashSet<Offsets> {
-        places.iter().map(|&at| shared_place(self.graph().depends(id), at)).collect()
+        places.iter().map(|&at| shared_place(self.rule.graph.depends(id), at)).collect()
     }
 }

@@ -4,7 +4,7 @@
 //! not taken goes nowhere. With many variables those passes would square a rule's size, so one pass in reverse mode
 //! serves them all. There the branch not taken gets a zero, and products are written so that it stays one.
 
-use super::{Binary, Graph, Id, Kind, Leaf, Node, Unary};
+use super::graph::{Binary, Graph, Id, Kind, Leaf, Node, Unary};
 use std::collections::HashMap;
 
 /// The most variables that get a forward pass each.

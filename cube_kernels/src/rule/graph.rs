@@ -314,11 +314,6 @@ impl Graph {
         &self.nodes[id.index()]
     }
 
-    /// Every step, in the order of their ids.
-    pub(crate) fn nodes(&self) -> &[Node] {
-        &self.nodes
-    }
-
     /// The type of a node.
     pub fn kind(&self, id: Id) -> Kind {
         self.facts[id.index()].0

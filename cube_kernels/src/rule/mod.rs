@@ -3,76 +3,16 @@
 mod bind;
 mod cost;
 mod derivative;
+mod expressions;
 mod graph;
 mod ops;
 mod range;
 mod site;
 
 pub(crate) use bind::{RuleArgs, RuleBinding};
-pub(crate) use cost::Use;
+pub(crate) use cost::{Offsets, Use};
+pub use expressions::{Params, Rule};
 pub use graph::{Binary, Depends, Graph, Id, Kind, Leaf, Node, Part, Unary};
 pub(crate) use ops::load_int;
 pub(crate) use range::keep_bounds;
-pub(crate) use site::{Exact, Maths, Offsets, Site, SiteExpand};
-
-/// The expressions of one call. This is the part that is compiled, and so keys the kernels.
-#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
-pub struct Rule {
-    /// Holds the expressions below.
-    pub graph: Graph,
-    /// The score that enters the softmax, from the scaled dot product.
-    pub score: Option<Id>,
-    /// Whether a pair is visible, apart from the band and the key limit.
-    pub keep: Option<Id>,
-    /// The number of keys of a batch entry that may be read at all.
-    pub key_limit: Option<Id>,
-    /// A logit of each head that joins the softmax and has no value. It is a [`Node::Load`].
-    pub sink: Option<Id>,
-    /// Whether dropout leaves a weight. The only capture that it reads is its seed.
-    pub retain: Option<Id>,
-}
-
-impl Rule {
-    /// What the visible pairs depend on, apart from the band.
-    pub fn mask_depends(&self) -> Depends {
-        let roots = [self.keep, self.key_limit].into_iter().flatten();
-        roots.fold(Depends::NOTHING, |all, root| all | self.graph.depends(root))
-    }
-
-    /// Whether the score or the sink reads a capture. One that only the mask reads has no gradient.
-    pub fn is_differentiable_in(&self, capture: usize) -> bool {
-        !self.reads([self.score, self.sink], capture).is_empty()
-    }
-
-    /// The loads of a capture in the expressions `roots`.
-    pub(crate) fn reads<const N: usize>(&self, roots: [Option<Id>; N], capture: usize) -> Vec<Id> {
-        let mut nodes = self.graph.reachable(roots.into_iter().flatten());
-        nodes.retain(|&id| matches!(*self.graph.node(id), Node::Load { capture: read, .. } if read == capture));
-        nodes
-    }
-
-    /// Whether it keeps a value for each row and column of a tile.
-    pub(crate) fn holds_registers(&self) -> bool {
-        self.gathers(self.keep) || self.gathers(self.score) || self.retain.is_some()
-    }
-
-    /// Whether the expression `root` reads a tensor at places that differ within a tile.
-    pub(crate) fn gathers(&self, root: Option<Id>) -> bool {
-        let varies = |id: Id| self.graph.depends(id).within_tile() != Depends::NOTHING;
-        self.graph.reachable(root).into_iter().any(|id| matches!(self.graph.node(id), Node::Load { .. }) && varies(id))
-    }
-
-    /// Whether the derivative to the score is anything but one.
-    pub(crate) fn has_slope(&self) -> bool {
-        derivative::slope(&mut self.graph.clone(), self.score).is_some()
-    }
-}
-
-/// The run-time scalars of a rule, by slot.
-#[derive(Debug, Clone, Default, PartialEq)]
-pub struct Params {
-    /// The values of [`Node::IntParam`].
-    pub ints: Vec<i32>,
-    /// The values of [`Node::FloatParam`].
-    pub floats: Vec<f64>,
-}
+pub(crate) use site::{Exact, Maths, Site, SiteExpand};

@@ -1,6 +1,6 @@
 //! What each operation of a rule computes on the device.
 
-use super::{Binary, Part, Unary};
+use super::graph::{Binary, Part, Unary};
 use crate::launch::{Arithmetic, Buffer, Real, real};
 use cubecl::{
     ir::{IntKind, UIntKind},
@@ -144,7 +144,7 @@ pub(super) fn load_bool(buffer: &Buffer, offset: usize) -> bool {
 }
 
 #[cube]
-pub(crate) fn load_int(buffer: &Buffer, offset: usize, #[comptime] dtype: ElemType, #[comptime] part: Part) -> i32 {
+pub fn load_int(buffer: &Buffer, offset: usize, #[comptime] dtype: ElemType, #[comptime] part: Part) -> i32 {
     if comptime!(part == Part::HighBits && dtype.size() == 8) {
         i32::cast_from(buffer.load::<u64>(offset) >> 32u64)
     } else if comptime!(part == Part::HighBits) {

@@ -2,7 +2,11 @@
 //!
 //! The bounds are sound but not tight. A tile that they leave undecided is evaluated pair by pair.
 
-use super::{Binary, Depends, Id, Kind, Leaf, Node, Site, SiteExpand, Unary, ops};
+use super::{
+    graph::{Binary, Depends, Id, Kind, Leaf, Node, Unary},
+    ops,
+    site::{Site, SiteExpand},
+};
 use cubecl::{intrinsic, prelude::*};
 use std::collections::{BTreeSet, HashMap, VecDeque};
 
@@ -12,7 +16,7 @@ const MOST_OPERATIONS: usize = 128;
 /// Inclusive bounds. A boolean counts as 0 or 1.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub(crate) struct Interval {
+pub struct Interval {
     pub low: i32,
     pub high: i32,
 }
@@ -170,7 +174,7 @@ impl Analysis<'_> {
 
 /// Bounds the mask rule over the square of `size` queries and keys that starts at `site`.
 #[cube]
-pub(crate) fn keep_bounds(site: &Site, #[comptime] size: usize) -> Interval {
+pub fn keep_bounds(site: &Site, #[comptime] size: usize) -> Interval {
     intrinsic!(|scope| {
         let analysis = Analysis { scope, site, last: size as i32 - 1, known: HashMap::new() };
         analysis.run(site.bound.rule.keep.expect("a mask rule"))

@@ -8,8 +8,9 @@
 //! float of a rule is a constant to the compilers, whose folds would lose a NaN.
 
 use super::{
-    Binary, Depends, Graph, Id, Kind, Leaf, Node, Part, RuleArgs, Unary,
-    bind::{Axis, Bound, LearnedLoad},
+    bind::{Axis, Bound, LearnedLoad, RuleArgs},
+    cost::{Offsets, Use, shared_place},
+    graph::{Binary, Depends, Graph, Id, Kind, Leaf, Node, Part, Unary},
     ops,
 };
 use crate::launch::{Arithmetic, BufferExpand, Real, contracted, opaque, opaque_cube_type, real, rounded};
@@ -19,12 +20,12 @@ use std::{cell::RefCell, collections::HashMap, rc::Rc};
 /// An engine's elementary functions. A rule uses them on values that depend on the score, which are
 /// inexact anyway; positions and captures always get exact ones, as they may be floored or compared.
 #[cube]
-pub(crate) trait Maths: 'static {
+pub trait Maths: 'static {
     fn apply(#[comptime] op: Unary, x: Real) -> Real;
 }
 
 /// The runtime's own functions.
-pub(crate) struct Exact;
+pub struct Exact;
 
 #[cube]
 impl Maths for Exact {
@@ -33,29 +34,15 @@ impl Maths for Exact {
     }
 }
 
-/// How far a score lies from its site: `(queries, keys)`.
-pub(crate) type Offsets = (i32, i32);
-
-/// The most instructions that are taken out of a walk, as [`SiteExpand::cost`] counts them.
+/// The most instructions that are hoisted out of a mainloop, as [`SiteExpand::cost`] counts them.
 const MOST_HOISTED: usize = 8000;
-
-/// The one place that stands for all those where a node that varies with `depends` has the value that it has `at`.
-pub(super) fn shared_place(depends: Depends, at: Offsets) -> Offsets {
-    match depends.within_tile() {
-        Depends::NOTHING => (0, 0),
-        Depends::QUERY => (at.0, 0),
-        Depends::KEY => (0, at.1),
-        Depends::DISTANCE => (at.0 - at.1, 0),
-        _ => at,
-    }
-}
 
 /// A rule at one place. What it emits is visible only in the block where that happens, so each
 /// branch or loop body evaluates on a site of its own, made by [`Site::at`].
-pub(crate) struct Site;
+pub struct Site;
 
 #[derive(Clone)]
-pub(crate) struct SiteExpand {
+pub struct SiteExpand {
     pub(super) bound: Rc<Bound>,
     maths: fn(&Scope, Unary, NativeExpand<Real>) -> NativeExpand<Real>,
     leaves: HashMap<Leaf, ExpandValue>,
@@ -81,7 +68,7 @@ impl SiteExpand {
         let rule = &self.bound.rule;
         let mut nodes = self.graph().reachable([rule.score, rule.keep, rule.retain].into_iter().flatten());
         nodes.retain(|&id| [Depends::NOTHING, axis].contains(&self.graph().depends(id).within_tile()));
-        if self.cost_of(&nodes, places) <= MOST_HOISTED {
+        if self.bound.cost_of(&nodes, places, &self.is_emitted()) <= MOST_HOISTED {
             for &place in places {
                 for &id in &nodes {
                     self.value(scope, id, place);
@@ -90,8 +77,13 @@ impl SiteExpand {
         }
     }
 
-    pub(super) fn has_emitted(&self, id: Id, place: Offsets) -> bool {
-        self.emitted.borrow().contains_key(&(id, place))
+    fn is_emitted(&self) -> impl Fn(Id, Offsets) -> bool {
+        |id, place| self.emitted.borrow().contains_key(&(id, place))
+    }
+
+    /// Roughly the instructions that this site would add to give what is `wanted` at all of `places`.
+    pub fn cost(&self, wanted: Use, places: &[Offsets]) -> usize {
+        self.bound.cost(wanted, places, &self.is_emitted())
     }
 
     pub fn value(&self, scope: &Scope, id: Id, at: Offsets) -> ExpandValue {

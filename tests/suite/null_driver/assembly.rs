@@ -70,12 +70,12 @@ fn assembled(toolkit: &str, capability: u32, work: &str) -> Vec<(String, String)
     let folder = tempfile::tempdir().unwrap();
     let [readable, _] =
         output_of(child(capability, work).env("CUDA_PATH", toolkit).env("FLASH_ATTENTION_DUMP", folder.path()));
-    // A cache has two kernels. Others have forward, prepare, backward, and finish or a second backward.
+    // A cache has two kernels. Others have forward, preprocess, backward, and postprocess or a second backward.
     let (results, kernels) = if work.starts_with("cached") { ("true", 2) } else { (ALL_RESULTS, 4) };
     assert_eq!(readable, results);
     let [ptx, reports] = ["ptx", "log"].map(|extension| {
         let mut files = dumped(folder.path(), extension);
-        files.retain(|(name, _)| ["hopper", "ampere", "prepare"].iter().any(|kind| name.contains(kind)));
+        files.retain(|(name, _)| ["hopper", "ampere", "preprocess"].iter().any(|kind| name.contains(kind)));
         files.sort();
         files.into_iter().map(|(_, text)| text)
     });
@@ -130,6 +130,11 @@ pub fn trials() -> Vec<Trial> {
     trials.extend(CUDA_12_BUDGETS.map(|(engine, capability, budget, size)| {
         with("assembles_with_cuda_12", toolkit_12, engine, capability, budget, size)
     }));
+    for (engine, capability, budget) in [("hopper", 90, 0), ("ampere", 89, 128), ("cached", 89, 128)] {
+        trials.push(trial(&format!("assembles::{engine}::sm_{capability}::keys_wider_than_values"), move || {
+            assembles_well(&toolkit(), capability, &format!("{engine} causal 192/128"), budget)
+        }));
+    }
     for (rule, engine) in LargeRule::ALL.into_iter().zip(["hopper", "hopper", "ampere"].into_iter().cycle()) {
         trials.push(trial(&format!("stays_in_proportion::{engine}::{}", rule.name()), move || {
             stays_in_proportion(engine, rule)

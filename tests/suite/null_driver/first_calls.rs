@@ -99,7 +99,8 @@ pub fn play(scene: &str) {
 }
 
 const FORWARD: &str = "attention_ampere_forward";
-const BOTH_PASSES: [&str; 4] = ["attention_ampere_backward", "attention_ampere_finish", FORWARD, "attention_prepare"];
+const BOTH_PASSES: [&str; 4] =
+    ["attention_ampere_backward", FORWARD, "attention_ampere_postprocess", "attention_preprocess"];
 
 /// What a scene compiles, and how many launches it makes.
 fn assert_scene(scene: &str, kernels: &[&str], launches: usize) {

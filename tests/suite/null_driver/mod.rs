@@ -31,11 +31,17 @@ pub fn run_if_child() -> bool {
         ["first", scene] => first_calls::play(scene),
         ["plan"] => toolkits::print_plan(),
         ["decode", first, second] => passes::decode_in_turn([first, second]),
-        ["cached", variant, size] => passes::run_cached(variant, size.parse().unwrap()),
-        [engine, variant, size] => passes::run(engine, variant, size.parse().unwrap()),
+        ["cached", variant, size] => passes::run_cached(variant, head_sizes(size)),
+        [engine, variant, size] => passes::run(engine, variant, head_sizes(size)),
         _ => panic!("`{work}` is no work"),
     }
     true
+}
+
+/// One number for keys and values, or two with a slash between.
+fn head_sizes(text: &str) -> [usize; 2] {
+    let (keys, values) = text.split_once('/').unwrap_or((text, text));
+    [keys, values].map(|size| size.parse().unwrap())
 }
 
 fn output_of(command: &mut Command) -> [String; 2] {

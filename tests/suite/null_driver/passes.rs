@@ -46,7 +46,7 @@ fn variant(name: &str, device: &Device) -> Attention {
 }
 
 /// Prints which results can be read.
-pub fn run(engine: &str, name: &str, size: usize) {
+pub fn run(engine: &str, name: &str, [size, value_size]: [usize; 2]) {
     let (is_packed, name) = name.strip_prefix("packed_").map_or((false, name), |name| (true, name));
     let device = Device::default().autodiff();
     let engine = match engine {
@@ -59,7 +59,8 @@ pub fn run(engine: &str, name: &str, size: usize) {
         "f16" => DType::F16,
         _ => DType::BF16,
     };
-    let leaves = [(); 3].map(|()| Tensor::<4>::empty([1, 4, 1024, size], (&device, dtype)).require_grad());
+    let empty = |heads, size| Tensor::<4>::empty([1, heads, 1024, size], (&device, dtype));
+    let leaves = [empty(4, size), empty(2, size), empty(2, value_size)].map(Tensor::require_grad);
     let [q, k, v] = leaves.clone();
     let attention = variant(name, &device).engine(engine);
     let (out, lse) = match is_packed {
@@ -69,7 +70,7 @@ pub fn run(engine: &str, name: &str, size: usize) {
         }
         false => attention.forward_with_lse(q, k, v),
     };
-    let gradients = crate::backward_from::seeded(out.clone(), leaves[0].clone().inner()).backward();
+    let gradients = crate::backward_from::seeded(out.clone(), empty(4, value_size).inner()).backward();
     let [dq, dk, dv] = leaves.each_ref().map(|leaf| leaf.grad(&gradients).unwrap().try_into_data().is_ok());
     let are_read = [out.try_into_data().is_ok(), lse.try_into_data().is_ok(), dq, dk, dv];
     let names = ALL_RESULTS.split(' ').zip(are_read).filter(|(_, is_read)| *is_read).map(|(name, _)| name);
@@ -80,10 +81,10 @@ pub fn run(engine: &str, name: &str, size: usize) {
 }
 
 /// Runs the kernels for one query and for many, on pages. Prints whether their results can be read.
-pub fn run_cached(name: &str, size: usize) {
+pub fn run_cached(name: &str, [size, value_size]: [usize; 2]) {
     let (device, dtype) = (Device::default(), if name == "f32" { DType::F32 } else { DType::BF16 });
-    let pool = || Tensor::<4>::empty([64, 1, 16, size], (&device, dtype));
-    let keys = CachedKeys::paged(pool(), pool(), Tensor::empty([1, 64], &device), Tensor::empty([1], &device));
+    let [k, v] = [size, value_size].map(|size| Tensor::<4>::empty([64, 1, 16, size], (&device, dtype)));
+    let keys = CachedKeys::paged(k, v, Tensor::empty([1, 64], &device), Tensor::empty([1], &device));
     let attend = |tokens: usize| {
         variant(name, &device).forward_cached(Tensor::empty([tokens, 4, size], (&device, dtype)), &keys)
     };
@@ -107,18 +108,18 @@ fn failed_launch_is_no_result(engine: &str) {
         ("attention_classify_cells".into(), ""),
         ("attention_list_tiles".into(), ""),
         (own("forward"), ""),
-        ("attention_prepare".into(), "out lse"),
+        ("attention_preprocess".into(), "out lse"),
         (own("backward"), "out lse"),
-        (own("finish"), "out lse dk dv"),
+        (own("postprocess"), "out lse dk dv"),
     ];
     for (kernel, expected) in still_readable {
         let [readable, _] = output_of(child(90, &format!("{engine} documents 64")).env("NULL_CUDA_REFUSE", &kernel));
         assert_eq!(readable, expected, "without {kernel}");
     }
     let without = |work: &str, kernel: &str| output_of(child(90, work).env("NULL_CUDA_REFUSE", kernel))[0].clone();
-    assert_eq!(without(&format!("{engine} packed_causal 64"), "attention_survey"), "");
+    assert_eq!(without(&format!("{engine} packed_causal 64"), "attention_schedule"), "");
     if engine == "ampere" {
-        for kernel in ["survey", "ampere_decode", "ampere_cached", "join_parts"] {
+        for kernel in ["schedule", "ampere_decode", "ampere_forward", "combine"] {
             assert_eq!(without("cached causal 64", &format!("attention_{kernel}")), "false", "without {kernel}");
         }
         let mut refused_once = child(90, "decode causal causal");

@@ -1,7 +1,7 @@
 //! Random calls: a plan fits its card, or the call is refused with the reason.
 
 use burn::tensor::{DType, Device, Int, Tensor};
-use burn_flash_attention::{Attention, AttentionError, Engine, Mask, Precision, Score};
+use burn_flash_attention::{Attention, AttentionError, CachedKeys, Engine, Mask, Packing, Precision, Score};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 const SEEDS: u64 = 2000;
@@ -113,5 +113,37 @@ pub fn check(capability: u32, shared_memory: usize) {
         };
         assert!(is_sound, "seed {seed}: {call:?} gives {:?}", call.attention(&device).plan(&q, &k, &v));
     }
+    check_sequences(capability, shared_memory);
     device.sync().unwrap();
+}
+
+/// The plans of packs and caches say what their launches do.
+fn check_sequences(capability: u32, shared_memory: usize) {
+    let (device, attention) = (Device::default(), Attention::new());
+    let batch = |entries, keys| Tensor::<4>::empty([entries, 8, keys, 128], (&device, DType::BF16));
+    let pack = |tokens| Tensor::<3>::empty([tokens, 8, 128], (&device, DType::BF16));
+    let (x, packing) = (pack(64), Packing::offsets(Tensor::empty([3], &device)));
+    let dense = attention.plan(&batch(1, 64), &batch(1, 64), &batch(1, 64)).unwrap();
+    assert_eq!(attention.plan_packed(&x, &x, &x, &packing).unwrap(), dense);
+
+    let printed = |tokens, keys: CachedKeys| attention.plan_cached(&pack(tokens), &keys).unwrap().to_string();
+    let lengths = |sequences| Tensor::empty([sequences], &device);
+    let paged = |sequences| {
+        CachedKeys::paged(batch(4, 16), batch(4, 16), Tensor::empty([sequences, 4], &device), lengths(sequences))
+    };
+    let decoding = |keys: usize| {
+        format!(
+            "Ampere engine in bf16, heads 128 and 128 wide, tiles of 16 x {keys} that hold the query heads of one key head, \
+             for each of 4 decoding warps, since Hopper does not fit: it does not read a cache"
+        )
+    };
+    assert_eq!(printed(1, paged(1)), decoding(if shared_memory > 99 << 10 { 64 } else { 32 }));
+    assert_eq!(printed(70, paged(70)), decoding(32));
+    assert_eq!(printed(1, CachedKeys::contiguous(batch(1, 64), batch(1, 64), lengths(1))), decoding(32));
+    let prefill = printed(500, paged(1));
+    assert!(prefill.contains("the query heads of one key head, since Hopper"), "{prefill}");
+
+    let without_keys = attention.plan(&batch(1, 64), &batch(1, 0), &batch(1, 0)).unwrap();
+    let fastest = if capability == 90 { "Hopper" } else { "Ampere" };
+    assert_eq!(without_keys.to_string(), format!("Portable engine, since {fastest} does not fit: there are no keys"));
 }

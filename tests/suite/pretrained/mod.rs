@@ -59,7 +59,7 @@ fn greedy_tokens(target: &Target) {
     let generator = Generator::load(&checkpoint, DType::F32, [Device::flex(), target.plain_device()]).unwrap();
     let (texts, kernels) = launched(target, || generator.generate(&encode(&checkpoint, prompts), 32).unwrap());
     assert_eq!(texts, continuations);
-    assert_eq!(kernels.contains(&"attention_portable_cached"), target.engine.is_some());
+    assert_eq!(kernels.contains(&"attention_portable_forward"), target.engine.is_some());
 }
 
 fn embeddings(target: &Target) {

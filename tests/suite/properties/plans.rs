@@ -20,6 +20,7 @@ const F32: ElemType = ElemType::Float(FloatKind::F32);
 
 const SMALL: Problem = Problem {
     arrangement: Arrangement::Dense,
+    is_paged: false,
     batch: 1,
     heads: 1,
     key_heads: 1,
@@ -99,7 +100,7 @@ fn plan_fits_its_card(_: &Target) {
 }
 
 fn lengths_change_no_plan(_: &Target) {
-    check(2000, (problems(), cards(), [0..=MAX_LENGTH, 0..=MAX_LENGTH]), |(problem, card, [queries, keys])| {
+    check(2000, (problems(), cards(), [0..=MAX_LENGTH, 1..=MAX_LENGTH]), |(problem, card, [queries, keys])| {
         // A cache has a kernel for few queries.
         let queries = if matches!(problem.arrangement, Arrangement::Cached(_)) { problem.queries } else { queries };
         let plans =

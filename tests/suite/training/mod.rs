@@ -86,7 +86,7 @@ fn a_pack_leaves_fusion_unbroken(target: &Target) {
             .exp()
     });
     kernels.retain(|&name| name != "attention_zero");
-    assert!(matches!(kernels[..], [_, "attention_survey", ours, _] if ours.ends_with("_forward")), "{kernels:?}");
+    assert!(matches!(kernels[..], [_, "attention_schedule", ours, _] if ours.ends_with("_forward")), "{kernels:?}");
 }
 
 fn resumed_run_equals_an_unbroken_one(target: &Target) {

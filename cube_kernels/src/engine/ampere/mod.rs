@@ -1,18 +1,15 @@
-//! The Ampere engine: `mma.sync` for the products, `cp.async` for the loads.
+//! The Ampere engine, after FlashAttention-2: `mma.sync` for the products, `cp.async` for the loads.
 //!
 //! It runs on every NVIDIA GPU from compute capability 8.0 on. A cube takes one tile of rows. All its
 //! warps both load and compute, and the next tile of columns arrives while they work on this one.
 
 mod backward;
-mod cached;
 mod decode;
 mod forward;
-mod join;
-mod part;
-mod tally;
-mod tile;
+mod load;
+mod mainloop;
+mod plan;
+mod tiles;
 
-pub(super) use backward::backward;
-pub(super) use cached::cached;
-pub(super) use decode::decode;
-pub(super) use forward::forward;
+pub use plan::AmperePlan;
+pub use tiles::DecodeTiles;

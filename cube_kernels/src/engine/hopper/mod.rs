@@ -1,13 +1,15 @@
-//! The Hopper engine: wgmma for the products, TMA for the loads.
+//! The Hopper engine, after FlashAttention-3: `wgmma` for the products, TMA for the loads.
 //!
-//! One cube stays on each multiprocessor and takes tiles from a queue. In it, one warp of the last
-//! warpgroup issues every load, and the other warpgroups compute with the registers it gives away.
+//! Its kernels are persistent: one cube stays on each multiprocessor and takes item after item. They are also warp
+//! specialised. One *producer* warp issues every load, and gives its warpgroup's registers to the *consumer*
+//! warpgroups, which compute.
 
 mod backward;
 mod forward;
 mod pipeline;
-mod queue;
-mod tile;
+mod plan;
+mod tiles;
+mod tma;
+mod warpgroups;
 
-pub(super) use backward::backward;
-pub(super) use forward::forward;
+pub use plan::HopperPlan;

@@ -1,174 +1,140 @@
-//! Handing shared memory back and forth between the loading warp and the computing warps.
+//! Handing shared memory back and forth between the producer warp and the consumer warps.
 
-use crate::engine::tensor_core::{lanes::lane, order::Place, ptx};
+use crate::{
+    engine::tensor_core::lane,
+    schedule::TileCoord,
+    tile::{Allocator, Region, SharedMemory, ptx},
+};
 use cubecl::prelude::*;
 
-/// The barriers of a ring of buffers. Both sides number their uses of it 0, 1, 2, and so on.
+/// The mbarriers of a circular buffer. Both sides count their iterations from 0, and the count gives stage and phase.
+///
+/// Each stage has two. *Full* completes when the producer's copies have landed, and keeps consumers from reading too
+/// early. *Empty* completes when every consumer warp has released the stage, and keeps the producer from overwriting it.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub(super) struct Ring {
-    /// For each stage, one that says "full" and one that says "empty".
-    barriers: u32,
+pub struct Pipeline {
+    pub shared: SharedMemory,
     #[cube(comptime)]
-    stages: u32,
+    pub barriers: Region,
 }
 
-/// The bytes that a ring's barriers take for each stage.
-pub(super) const STAGE_BYTES: usize = 16;
+impl Pipeline {
+    pub fn allocate(memory: &mut Allocator, stages: usize) -> Region {
+        memory.words(4, stages)
+    }
+}
 
 #[cube]
-impl Ring {
-    pub fn new(barriers: u32, #[comptime] stages: usize) -> Ring {
-        Ring { barriers, stages: comptime!(stages as u32) }
+impl Pipeline {
+    fn full(&self, iter: u32) -> u32 {
+        self.shared.stage(self.barriers, iter).word(0u32)
     }
 
-    /// For one thread, before a cube-wide barrier.
+    fn empty(&self, iter: u32) -> u32 {
+        self.shared.stage(self.barriers, iter).word(2u32)
+    }
+
+    fn phase(&self, iter: u32) -> u32 {
+        (iter / comptime!(self.barriers.count as u32)) & 1
+    }
+
+    /// For one thread, before a cube-wide barrier. So many warpgroups consume.
     pub fn init(&self, #[comptime] groups: usize) {
         #[unroll]
-        for stage in 0..self.stages {
-            ptx::barrier_init(self.full(stage), 1usize);
-            ptx::barrier_init(self.full(stage) + 8, comptime!(groups * 4));
+        for stage in 0..comptime!(self.barriers.count as u32) {
+            ptx::mbarrier_init(self.full(stage), 1usize);
+            ptx::mbarrier_init(self.empty(stage), comptime!(groups * 4));
         }
     }
 
-    /// The offset of a use's buffer, if each has `bytes`.
-    pub fn offset(&self, turn: u32, #[comptime] bytes: usize) -> u32 {
-        turn % self.stages * comptime!(bytes as u32)
+    /// Waits until the stage is free.
+    pub fn producer_acquire(&self, iter: u32) {
+        ptx::mbarrier_wait(self.empty(iter), self.phase(iter) ^ 1);
     }
 
-    fn full(&self, turn: u32) -> u32 {
-        self.barriers + self.offset(turn, STAGE_BYTES)
+    /// Announces copies of `bytes` in all, and gives the barrier on which they must count them.
+    pub fn producer_expect(&self, iter: u32, #[comptime] bytes: usize) -> u32 {
+        ptx::mbarrier_expect(self.full(iter), bytes);
+        self.full(iter)
     }
 
-    /// The loader waits until the buffer is free.
-    pub fn wait_empty(&self, turn: u32) {
-        ptx::barrier_wait(self.full(turn) + 8, ((turn / self.stages) & 1) ^ 1);
+    pub fn consumer_wait(&self, iter: u32) {
+        ptx::mbarrier_wait(self.full(iter), self.phase(iter));
     }
 
-    /// The loader promises `bytes`, and gets the barrier on which its copies must count them.
-    pub fn promise(&self, turn: u32, #[comptime] bytes: usize) -> u32 {
-        ptx::barrier_expect(self.full(turn), bytes);
-        self.full(turn)
+    /// Every consumer warp must do this once in each iteration, when it has finished reading.
+    pub fn consumer_release_if(&self, condition: bool, iter: u32) {
+        ptx::mbarrier_arrive_if(condition && lane() == 0, self.empty(iter));
     }
 
-    pub fn wait_full(&self, turn: u32) {
-        ptx::barrier_wait(self.full(turn), (turn / self.stages) & 1);
+    pub fn consumer_release(&self, iter: u32) {
+        self.consumer_release_if(true, iter);
     }
 
-    /// Every computing warp must do this once for each use, when it has finished reading.
-    pub fn release_if(&self, condition: bool, turn: u32) {
-        ptx::barrier_arrive_if(condition && lane() == 0, self.full(turn) + 8);
-    }
-
-    pub fn release(&self, turn: u32) {
-        self.release_if(true, turn);
-    }
-
-    /// Releases a buffer unread. Without the wait, that could count towards the buffer's previous use.
-    pub fn pass_over(&self, turn: u32) {
-        self.wait_full(turn);
-        self.release(turn);
+    /// Releases a stage unread. Without the wait, that could count towards the stage's previous iteration.
+    pub fn consumer_skip(&self, iter: u32) {
+        self.consumer_wait(iter);
+        self.consumer_release(iter);
     }
 }
 
-/// Tells the computing warps which item is next, together with the tiles that stay in shared memory
-/// throughout it. The loader has time to spare, so it works out where the item lies.
-#[derive(CubeType, Clone, Copy)]
-#[expand(derive(Clone, Copy))]
-pub(super) struct Mailbox {
-    pub ring: Ring,
-    slots: u32,
-}
+/// The barriers of an [`ItemQueue`], and its words.
+pub type QueueLayout = [Region; 2];
 
-const SLOT_BYTES: usize = 16;
-/// For each stage.
-pub(super) const MAILBOX_BYTES: usize = STAGE_BYTES + SLOT_BYTES;
 /// Stands for a tile when there are no more.
 const NO_TILE: u32 = u32::MAX;
 
-#[cube]
-impl Mailbox {
-    pub fn new(address: u32, #[comptime] stages: usize) -> Mailbox {
-        Mailbox { ring: Ring::new(address, stages), slots: address + comptime!((stages * STAGE_BYTES) as u32) }
-    }
-
-    /// As [`Ring::promise`], after waiting until the buffer is free.
-    pub fn post(&self, turn: u32, place: Place, #[comptime] bytes: usize) -> u32 {
-        let slot = self.slots + self.ring.offset(turn, SLOT_BYTES);
-        self.ring.wait_empty(turn);
-        ptx::store_shared(slot, place.tile);
-        ptx::store_shared(slot + 4, place.head);
-        ptx::store_shared(slot + 8, place.batch);
-        self.ring.promise(turn, bytes)
-    }
-
-    pub fn close(&self, turn: u32) {
-        self.post(turn, Place { batch: 0u32, head: 0u32, tile: NO_TILE }, 0usize);
-    }
-
-    fn word(&self, turn: u32, #[comptime] word: u32) -> u32 {
-        ptx::uniform(ptx::load_shared::<u32>(self.slots + self.ring.offset(turn, SLOT_BYTES) + comptime!(4 * word)))
-    }
-
-    /// Waits for the next post, and tells if it is an item.
-    pub fn has_item(&self, turn: u32) -> bool {
-        self.ring.wait_full(turn);
-        self.word(turn, 0u32) != NO_TILE
-    }
-
-    pub fn place(&self, turn: u32) -> Place {
-        Place { batch: self.word(turn, 2u32), head: self.word(turn, 1u32), tile: self.word(turn, 0u32) }
-    }
-}
-
-/// The right to start products goes round the computing warpgroups, so that one's softmax falls beside
-/// another's products. It keeps going from item to item.
+/// A pipeline that tells consumers which item is the cube's `nth`. The tiles that stay in shared memory throughout an
+/// item arrive on the same barrier. The producer has time to spare, so it is the one to locate the item.
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub(super) struct Baton {
-    group: u32,
+pub struct ItemQueue {
+    pub pipeline: Pipeline,
     #[cube(comptime)]
-    groups: u32,
-    #[cube(comptime)]
-    is_used: bool,
+    coords: Region,
+}
+
+impl ItemQueue {
+    pub fn allocate(memory: &mut Allocator, stages: usize) -> QueueLayout {
+        [Pipeline::allocate(memory, stages), memory.words(4, stages)]
+    }
 }
 
 #[cube]
-impl Baton {
-    /// The last warpgroup gives it to the first.
-    pub fn new(group: u32, #[comptime] groups: usize, #[comptime] is_used: bool) -> Baton {
-        let baton = Baton { group, groups: comptime!(groups as u32), is_used };
-        if group == comptime!(groups as u32 - 1) {
-            baton.pass();
-        }
-        baton
+impl ItemQueue {
+    pub fn new(shared: SharedMemory, #[comptime] layout: QueueLayout) -> ItemQueue {
+        ItemQueue { pipeline: Pipeline { shared, barriers: comptime!(layout[0]) }, coords: comptime!(layout[1]) }
     }
 
-    pub fn take(&self) {
-        if comptime!(self.is_used) {
-            ptx::pair_sync(1 + self.group);
-        }
+    /// Waits until the stage is free, and gives the barrier for the `bytes` of the item's tiles.
+    pub fn push(&self, nth: u32, coord: TileCoord, #[comptime] bytes: usize) -> u32 {
+        let words = self.pipeline.shared.stage(self.coords, nth);
+        self.pipeline.producer_acquire(nth);
+        ptx::store_shared(words.word(0u32), coord.tile);
+        ptx::store_shared(words.word(1u32), coord.head);
+        ptx::store_shared(words.word(2u32), coord.batch);
+        self.pipeline.producer_expect(nth, bytes)
     }
 
-    pub fn pass(&self) {
-        if comptime!(self.is_used) {
-            ptx::pair_arrive(select(self.group == comptime!(self.groups - 1), 1u32, self.group + 2));
-        }
+    /// Says that there are no more items.
+    pub fn close(&self, nth: u32) {
+        self.push(nth, TileCoord { batch: 0u32, head: 0u32, tile: NO_TILE }, 0usize);
     }
 
-    /// The first warpgroup takes it back, so that the cube leaves no barrier half arrived.
-    pub fn put_away(&self) {
-        if self.group == 0 {
-            self.take();
-        }
+    fn read(&self, words: SharedMemory, #[comptime] word: u32) -> u32 {
+        ptx::uniform(ptx::load_shared::<u32>(words.word(word)))
     }
-}
 
-/// Registers for each thread of the loading warpgroup and of a computing one; 512 in all.
-pub(super) fn register_split(groups: usize) -> (usize, usize) {
-    match groups {
-        2 => (24, 240),
-        3 => (32, 160),
-        _ => unreachable!("a cube has two or three computing warpgroups"),
+    /// Waits for the producer, and tells if it has pushed an item.
+    pub fn has_item(&self, nth: u32) -> bool {
+        let words = self.pipeline.shared.stage(self.coords, nth);
+        self.pipeline.consumer_wait(nth);
+        self.read(words, 0u32) != NO_TILE
+    }
+
+    pub fn coord(&self, nth: u32) -> TileCoord {
+        let words = self.pipeline.shared.stage(self.coords, nth);
+        TileCoord { batch: self.read(words, 2u32), head: self.read(words, 1u32), tile: self.read(words, 0u32) }
     }
 }

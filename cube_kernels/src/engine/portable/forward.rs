@@ -1,140 +1,134 @@
-//! The portable forward pass.
+//! The portable forward pass, for batches, packs and caches.
+//!
+//! ```text
+//! load Q into registers
+//! for each few keys:
+//!     stage K;  S = Q K^T;  P, correction = softmax step
+//!     stage V;  O = O * correction + P V
+//! store O, or a partial result if the tile's keys are split
+//! ```
 
 use super::{
     grid::{Grid, Place},
-    tile::{Held, Shape, Stage},
+    plan::{PortablePlan, Shape},
+    tile::{RegisterTile, SharedTile},
 };
 use crate::{
-    CELL,
-    algorithm::{Columns, Job, Rows, Run, Softmax, Task, Totals},
-    blocks::{Span, TileLists, Walk},
-    call::Targets,
-    launch::{Launcher, View},
-    plan::PortablePlan,
-    rule::{Exact, Site},
-    sequences::{Pages, Scheduled},
+    algorithm::{Columns, Output, Partials, Rows, Softmax, SplitKv, Targets},
+    engine::common::Pass,
+    geometry::{CELL, KernelParams, Pages, RowRange},
+    launch::{View, real},
+    rule::Exact,
+    schedule::{BlockLists, Steps},
 };
 use cubecl::prelude::*;
 
-/// What every forward kernel takes.
+/// Not every runtime says how many multiprocessors it has, and these kernels' cubes are small.
+const FEWEST_CUBES: usize = 32;
+const CUBES_PER_MULTIPROCESSOR: usize = 4;
+
 #[derive(CubeType, CubeLaunch)]
-pub(super) struct Pass {
-    pub task: Task,
-    lists: TileLists,
+struct Args {
+    params: KernelParams,
+    lists: BlockLists,
+    grid: Grid,
     pages: Pages,
     q: View,
     k: View,
     v: View,
-    out: View,
-    totals: Totals,
+    output: Output,
+    partials: ComptimeOption<Partials>,
 }
 
-impl Pass {
-    pub fn bind(job: Job<'_>, lists: <TileLists as LaunchArg>::RuntimeArg, targets: Targets<'_>) -> PassLaunch {
-        let [q, k, v] = [&job.inputs.q, &job.inputs.k, &job.inputs.v].map(View::read);
-        PassLaunch::new(
-            job.task(),
-            lists,
-            Pages::bind(job.inputs),
-            q,
-            k,
-            v,
-            View::write(targets.out),
-            Totals::bind(targets),
-        )
+/// Leaves the unit's rows unnormalised, for the combine launch.
+#[cube]
+fn store_partial(partials: &Partials, place: Place, softmax: &Softmax, o: &RegisterTile) {
+    let (item, first) = (place.item, UNIT_POS as i32 * comptime!(softmax.fragment.rows as i32));
+    let to =
+        RowRange { batch: item.partial, head: item.head, origin: 0i32, first, end: i32::MAX, may_start_early: false };
+    #[unroll]
+    for r in 0..comptime!(softmax.fragment.rows) {
+        o.store(&partials.values, to, place.channel, r, real(1.0));
+        if place.channel == 0 {
+            partials.store_softmax(item, first + comptime!(r as i32), softmax.so_far::<Exact>(r));
+        }
     }
-}
-
-/// What a unit has found for its rows, in one part of the channels.
-#[derive(CubeType)]
-pub(super) struct Found {
-    pub softmax: Softmax,
-    pub sums: Held,
 }
 
 #[cube]
-impl Pass {
-    pub fn walk(
-        &self,
-        rows: &Rows,
-        walk: Walk,
-        queries: Run,
-        keys: Run,
-        channel: usize,
-        #[comptime] shape: Shape,
-    ) -> Found {
-        let plan = comptime!(shape.plan);
-        let mut held = Held::first_part(&self.q, queries, plan);
-        let mut sums = Held::zeros(plan);
-        let mut stage = Stage::new(shape);
-        let mut softmax = Softmax::new(comptime!(shape.layout()));
-        for index in 0..walk.steps {
-            let step = walk.step(&self.lists, index);
-            let start = step.tile * comptime!(CELL as i32);
-            for first in
-                range_stepped(start, min(start + comptime!(CELL as i32), keys.end), comptime!(plan.columns as i32))
-            {
-                let mut scores = stage.products(&mut held, &self.q, queries, &self.k, &self.pages, keys.from(first));
-                softmax.step::<Exact>(rows, Columns { own: first, first, partial: step.partial }, &mut scores);
-                stage.accumulate(
-                    &mut sums,
-                    &softmax.correction,
-                    &scores,
-                    &self.v,
-                    &self.pages,
-                    keys.from(first),
-                    channel,
-                );
-            }
+fn attend(args: &Args, place: Place, #[comptime] shape: Shape) {
+    let (params, plan, tiling) = (&args.params, comptime!(shape.plan), comptime!(shape.tiling()));
+    let (item, segment) = (place.item, place.item.segment);
+    let site = params.site::<Exact>(segment, place.head);
+    let bounds = item.bounds(params, &site, tiling);
+    let steps = Steps::new(bounds, &args.lists, item, tiling);
+    let rows = Rows::new::<Exact>(params, &site, bounds, place.row, comptime!(shape.fragment()));
+    let (queries, keys) =
+        (segment.range(false, place.head, place.row, bounds.end_row), item.keys(params, bounds, tiling));
+    let mut q = RegisterTile::first_part(&args.q, queries, plan);
+    let mut o = RegisterTile::zeros(plan);
+    let mut shared = SharedTile::new(shape);
+    let mut softmax = Softmax::new(comptime!(shape.fragment()));
+    for index in 0..steps.count {
+        let step = steps.at(&args.lists, index);
+        let start = step.tile * comptime!(CELL as i32);
+        for first in range_stepped(start, min(start + comptime!(CELL as i32), keys.end), comptime!(plan.columns as i32))
+        {
+            let mut scores = shared.products(&mut q, &args.q, queries, &args.k, &args.pages, keys.from(first));
+            softmax.step::<Exact>(&rows, Columns { own: first, first, partial: step.partial }, &mut scores);
+            shared.accumulate(
+                &mut o,
+                &softmax.correction,
+                &scores,
+                &args.v,
+                &args.pages,
+                keys.from(first),
+                place.channel,
+            );
         }
-        Found { softmax, sums }
     }
 
-    /// Closes and stores the unit's rows.
-    pub fn store(&self, place: Place, site: &Site, rows: &Rows, found: &Found) {
-        let (segment, head) = (place.item.segment, place.item.head);
-        let to = segment.run(false, head, place.row, segment.queries);
+    if item.splits == 1 {
         #[unroll]
-        for r in 0..comptime!(rows.layout.rows) {
-            let total = found.softmax.finish::<Exact>(site, rows.scale, r);
-            if to.has(comptime!(r as i32)) {
-                found.sums.store(&self.out, to, place.channel, r, total.factor);
+        for r in 0..plan.rows {
+            let finished = softmax.finish::<Exact>(&site, rows.scale, r);
+            if queries.has(comptime!(r as i32)) {
+                o.store(&args.output.out, queries, place.channel, r, finished.factor);
                 if place.channel == 0 {
-                    self.totals.store(&self.task, segment, head, place.row + comptime!(r as i32), &total);
+                    args.output.store_lse(params, segment, place.head, place.row + comptime!(r as i32), &finished);
                 }
             }
         }
+    } else {
+        #[comptime]
+        if let ComptimeOption::Some(partials) = &args.partials {
+            store_partial(partials, place, &softmax, &o);
+        }
     }
-}
-
-#[derive(CubeType, CubeLaunch)]
-struct Args {
-    pass: Pass,
-    grid: Grid,
 }
 
 #[cube]
 fn kernel(args: &Args, #[comptime] shape: Shape) {
-    let (pass, task, tiling) = (&args.pass, &args.pass.task, comptime!(shape.tiling()));
-    for number in range_stepped(CUBE_POS, args.grid.places(task), CUBE_COUNT) {
-        let place = args.grid.place(task, number, comptime!(shape.plan));
-        let (segment, head) = (place.item.segment, place.item.head);
-        if place.first_row < segment.queries {
-            let site = task.site::<Exact>(segment, head);
-            let span = Span::new(segment, &site, place.item.tile, tiling);
-            let walk = Walk::new(span, &pass.lists, place.item, tiling);
-            let rows = Rows::new::<Exact>(task, &site, span, place.row, comptime!(shape.layout()));
-            let queries = segment.run(false, head, place.row, span.end_row);
-            let keys = segment.run(true, head / task.group, 0i32, span.end_column);
-            pass.store(place, &site, &rows, &pass.walk(&rows, walk, queries, keys, place.channel, shape));
+    for number in range_stepped(CUBE_POS, args.grid.count(), CUBE_COUNT) {
+        let place = args.grid.place(&args.params, number, shape);
+        if place.has_rows {
+            attend(args, place, shape);
         }
     }
 }
 
-pub(crate) fn forward(launcher: &mut Launcher<'_>, job: Job<'_>, plan: PortablePlan, targets: Targets<'_>) {
-    let shape = Shape { plan, transposed: false };
-    let scheduled = Scheduled::packed(launcher, job, shape.tiling());
-    let (spec, grid) = shape.grid("attention_portable_forward", job.call.problem.output_shape(), scheduled.as_ref());
-    let lists = TileLists::of(launcher, job, shape.tiling(), scheduled.as_ref());
-    launcher.launch::<Args, Shape>(spec, kernel::expand, ArgsLaunch::new(Pass::bind(job, lists, targets), grid), shape);
+impl PortablePlan {
+    pub fn forward(self, pass: Pass<'_>, targets: Targets<'_>) {
+        let (job, shape) = (pass.job, Shape { plan: self, transposed: false });
+        let cubes = (job.launcher.hardware.multiprocessors * CUBES_PER_MULTIPROCESSOR).max(FEWEST_CUBES);
+        let split = SplitKv::new(job, shape.tiling(), cubes);
+        let (work, lists) = pass.work(shape.tiling(), split.splitting);
+        let size = [job.problem.queries, job.problem.value_size];
+        let (spec, grid) = Grid::bind(job, &work, "attention_portable_forward", self, size);
+        let [q, k, v] = [&job.inputs.q, &job.inputs.k, &job.inputs.v].map(View::read);
+        let (pages, output) = (Pages::bind(job.inputs), Output::bind(job, targets));
+        let args = ArgsLaunch { params: job.params(), lists, grid, pages, q, k, v, output, partials: split.partials() };
+        job.launcher.launch::<Args, Shape>(spec, kernel::expand, args, shape);
+        split.combine(job, &work, targets);
+    }
 }

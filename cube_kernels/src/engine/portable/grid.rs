@@ -1,38 +1,34 @@
-//! Sharing a result out among cubes: each takes a run of rows and a part of the channels.
+//! Sharing a work item out among cubes: each takes some of its rows and a part of the channels.
 
-use super::tile::Shape;
+use super::plan::{PortablePlan, Shape};
 use crate::{
-    CELL,
-    algorithm::{Item, Segment, Task},
+    geometry::{CELL, Job, KernelParams},
     launch::Spec,
-    plan::PortablePlan,
-    sequences::{Schedule, Scheduled},
+    schedule::{Scheduler, Work, WorkItem},
 };
 use cubecl::prelude::*;
 
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Grid {
-    schedule: Schedule,
-    heads: usize,
-    /// Of one head in a dense call, and of one entry in a pack.
-    runs: usize,
-    parts: usize,
+    scheduler: Scheduler,
+    /// The cubes that share an item's rows, and those that share its channels.
+    down: usize,
+    across: usize,
 }
 
-impl Shape {
-    /// For a `[batch, heads, rows, channels]` result. A pack is `scheduled`.
-    pub fn grid(
-        self,
+impl Grid {
+    /// For a result that has `rows` and `channels`.
+    pub fn bind(
+        job: Job<'_>,
+        work: &Work,
         name: &'static str,
-        [batch, heads, rows, channels]: [usize; 4],
-        scheduled: Option<&Scheduled>,
+        plan: PortablePlan,
+        [rows, channels]: [usize; 2],
     ) -> (Spec, GridLaunch) {
-        let (pieces, rows) = scheduled.map_or((batch, rows), |scheduled| (scheduled.likely_entries, CELL));
-        let (runs, parts) = (rows.div_ceil(self.plan.rows_per_cube()), channels.div_ceil(self.plan.width));
-        (
-            Spec { name, units: self.plan.units, cubes: pieces * heads * runs * parts },
-            GridLaunch::new(Schedule::bind(scheduled), heads, runs, parts),
-        )
+        let (down, across) = (rows.min(work.tiling.rows).div_ceil(plan.rows_per_cube()), channels.div_ceil(plan.width));
+        let scheduler =
+            work.scheduler(job, (job.problem.head_size + job.problem.value_size) * job.problem.dtype.size());
+        (Spec { name, units: plan.units, cubes: work.cubes() * down * across }, GridLaunch { scheduler, down, across })
     }
 }
 
@@ -40,44 +36,33 @@ impl Shape {
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub(super) struct Place {
-    /// Its tile is a row of cells.
-    pub item: Item,
-    /// The first row of its cube.
-    pub first_row: i32,
+    pub item: WorkItem,
+    /// The head of its rows, and the first of them.
+    pub head: i32,
     pub row: i32,
     pub channel: usize,
+    /// False if all the rows of its cube lie past the sequence.
+    pub has_rows: bool,
 }
 
 #[cube]
 impl Grid {
-    pub fn places(&self, task: &Task) -> usize {
-        let is_packed = self.schedule.is_bound();
-        let pieces = if comptime!(is_packed) { self.schedule.entries() as usize } else { task.batch as usize };
-        pieces * self.heads * self.runs * self.parts
+    pub fn count(&self) -> usize {
+        self.scheduler.count() as usize * self.down * self.across
     }
 
-    pub fn place(&self, task: &Task, number: usize, #[comptime] plan: PortablePlan) -> Place {
-        let run = number / self.parts;
-        let (piece, head) = (run / self.runs / self.heads, (run / self.runs % self.heads) as i32);
-        let skipped = (run % self.runs * comptime!(plan.rows_per_cube())) as i32;
-        let (is_packed, channel) = (self.schedule.is_bound(), number % self.parts * plan.width);
-        if comptime!(is_packed) {
-            let entry = self.schedule.entry(task, piece as u32);
-            Place::new(entry.segment, head, entry.tile * comptime!(CELL as i32) + skipped, channel, plan)
+    pub fn place(&self, params: &KernelParams, number: usize, #[comptime] shape: Shape) -> Place {
+        let (plan, tiling) = (comptime!(shape.plan), comptime!(shape.tiling()));
+        let (block, channel) = (number / self.across, number % self.across * plan.width);
+        let item = self.scheduler.item(params, self.scheduler.locate((block / self.down) as u32, tiling));
+        if comptime!(tiling.packs_gqa()) {
+            let slot = item.slot(params, UNIT_POS, tiling);
+            Place { item, head: slot.head, row: slot.query, channel, has_rows: true }
         } else {
-            Place::new(Segment::dense(task, piece as i32), head, skipped, channel, plan)
-        }
-    }
-}
-
-#[cube]
-impl Place {
-    fn new(segment: Segment, head: i32, first_row: i32, channel: usize, #[comptime] plan: PortablePlan) -> Place {
-        Place {
-            item: Item { segment, head, tile: first_row / comptime!(CELL as i32) },
-            first_row,
-            row: first_row + UNIT_POS as i32 * comptime!(plan.rows as i32),
-            channel,
+            let first =
+                item.tile * comptime!(CELL as i32) + (block % self.down * comptime!(plan.rows_per_cube())) as i32;
+            let row = first + UNIT_POS as i32 * comptime!(plan.rows as i32);
+            Place { item, head: item.head, row, channel, has_rows: first < item.segment.rows(shape.transposed) }
         }
     }
 }

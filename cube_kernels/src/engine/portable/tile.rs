@@ -1,43 +1,18 @@
 //! The portable engine's loads and products.
 
-use super::dots::{Dots, RUN, zeros};
+use super::{
+    dots::{Dots, RUN, zeros},
+    plan::{PortablePlan, Shape},
+};
 use crate::{
-    CELL,
-    algorithm::{Layout, Run},
-    blocks::Tiling,
+    geometry::{Pages, RowRange},
     launch::{Real, View, real},
-    plan::PortablePlan,
-    sequences::Pages,
 };
 use cubecl::prelude::*;
 
-/// A plan, and the direction in which a kernel walks.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub(super) struct Shape {
-    pub plan: PortablePlan,
-    pub transposed: bool,
-}
-
-impl Shape {
-    /// The tables are by cell; a kernel takes a cell's columns a few at a time.
-    pub fn tiling(self) -> Tiling {
-        Tiling { rows: CELL, columns: CELL, transposed: self.transposed }
-    }
-
-    pub fn layout(self) -> Layout {
-        Layout {
-            rows: self.plan.rows,
-            columns: self.plan.columns,
-            row_step: 1,
-            pair_step: 2,
-            transposed: self.transposed,
-        }
-    }
-}
-
 /// An element of the row that lies `offset` past the first of `rows`.
 #[cube]
-fn element(view: &View, pages: &Pages, rows: Run, offset: i32, channel: usize) -> Real {
+fn element(view: &View, pages: &Pages, rows: RowRange, offset: i32, channel: usize) -> Real {
     let mut value = real(0.0);
     if rows.has(offset) {
         let (batch, row) = pages.locate(rows.batch, rows.row(offset));
@@ -54,30 +29,30 @@ fn part_width(view: &View, first: usize, #[comptime] plan: PortablePlan) -> usiz
 
 /// One part of the channels of a unit's rows.
 #[derive(CubeType)]
-pub(super) struct Held {
+pub(super) struct RegisterTile {
     values: Array<Real>,
     #[cube(comptime)]
     plan: PortablePlan,
 }
 
 #[cube]
-impl Held {
-    pub fn zeros(#[comptime] plan: PortablePlan) -> Held {
+impl RegisterTile {
+    pub fn zeros(#[comptime] plan: PortablePlan) -> RegisterTile {
         let mut values = Array::<Real>::new(comptime!(plan.rows * plan.width));
         for i in 0..comptime!(plan.rows * plan.width) {
             values[i] = real(0.0);
         }
-        Held { values, plan }
+        RegisterTile { values, plan }
     }
 
     /// The first part of some rows, which for most head sizes is the only one.
-    pub fn first_part(view: &View, rows: Run, #[comptime] plan: PortablePlan) -> Held {
-        let mut held = Held { values: Array::<Real>::new(comptime!(plan.rows * plan.width)), plan };
+    pub fn first_part(view: &View, rows: RowRange, #[comptime] plan: PortablePlan) -> RegisterTile {
+        let mut held = RegisterTile { values: Array::<Real>::new(comptime!(plan.rows * plan.width)), plan };
         held.load(view, rows, 0usize);
         held
     }
 
-    fn load(&mut self, view: &View, rows: Run, first_channel: usize) {
+    fn load(&mut self, view: &View, rows: RowRange, first_channel: usize) {
         let plan = comptime!(self.plan);
         for channel in 0..part_width(view, first_channel, plan) {
             #[unroll]
@@ -93,7 +68,7 @@ impl Held {
     }
 
     /// Writes the unit's row `r` times `factor`, as row `r` of `to`.
-    pub fn store(&self, view: &View, to: Run, first_channel: usize, #[comptime] r: usize, factor: Real) {
+    pub fn store(&self, view: &View, to: RowRange, first_channel: usize, #[comptime] r: usize, factor: Real) {
         let offset = view.offset(to.batch, to.head, to.row(comptime!(r as i32)));
         for channel in 0..part_width(view, first_channel, self.plan) {
             view.store(offset, first_channel + channel, self.values[channel * self.plan.rows + r] * factor);
@@ -103,23 +78,24 @@ impl Held {
 
 /// One part of the channels of a few columns, in shared memory. All units use it together.
 #[derive(CubeType)]
-pub(super) struct Stage {
+pub(super) struct SharedTile {
     values: Shared<[Real]>,
     #[cube(comptime)]
     shape: Shape,
 }
 
 #[cube]
-impl Stage {
-    pub fn new(#[comptime] shape: Shape) -> Stage {
-        Stage {
+impl SharedTile {
+    pub fn new(#[comptime] shape: Shape) -> SharedTile {
+        SharedTile {
             values: Shared::<[Real]>::new_aligned_slice(comptime!(shape.plan.width * shape.plan.pitch()), 16usize),
             shape,
         }
     }
 
-    fn fill(&mut self, view: &View, pages: &Pages, columns: Run, first_channel: usize) {
+    fn fill(&mut self, view: &View, pages: &Pages, columns: RowRange, first_channel: usize) {
         let plan = comptime!(self.shape.plan);
+        // All units must be done with the last columns, and below, the new ones must be whole before any reads them.
         sync_cube();
         for channel in range_stepped(UNIT_POS as usize, part_width(view, first_channel, plan), plan.units) {
             for column in 0..plan.columns {
@@ -133,15 +109,15 @@ impl Stage {
     /// The dot products of the unit's rows with some columns.
     pub fn products(
         &mut self,
-        held: &mut Held,
+        held: &mut RegisterTile,
         row_view: &View,
-        rows: Run,
+        rows: RowRange,
         column_view: &View,
         pages: &Pages,
-        columns: Run,
+        columns: RowRange,
     ) -> Array<Real> {
-        let (plan, layout) = (comptime!(self.shape.plan), comptime!(self.shape.layout()));
-        let mut dots = Dots::new(comptime!(layout.len()));
+        let (plan, fragment) = (comptime!(self.shape.plan), comptime!(self.shape.fragment()));
+        let mut dots = Dots::new(comptime!(fragment.len()));
         for part in range_stepped(0usize, row_view.channels, plan.width) {
             if row_view.channels > plan.width {
                 held.load(row_view, rows, part);
@@ -149,7 +125,7 @@ impl Stage {
             self.fill(column_view, pages, columns, part);
             let channels = part_width(row_view, part, plan);
             for run in range_stepped(0usize, channels, RUN) {
-                let mut partial = zeros(comptime!(layout.len()));
+                let mut partial = zeros(comptime!(fragment.len()));
                 for channel in run..min(run + RUN, channels) {
                     #[unroll]
                     for r in 0..plan.rows {
@@ -157,7 +133,7 @@ impl Stage {
                         #[unroll]
                         for c in 0..plan.columns {
                             let other = self.values[channel * comptime!(plan.pitch()) + c];
-                            partial[comptime!(layout.index(r, c))] += own * other;
+                            partial[comptime!(fragment.index(r, c))] += own * other;
                         }
                     }
                 }
@@ -171,15 +147,15 @@ impl Stage {
     #[allow(clippy::too_many_arguments)]
     pub fn accumulate(
         &mut self,
-        sums: &mut Held,
+        sums: &mut RegisterTile,
         factors: &Array<Real>,
         weights: &Array<Real>,
         view: &View,
         pages: &Pages,
-        columns: Run,
+        columns: RowRange,
         first_channel: usize,
     ) {
-        let (plan, layout) = (comptime!(self.shape.plan), comptime!(self.shape.layout()));
+        let (plan, fragment) = (comptime!(self.shape.plan), comptime!(self.shape.fragment()));
         self.fill(view, pages, columns, first_channel);
         for channel in 0..part_width(view, first_channel, plan) {
             #[unroll]
@@ -188,7 +164,8 @@ impl Stage {
                 let mut sum = real(0.0);
                 #[unroll]
                 for c in 0..plan.columns {
-                    sum += weights[comptime!(layout.index(r, c))] * self.values[channel * comptime!(plan.pitch()) + c];
+                    sum +=
+                        weights[comptime!(fragment.index(r, c))] * self.values[channel * comptime!(plan.pitch()) + c];
                 }
                 let at = channel * plan.rows + r;
                 sums.values[at] = sums.values[at] * factors[r] + sum;

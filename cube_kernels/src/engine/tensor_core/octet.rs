@@ -1,31 +1,30 @@
 //! Tensors as the tensor-core kernels take them: rows of whole, aligned octets of channels.
 
-use super::{
-    OCTET,
-    ptx::{self, Registers},
-};
+use super::plan::Operands;
 use crate::{
-    DeviceTensor,
-    launch::{Launcher, Real, View, ViewExpand, real},
-    plan::Operand,
+    geometry::Job,
+    launch::{DeviceTensor, Launcher, Real, View, ViewExpand, real},
+    tile::{Format, Registers, ptx},
 };
 use cubecl::{ir::FloatKind, prelude::*};
 
+/// Tensors are read and written in runs of this many channels.
+pub const OCTET: usize = 8;
 /// TMA and vector accesses move 16 bytes at a time.
 const ALIGNMENT: usize = 16;
 
 /// How a tensor's values are packed into words: not at all for f32.
-fn packing(dtype: ElemType) -> Option<Operand> {
+fn packing(dtype: ElemType) -> Option<Format> {
     match dtype {
-        ElemType::Float(FloatKind::BF16) => Some(Operand::Bf16),
-        ElemType::Float(FloatKind::F16) => Some(Operand::F16),
+        ElemType::Float(FloatKind::BF16) => Some(Format::Bf16),
+        ElemType::Float(FloatKind::F16) => Some(Format::F16),
         _ => None,
     }
 }
 
 #[cube]
 impl View {
-    pub fn packing(&self) -> comptime_type!(Option<Operand>) {
+    pub fn packing(&self) -> comptime_type!(Option<Format>) {
         let dtype = self.buffer.element();
         comptime!(packing(dtype))
     }
@@ -113,19 +112,26 @@ fn copy(args: &Args, #[comptime] _config: ()) {
     }
 }
 
-/// `tensor` itself if it is made of aligned octets of `operand`, and else a copy padded with zeros.
-pub fn readable(launcher: &mut Launcher<'_>, tensor: &DeviceTensor, operand: Operand) -> DeviceTensor {
+/// `tensor` itself if it is made of aligned octets of `format`, and else a copy padded with zeros.
+pub fn readable(launcher: &Launcher<'_>, tensor: &DeviceTensor, format: Format) -> DeviceTensor {
     let [batch, heads, rows, channels] = tensor.shape[..] else { unreachable!("an operand has four axes") };
-    let aligned = |axis: usize| tensor.shape[axis] == 1 || (tensor.strides[axis] * operand.size()) % ALIGNMENT == 0;
+    let aligned = |axis: usize| tensor.shape[axis] == 1 || (tensor.strides[axis] * format.size()) % ALIGNMENT == 0;
     let is_aligned = tensor.handle.offset_start.unwrap_or(0) as usize % ALIGNMENT == 0 && (0..3).all(aligned);
-    if tensor.dtype == operand.dtype() && tensor.strides[3] == 1 && channels % OCTET == 0 && is_aligned {
+    if tensor.dtype == format.dtype() && tensor.strides[3] == 1 && channels % OCTET == 0 && is_aligned {
         return tensor.clone();
     }
     let shape = [batch, heads, rows, channels.next_multiple_of(OCTET)];
-    let target = DeviceTensor::empty(launcher, &shape, operand.dtype());
+    let target = launcher.empty(&shape, format.dtype());
     launcher.address([&target]);
     let octets = target.len() / OCTET;
-    let args = ArgsLaunch::new(View::read(tensor), View::write(&target), heads, rows, octets);
+    let args = ArgsLaunch { source: View::read(tensor), target: View::write(&target), heads, rows, octets };
     launcher.launch::<Args, ()>(launcher.elementwise("attention_copy", octets), copy::expand, args, ());
     target
+}
+
+impl Operands {
+    /// q, k and v, each [`readable`].
+    pub fn readable(self, Job { launcher, inputs, .. }: Job<'_>) -> [DeviceTensor; 3] {
+        [(&inputs.q, self.q), (&inputs.k, self.k), (&inputs.v, self.v)].map(|(x, of)| readable(launcher, x, of.format))
+    }
 }

@@ -1,8 +1,9 @@
 //! A kernel that is being compiled on a thread of its own, or has been.
 
 use super::{
-    compiler::{Compiler, Image},
-    driver::{self, Function},
+    compiler::Compiler,
+    driver::{Device, Function},
+    image::Image,
 };
 use crate::launch::kernel::OwnKernel;
 use cubecl::{prelude::*, server::ServerError};
@@ -19,7 +20,7 @@ use std::{
 /// The compilers recurse along a rule's longest chain of operations. Pages that are never touched cost nothing.
 const STACK_BYTES: usize = 256 << 20;
 
-pub(crate) struct Compiled {
+pub struct Compiled {
     kernel: Box<dyn OwnKernel>,
     image: OnceLock<Result<Image, String>>,
     /// A load that fails, as on a full card, is tried again at the next launch.
@@ -59,7 +60,7 @@ impl Compiled {
     }
 
     /// For the device's thread.
-    pub(super) fn function(&self, device: &driver::Device) -> Result<&Function, ServerError> {
+    pub(super) fn function(&self, device: &Device) -> Result<&Function, ServerError> {
         if let Some(function) = self.function.get() {
             return Ok(function);
         }

@@ -2,13 +2,11 @@
 
 use super::{
     driver::Device,
+    image::Image,
     nvrtc::{self, Nvrtc, Output},
     settings::Settings,
 };
-use crate::{
-    SetupError,
-    launch::{Target, kernel::OwnKernel},
-};
+use crate::launch::{kernel::OwnKernel, setup_error::SetupError, target::Target};
 use cubecl_common::hash::StableHasher;
 use cubecl_cpp::{
     shared::{CompilationOptions, CppCompiler},
@@ -24,25 +22,6 @@ const RTX_SHARED_MEMORY: usize = 99 << 10;
 /// launch bounds name a number of cubes, which CubeCL's do not.
 const ALONE: &str =
     "#undef __launch_bounds__\n#define __launch_bounds__(units) __attribute__((launch_bounds(units, 1)))\n";
-
-/// A compiled kernel.
-pub(super) struct Image {
-    /// A cubin, or PTX that ends in a zero byte.
-    pub code: Vec<u8>,
-    /// All of it is dynamic.
-    pub shared_bytes: u32,
-}
-
-impl Image {
-    fn to_bytes(&self) -> Vec<u8> {
-        [&self.shared_bytes.to_le_bytes()[..], &self.code].concat()
-    }
-
-    fn from_bytes(bytes: Vec<u8>) -> Option<Self> {
-        let (shared_bytes, code) = bytes.split_first_chunk()?;
-        Some(Self { code: code.to_vec(), shared_bytes: u32::from_le_bytes(*shared_bytes) })
-    }
-}
 
 /// NVRTC, set up for one card.
 pub(super) struct Compiler {

@@ -1,7 +1,7 @@
 //! The calls into CUDA's driver.
 
-use super::compiler::Image;
-use crate::SetupError;
+use super::image::Image;
+use crate::launch::setup_error::SetupError;
 use cubecl::{
     prelude::*,
     server::{ServerError, TensorMapMeta},

@@ -1,90 +1,19 @@
 //! Compiling and launching on NVIDIA GPUs, beside whichever compiler CubeCL uses for Burn's kernels.
 //!
 //! CubeCL picks one CUDA compiler for the whole process, and its default one has no inline PTX. So a kernel of this
-//! crate is transpiled to CUDA C++ and [compiled](compiler) by NVRTC on a thread of its own, unless the
+//! crate is transpiled to CUDA C++ and compiled by NVRTC on a thread of its own, unless the
 //! [disk cache](disk_cache) has it. The [relay](server) then launches it on CubeCL's stream, over CubeCL's buffers.
 
+mod card;
 mod compiled;
 mod compiler;
 mod disk_cache;
 mod driver;
+mod image;
 mod nvrtc;
 mod server;
 mod settings;
 
-pub(crate) use compiled::Compiled;
-pub(crate) use server::relayed;
-
-use super::{Target, kernel::OwnKernel};
-use crate::SetupError;
-use compiled::Launchable;
-use compiler::Compiler;
-use cubecl::prelude::*;
-use cubecl_common::hash::StableHasher;
-use settings::Settings;
-use std::{
-    collections::HashMap,
-    hash::Hash,
-    sync::{LazyLock, Mutex, OnceLock, PoisonError},
-};
-
-/// Older cards take their scalars in a buffer and not as arguments. They are left to CubeCL's own launch.
-const OLDEST_CAPABILITY: u32 = 70;
-
-/// One GPU, and the kernels that it has been asked for. Like CubeCL's own, they stay until the process ends.
-pub(crate) struct Card {
-    compiler: Compiler,
-    relay: Client,
-    /// By their hashes.
-    kernels: Mutex<HashMap<u128, Vec<&'static Compiled>>>,
-}
-
-type Opened = OnceLock<Option<Result<Card, SetupError>>>;
-
-impl Card {
-    /// `None` if CubeCL launches the kernels on this device.
-    pub fn of(client: &Client) -> Result<Option<&'static Self>, SetupError> {
-        static CARDS: LazyLock<Mutex<HashMap<u16, &'static Opened>>> = LazyLock::new(Mutex::default);
-        let Some(index) = server::card_index(client) else { return Ok(None) };
-        let mut cards = CARDS.lock().unwrap_or_else(PoisonError::into_inner);
-        let opened: &Opened = cards.entry(index).or_insert_with(|| Box::leak(Box::default()));
-        // Opening a card waits for its thread, which must not hold up the others.
-        drop(cards);
-        opened
-            .get_or_init(|| Self::open(client, index).transpose())
-            .as_ref()
-            .map(Result::as_ref)
-            .transpose()
-            .map_err(Clone::clone)
-    }
-
-    fn open(client: &Client, index: u16) -> Result<Option<Self>, SetupError> {
-        let device = driver::Device::open(index)?;
-        if device.capability < OLDEST_CAPABILITY {
-            return Ok(None);
-        }
-        let compiler = Compiler::new(&device, Settings::from_environment()?)?;
-        Ok(Some(Self { compiler, relay: server::start_relay(client, device), kernels: Mutex::default() }))
-    }
-
-    pub fn target(&self) -> Target {
-        self.compiler.target
-    }
-
-    /// Starts to compile `kernel`, unless this card has met it before.
-    pub fn compile<K: OwnKernel + PartialEq + Hash>(&'static self, kernel: K) -> &'static Compiled {
-        let hash = StableHasher::hash_one(&kernel);
-        let mut kernels = self.kernels.lock().unwrap_or_else(PoisonError::into_inner);
-        let alike = kernels.entry(hash).or_default();
-        alike.iter().copied().find(|known| known.is(&kernel)).unwrap_or_else(|| {
-            let started = Compiled::start(&self.compiler, Box::new(kernel));
-            alike.push(started);
-            started
-        })
-    }
-
-    /// Queues a launch, behind all that this thread has queued through CubeCL.
-    pub fn launch(&self, kernel: &'static Compiled, grid: CubeCount, arguments: KernelLauncher) {
-        arguments.launch(grid, Launchable(kernel), &self.relay);
-    }
-}
+pub use card::Card;
+pub use compiled::Compiled;
+pub use server::relayed;

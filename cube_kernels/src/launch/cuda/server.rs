@@ -43,7 +43,7 @@ pub(super) fn card_index(client: &Client) -> Option<u16> {
 }
 
 /// The same memory, for a launch through the relay: a client refuses what another server has allocated.
-pub(crate) fn relayed(mut handle: Handle) -> Handle {
+pub fn relayed(mut handle: Handle) -> Handle {
     if is_cuda(handle.service) {
         handle.service = ServiceId::of::<Relay>(handle.service.device);
     }

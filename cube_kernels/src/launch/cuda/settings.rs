@@ -1,7 +1,7 @@
 //! What the environment says about compiling. `docs/setup.md` lists the variables.
 
 use super::disk_cache::DiskCache;
-use crate::SetupError;
+use crate::launch::setup_error::SetupError;
 use etcetera::BaseStrategy;
 use std::{env, ffi::OsString, path::PathBuf};
 

@@ -1,113 +1,132 @@
-//! One step of the backward kernel: the products of a tile of rows with a tile of columns.
+//! The products of one step of the backward mainloop, apart from dQ.
 
-use super::walk::{Memory, Place};
 use crate::{
-    algorithm::{Columns, Normalizers, Weights},
-    engine::tensor_core::{
-        head::Head,
-        lanes::{self, Warp},
-        ptx::{self, Registers, WarpProduct},
+    algorithm::Columns,
+    engine::{
+        ampere::tiles::WarpBackward,
+        tensor_core::{Head, first_column, first_row},
     },
-    plan::{SweepTiles, Tiles},
+    tile::{Product, RegisterOperand, SharedMemory, Tile, ptx},
 };
 use cubecl::prelude::*;
 
-/// The dot products of the warp's rows with its columns.
-#[cube]
-fn multiply_pairs(#[comptime] product: WarpProduct, rows: u32, columns: u32, place: Place, #[comptime] tiles: Tiles) {
-    let pitch = comptime!(tiles.pitch(product.depth) as u32);
-    ptx::warp_multiply_tiles(
-        product,
-        rows + place.strip * 16 * pitch,
-        comptime!(tiles.over_channels(product.depth)),
-        columns + place.share * comptime!(tiles.own_columns() as u32 * pitch),
-    );
+/// The columns of one step, in shared memory.
+#[derive(CubeType)]
+pub(super) struct ColumnTiles {
+    pub qk: Tile,
+    pub vo: Tile,
+    /// A [`statistics_tile`], if the columns are queries.
+    pub statistics: Tile,
 }
 
-/// Writes the warp's rounded scores into their rows and columns of a tile.
-#[cube]
-fn share(#[comptime] rounded: Registers, tile: u32, place: Place, #[comptime] tiles: Tiles) {
-    let (size, pitch) = (comptime!(tiles.heads.operand.size()), comptime!(tiles.pitch(tiles.columns)));
-    let (rows, words) = (comptime!(2 * tiles.strips), comptime!(size / 2));
-    let column = place.share * comptime!(tiles.own_columns() as u32) + lanes::first_column() as u32;
-    let own = tile + lanes::first_row(place.strip) as u32 * comptime!(pitch as u32) + column * comptime!(size as u32);
-    #[unroll]
-    for pair in 0..comptime!(rounded.len / words) {
-        let offset = comptime!((pair % rows * 8 * pitch + pair / rows * 8 * size) as u32);
-        ptx::store_shared_registers(own + offset, comptime!(rounded.chunk(pair, words)));
-    }
+/// A cube's shared memory, and this warp's place in its tiles.
+#[derive(CubeType)]
+pub(super) struct Memory {
+    shared: SharedMemory,
+    pub row_qk: Tile,
+    pub row_vo: Tile,
+    pub ds: Tile,
+    p: Tile,
+    /// The warp's first strip of rows.
+    pub strip: u32,
+    /// Its number among the warps that have those rows.
+    pub across: u32,
+    #[cube(comptime)]
+    pub shape: WarpBackward,
 }
 
-/// Adds `columns` to a gradient of the rows. Their weights are in the registers `rounded`, or in the
-/// tile `shared` if warps share their rows.
 #[cube]
-fn add_columns(
-    #[comptime] product: WarpProduct,
-    #[comptime] rounded: Registers,
-    shared: u32,
-    columns: u32,
-    place: Place,
-    #[comptime] tiles: Tiles,
-) {
-    if comptime!(tiles.sharers > 1) {
-        let own_bytes = comptime!((product.result.len * 2 / tiles.strips * tiles.heads.operand.size()) as u32);
-        ptx::warp_multiply_tiles(
-            product,
-            shared + place.strip * comptime!(16 * tiles.pitch(tiles.columns) as u32),
-            comptime!(tiles.over_channels(tiles.columns)),
-            columns + place.share * own_bytes,
-        );
-    } else {
-        ptx::warp_multiply_registers(product, rounded, columns);
-    }
-}
-
-/// Adds the columns in `stage` to the gradients of the rows. If warps exchange the gradients of their
-/// scores, it leaves this warp's in shared memory.
-#[cube]
-pub(super) fn step(
-    memory: &Memory,
-    stage: u32,
-    place: Place,
-    head: &Head,
-    columns: Columns,
-    #[comptime] shape: SweepTiles,
-) {
-    let (tiles, transposed) = (comptime!(shape.tiles), comptime!(shape.sweep.is_transposed()));
-    let (rounded_weights, rounded_gradients) =
-        (comptime!(shape.rounded_weights()), comptime!(shape.rounded_score_gradients()));
-    let (scoring, weighting, statistics) = memory.stage(stage);
-    let first = place.share * comptime!(tiles.own_columns() as u32);
-    let (to_scoring, to_weighting) = (comptime!(shape.to_scoring()), comptime!(shape.to_weighting()));
-    let shares_rows = comptime!(tiles.sharers > 1);
-
-    multiply_pairs(comptime!(shape.scores()), memory.own_scoring, scoring, place, tiles);
-    let saved = Normalizers {
-        max: head.statistic(statistics, 0usize, tiles.columns, first),
-        log_sum: head.statistic(statistics, 1usize, tiles.columns, first),
-    };
-    let weights =
-        Weights::recompute::<Warp>(&head.rows, columns, &lanes::read(comptime!(shape.scores().result)), &saved);
-    if transposed {
-        lanes::write_rounded(rounded_weights, &weights.retained(), tiles.heads.operand);
-        if shares_rows {
-            share(rounded_weights, memory.weights, place, tiles);
-        } else {
-            add_columns(to_weighting, rounded_weights, memory.weights, weighting, place, tiles);
+impl Memory {
+    pub fn new(#[comptime] shape: WarpBackward) -> Memory {
+        let (tiles, layout) = (comptime!(shape.tiles), comptime!(shape.layout()));
+        let shared = SharedMemory::new(layout.bytes);
+        let (warp, warps_down) = (UNIT_POS_X / 32, comptime!((tiles.warps / tiles.warps_across) as u32));
+        let across = if comptime!(shape.shares_rows()) { warp / warps_down } else { 0u32.runtime() };
+        let (row_qk, row_vo) = (shared.tile(layout.row_qk, 0u32), shared.tile(layout.row_vo, 0u32));
+        let (ds, p) = (shared.tile(layout.ds, 0u32), shared.tile(layout.p, 0u32));
+        Memory {
+            shared,
+            row_qk,
+            row_vo,
+            ds,
+            p,
+            strip: warp % warps_down * comptime!(tiles.strips as u32),
+            across,
+            shape,
         }
     }
 
-    multiply_pairs(comptime!(shape.weight_gradients()), memory.own_weighting, weighting, place, tiles);
-    let mut gradients = lanes::read(comptime!(shape.weight_gradients().result));
-    let deltas = head.statistic(statistics, 2usize, tiles.columns, first);
-    weights.differentiate::<Warp>(&mut gradients, &deltas, &head.captures);
-    lanes::write_rounded(rounded_gradients, &gradients, tiles.heads.operand);
-    if comptime!(shape.exchanges()) {
-        share(rounded_gradients, memory.score_gradients, place, tiles);
+    /// Of step `index`.
+    pub fn columns(&self, index: i32) -> ColumnTiles {
+        let layout = comptime!(self.shape.layout());
+        let stage = self.shared.stage(layout.stages, index as u32);
+        let (qk, vo) = (stage.tile(layout.qk, 0u32), stage.tile(layout.vo, 0u32));
+        ColumnTiles { qk, vo, statistics: stage.tile(layout.statistics, 0u32) }
     }
-    if shares_rows {
-        ptx::meet();
-        add_columns(to_weighting, rounded_weights, memory.weights, weighting, place, tiles);
+
+    /// The warp's share of `rows x columns^T`.
+    fn multiply_pairs(&self, #[comptime] product: Product, rows: Tile, columns: Tile) {
+        ptx::mma_tiles(
+            product,
+            rows.down(self.strip, 16usize),
+            columns.down(self.across, comptime!(product.columns())).t(),
+        );
     }
-    add_columns(to_scoring, rounded_gradients, memory.score_gradients, scoring, place, tiles);
+
+    /// Writes the warp's P or dS into its rows and columns of a tile.
+    fn exchange(&self, #[comptime] from: RegisterOperand, to: Tile) {
+        let tiles = comptime!(self.shape.tiles);
+        let (rows, words) = (comptime!(2 * tiles.strips), comptime!(from.format.size() / 2));
+        let column = self.across * comptime!(tiles.own_columns() as u32) + first_column() as u32;
+        let own = to.down(first_row(self.strip) as u32, 1usize).across(column, 1usize);
+        #[unroll]
+        for pair in 0..comptime!(from.registers.len / words) {
+            let address = own.at(comptime!(pair % rows * 8), comptime!(pair / rows * 8));
+            ptx::store_shared_registers(address, comptime!(from.registers.chunk(pair, words)));
+        }
+    }
+
+    /// Adds `left x columns` to a gradient of the rows. If warps share their rows, `left` is read from its `exchanged` tile.
+    fn add_columns(
+        &self,
+        #[comptime] product: Product,
+        #[comptime] left: RegisterOperand,
+        exchanged: Tile,
+        columns: Tile,
+    ) {
+        if comptime!(self.shape.shares_rows()) {
+            ptx::mma_tiles(
+                product,
+                exchanged.down(self.strip, 16usize),
+                columns.across(self.across, comptime!(product.columns())),
+            );
+        } else {
+            ptx::mma_registers(product, left, columns);
+        }
+    }
+
+    /// Adds the columns of step `index` to the gradients of the rows. If warps exchange dS, it leaves this warp's in
+    /// shared memory.
+    pub fn step(&self, index: i32, head: &Head, columns: Columns) {
+        let (shape, products, tiles) = (comptime!(self.shape), comptime!(self.shape.products()), self.columns(index));
+        let first = self.across * comptime!(shape.tiles.own_columns() as u32);
+        self.multiply_pairs(products.s, self.row_qk, tiles.qk);
+        let weights = head.weights(products, tiles.statistics, first, columns);
+        if comptime!(shape.shares_rows()) {
+            self.exchange(products.p, self.p);
+        } else if comptime!(shape.kind.is_transposed()) {
+            self.add_columns(products.dv, products.p, self.p, tiles.vo);
+        }
+        self.multiply_pairs(products.dp, self.row_vo, tiles.vo);
+        head.differentiate(products, tiles.statistics, first, &weights);
+        if comptime!(shape.exchanges_ds()) {
+            self.exchange(products.ds, self.ds);
+        }
+        if comptime!(shape.shares_rows()) {
+            // Each warp now reads the P and dS that the others with its rows have written.
+            ptx::cube_sync();
+            self.add_columns(products.dv, products.p, self.p, tiles.vo);
+        }
+        self.add_columns(products.d_qk, products.ds, self.ds, tiles.qk);
+    }
 }

@@ -1,197 +1,135 @@
-//! One step of the backward kernel: the products of a tile of rows with a tile of columns.
+//! The products of one step of the backward mainloop.
 
 use super::{
-    q_gradient::{self, Pending, Target},
-    walk::{Args, Memory},
+    args::{Args, Memory},
+    dq::{DqTarget, PendingDq, add_dq, publish_ds, start_dq, wait_for_ds},
 };
 use crate::{
-    algorithm::{Columns, Normalizers, Weights},
-    engine::tensor_core::{
-        head::Head,
-        lanes::{self, Warp},
-        ptx::{self, Product, ROW_BYTES, Registers, Sum},
+    algorithm::Columns,
+    engine::{
+        hopper::{tiles::BackwardTiles, warpgroups::PAIR_BARRIER},
+        tensor_core::{Head, lane, warp_in_group},
     },
-    plan::{BackwardTiles, Sweep},
+    tile::{Product, RegisterOperand, Tile, ptx},
 };
 use cubecl::prelude::*;
 
-/// The hardware barrier at which warpgroups that share their rows meet in each step.
-const MEETING: u32 = 1;
-
-/// Starts the products of the warpgroup's rows with its columns, over all channels.
+/// Starts the warpgroup's share of `rows x columns^T`.
 #[cube]
-fn start_pairs(#[comptime] product: Product, rows: u32, columns: u32, group: u32, #[comptime] tiles: BackwardTiles) {
-    let row_step = comptime!(if tiles.shares_rows() { 0 } else { 64 * ROW_BYTES as u32 });
-    let column_step = comptime!(((tiles.columns - tiles.own_columns()) * ROW_BYTES) as u32);
-    ptx::begin_products();
-    ptx::multiply_tiles(
-        product,
-        rows + group * row_step,
-        comptime!(Sum::OverChannels { rows: tiles.rows }),
-        columns + group * column_step,
-        comptime!(Sum::OverChannels { rows: tiles.columns }),
-    );
-    ptx::commit_products();
+fn start_pairs(#[comptime] product: Product, rows: Tile, columns: Tile, group: u32, #[comptime] tiles: BackwardTiles) {
+    let corner = comptime!(tiles.second_corner());
+    ptx::wgmma_fence();
+    ptx::wgmma_tiles(product, rows.down(group, comptime!(corner.0)), columns.down(group, comptime!(corner.1)).t());
+    ptx::wgmma_commit();
 }
 
-/// Writes the warpgroup's packed scores into a tile that has their columns for rows and their rows for channels.
+/// Writes the warpgroup's P or dS, transposed, into a tile that both read.
 #[cube]
-fn share(#[comptime] packed: Registers, tile: u32, group: u32, #[comptime] tiles: BackwardTiles) {
-    // The second warpgroup has the second panel, or the second half of the only one.
-    let own = tile + group * comptime!((tiles.own_columns() * ROW_BYTES) as u32);
-    let (block, line) = (lanes::lane() / 8, lanes::lane() % 8);
-    let swizzled = (lanes::warp() * 2 + block % 2) ^ line;
-    let address = own + (block / 2 * 8 + line) * comptime!(ROW_BYTES as u32) + swizzled * 16;
+fn exchange(#[comptime] from: RegisterOperand, to: Tile, group: u32, #[comptime] tiles: BackwardTiles) {
+    let corner = comptime!(tiles.second_corner());
+    let (block, line) = (lane() / 8, lane() % 8);
+    let own = to.across(group, comptime!(corner.0)).down(group, comptime!(corner.1));
+    let start = own.from(block / 2 * 8 + line, (warp_in_group() * 2 + block % 2) * 8);
     #[unroll]
-    for run in 0..comptime!(packed.len / 4) {
-        ptx::store_blocks_transposed(
-            address + comptime!((run * 16 * ROW_BYTES) as u32),
-            comptime!(packed.chunk(run, 4)),
-        );
+    for strip in 0..comptime!(from.registers.len / 4) {
+        ptx::stmatrix_transposed(start.at(comptime!(strip * 16), 0usize), comptime!(from.registers.chunk(strip, 4)));
     }
 }
 
-/// Starts to add to a gradient of the rows: `columns` weighted by scores that are in the registers
-/// `packed`, or in the tile `shared` if the warpgroups share their rows.
+/// Starts to add `left x columns` to a gradient of the rows. If the warpgroups share their rows, `left` is read from
+/// its `exchanged` tile.
 #[cube]
 fn start_row_gradient(
     #[comptime] product: Product,
-    #[comptime] packed: Registers,
-    shared: u32,
-    columns: u32,
+    #[comptime] left: RegisterOperand,
+    exchanged: Tile,
+    columns: Tile,
     group: u32,
     #[comptime] tiles: BackwardTiles,
 ) {
-    let sum = comptime!(Sum::OverRows { rows: tiles.columns });
-    ptx::begin_products();
+    ptx::wgmma_fence();
     if comptime!(tiles.shares_rows()) {
-        ptx::multiply_tiles(product, shared, sum, columns + group * comptime!(tiles.column_bytes() as u32 / 2), sum);
+        ptx::wgmma_tiles(product, exchanged.t(), columns.across(group, comptime!(product.columns())));
     } else {
-        ptx::multiply_registers(product, packed, columns, sum);
+        ptx::wgmma_registers(product, left, columns);
     }
-    ptx::commit_products();
+    ptx::wgmma_commit();
 }
 
-/// Starts the gradient of k, or of q if rows are queries.
+/// Starts dV and dK, or dQ if rows are queries.
 #[cube]
-fn start_to_scoring(memory: &Memory, group: u32, turn: u32, #[comptime] tiles: BackwardTiles) {
-    let (product, packed) = (comptime!(tiles.to_scoring()), comptime!(tiles.packed_score_gradients()));
-    start_row_gradient(product, packed, memory.exchange(turn, tiles), memory.scoring(turn, tiles), group, tiles);
-}
-
-/// Starts the gradient of v.
-#[cube]
-fn start_to_weighting(memory: &Memory, group: u32, turn: u32, #[comptime] tiles: BackwardTiles) {
-    let (product, packed) = (comptime!(tiles.to_weighting()), comptime!(tiles.packed_weights()));
-    start_row_gradient(
-        product,
-        packed,
-        shared_weights(memory, turn, tiles),
-        memory.weighting(turn, tiles),
-        group,
-        tiles,
-    );
-}
-
-#[cube]
-fn shared_weights(memory: &Memory, turn: u32, #[comptime] tiles: BackwardTiles) -> u32 {
-    memory.exchange(turn, tiles) + comptime!(tiles.score_bytes() as u32)
-}
-
-/// The first half of a step. It leaves the weights and the gradients of the scores in their packed registers.
-#[cube]
-pub(super) fn differentiate_scores(
-    memory: &Memory,
-    group: u32,
-    turn: u32,
-    head: &Head,
-    columns: Columns,
-    #[comptime] tiles: BackwardTiles,
-) {
-    let statistics = memory.statistics(turn, tiles);
-    let first = group * comptime!((tiles.columns - tiles.own_columns()) as u32);
-    memory.ring.wait_full(turn);
-    start_pairs(comptime!(tiles.scores()), memory.own_scoring, memory.scoring(turn, tiles), group, tiles);
-    start_pairs(comptime!(tiles.weight_gradients()), memory.own_weighting, memory.weighting(turn, tiles), group, tiles);
-
-    ptx::wait_for_products(1usize);
-    let saved = Normalizers {
-        max: head.statistic(statistics, 0usize, tiles.columns, first),
-        log_sum: head.statistic(statistics, 1usize, tiles.columns, first),
-    };
-    let weights =
-        Weights::recompute::<Warp>(&head.rows, columns, &lanes::read(comptime!(tiles.scores().result)), &saved);
-    if comptime!(tiles.sweep.is_transposed()) {
-        lanes::write_rounded(comptime!(tiles.packed_weights()), &weights.retained(), tiles.heads.operand);
+fn start_row_gradients(memory: &Memory, group: u32, iter: u32) {
+    let (tiles, products) = (comptime!(memory.tiles), comptime!(memory.tiles.products()));
+    if comptime!(tiles.kind.is_transposed()) {
+        start_row_gradient(products.dv, products.p, memory.p(iter), memory.vo(iter), group, tiles);
     }
-
-    ptx::wait_for_products(0usize);
-    let mut gradients = lanes::read(comptime!(tiles.weight_gradients().result));
-    let deltas = head.statistic(statistics, 2usize, tiles.columns, first);
-    weights.differentiate::<Warp>(&mut gradients, &deltas, &head.captures);
-    lanes::write_rounded(comptime!(tiles.packed_score_gradients()), &gradients, tiles.heads.operand);
+    start_row_gradient(products.d_qk, products.ds, memory.ds(iter), memory.qk(iter), group, tiles);
 }
 
-/// The second half of a step whose share of the gradient of q, if it has one, is added at once.
+/// The first half of a step, which leaves P and dS in their registers. P is computed while dP is on the tensor cores.
 #[cube]
-pub(super) fn add_gradients(
-    args: &Args,
-    memory: &Memory,
-    group: u32,
-    turn: u32,
-    target: Target,
-    #[comptime] tiles: BackwardTiles,
-) {
-    let (transposed, sums_q) = (comptime!(tiles.sweep.is_transposed()), comptime!(tiles.sweep == Sweep::Whole));
+pub(super) fn differentiate_scores(memory: &Memory, group: u32, iter: u32, head: &Head, columns: Columns) {
+    let (tiles, products) = (comptime!(memory.tiles), comptime!(memory.tiles.products()));
+    let (statistics, first) = (memory.statistics(iter), group * comptime!(tiles.second_corner().1 as u32));
+    memory.pipeline.consumer_wait(iter);
+    start_pairs(products.s, memory.row_qk, memory.qk(iter), group, tiles);
+    start_pairs(products.dp, memory.row_vo, memory.vo(iter), group, tiles);
+    ptx::wgmma_wait(1usize);
+    let weights = head.weights(products, statistics, first, columns);
+    ptx::wgmma_wait(0usize);
+    head.differentiate(products, statistics, first, &weights);
+}
+
+/// The second half of a step whose dQ, if it has one to accumulate, is added at once.
+#[cube]
+pub(super) fn add_gradients(args: &Args, memory: &Memory, group: u32, iter: u32, target: DqTarget) {
+    let (tiles, products) = (comptime!(memory.tiles), comptime!(memory.tiles.products()));
     if comptime!(tiles.shares_rows()) {
-        // A warpgroup comes back to this buffer only after the next meeting, by which the other has read it.
-        share(comptime!(tiles.packed_score_gradients()), memory.exchange(turn, tiles), group, tiles);
-        if transposed {
-            share(comptime!(tiles.packed_weights()), shared_weights(memory, turn, tiles), group, tiles);
+        exchange(products.ds, memory.ds(iter), group, tiles);
+        if comptime!(tiles.kind.is_transposed()) {
+            exchange(products.p, memory.p(iter), group, tiles);
         }
+        // Both warpgroups must have written their halves. One comes back to these tiles only after the next step's
+        // barrier, by which the other has read them.
         ptx::fence_async();
-        ptx::pair_sync(MEETING);
+        ptx::warpgroup_pair_sync(PAIR_BARRIER);
     }
-    if sums_q {
-        q_gradient::start(memory, group, turn, tiles);
+    if comptime!(tiles.kind.accumulates_dq()) {
+        start_dq(memory, group, iter);
     }
-    if transposed {
-        start_to_weighting(memory, group, turn, tiles);
+    start_row_gradients(memory, group, iter);
+    if comptime!(tiles.kind.accumulates_dq()) {
+        ptx::wgmma_wait(2usize);
+        add_dq(&args.blocks, group, target, tiles);
     }
-    start_to_scoring(memory, group, turn, tiles);
-    if sums_q {
-        ptx::wait_for_products(2usize);
-        q_gradient::add(args, group, target, tiles);
-    }
-    ptx::wait_for_products(0usize);
+    ptx::wgmma_wait(0usize);
 }
 
-/// The second half of a step that adds the share of the step before, and leaves its own `pending`.
+/// The second half of a step that adds the dQ of the step before, and leaves its own `pending`.
 ///
-/// An item's first step has no such share. It multiplies whatever the buffer holds and drops the result,
-/// because ptxas serialises all products if one of them is in a branch.
+/// An item's first step has no such dQ. It multiplies whatever the tile holds and drops the result, because ptxas
+/// serialises all products if one of them is in a branch.
 #[cube]
 pub(super) fn add_gradients_lagging(
     args: &Args,
     memory: &Memory,
     group: u32,
-    turn: u32,
-    target: Target,
-    pending: &mut Pending,
-    #[comptime] tiles: BackwardTiles,
+    iter: u32,
+    target: DqTarget,
+    pending: &mut PendingDq,
 ) {
-    q_gradient::wait_for_handover(memory, turn);
-    share(comptime!(tiles.packed_score_gradients()), memory.exchange(turn, tiles), group, tiles);
-    q_gradient::start(memory, group, turn ^ 1, tiles);
-    start_to_weighting(memory, group, turn, tiles);
-    start_to_scoring(memory, group, turn, tiles);
+    let tiles = comptime!(memory.tiles);
+    wait_for_ds(memory, iter);
+    exchange(comptime!(tiles.products().ds), memory.ds(iter), group, tiles);
+    start_dq(memory, group, iter ^ 1);
+    start_row_gradients(memory, group, iter);
     ptx::fence_async();
-    ptx::wait_for_products(2usize);
-    q_gradient::hand_over(memory);
-    ptx::read_unconditionally(comptime!(tiles.q_gradient()));
+    ptx::wgmma_wait(2usize);
+    publish_ds(memory);
+    ptx::read_unconditionally(comptime!(tiles.dq()));
     if pending.exists() {
-        q_gradient::add(args, group, pending.target(target.queries), tiles);
+        add_dq(&args.blocks, group, pending.target(target.queries), tiles);
     }
     pending.set(target);
-    ptx::wait_for_products(0usize);
+    ptx::wgmma_wait(0usize);
 }

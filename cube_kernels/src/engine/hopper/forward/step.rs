@@ -1,115 +1,91 @@
-//! One step of a computing warpgroup. While the tensor cores add the values of the step before, it takes the
-//! softmax of this step's scores.
+//! One step of a consumer's mainloop, in the three parts between which the mainloop does its other work.
 
-use super::{Config, Memory};
+use super::args::Memory;
 use crate::{
     algorithm::{Columns, Rows, Softmax},
     engine::{
-        hopper::pipeline::{Baton, Mailbox},
-        tensor_core::{
-            lanes::{self, Warp},
-            ptx::{self, Sum},
-        },
+        hopper::{pipeline::ItemQueue, tiles::ForwardTiles, warpgroups::PingPong},
+        tensor_core::{Warp, read_result, write_rounded},
     },
     launch::real,
-    plan::GROUP_ROWS,
+    tile::{Tile, ptx},
 };
 use cubecl::prelude::*;
 
+/// Starts `O += P V`, with the V of iteration `iter`.
 #[cube]
-fn start_scores(memory: &Memory, q: u32, turn: u32, #[comptime] config: Config) {
-    let tiles = comptime!(config.tiles);
-    let k = memory.k + memory.keys.offset(turn, comptime!(tiles.key_bytes()));
-    ptx::begin_products();
-    ptx::multiply_tiles(
-        comptime!(config.scores()),
-        q,
-        comptime!(Sum::OverChannels { rows: GROUP_ROWS }),
-        k,
-        comptime!(Sum::OverChannels { rows: tiles.keys }),
-    );
-    ptx::commit_products();
+pub(super) fn start_output(memory: &Memory, iter: u32) {
+    let products = comptime!(memory.tiles.products());
+    memory.v_pipeline.consumer_wait(iter);
+    ptx::wgmma_fence();
+    ptx::wgmma_registers(products.o, products.p, memory.v(iter));
+    ptx::wgmma_commit();
 }
 
 #[cube]
-pub(super) fn start_output(memory: &Memory, turn: u32, #[comptime] config: Config) {
-    memory.values.wait_full(turn);
-    ptx::begin_products();
-    ptx::multiply_registers(
-        comptime!(config.output()),
-        comptime!(config.weights()),
-        memory.value_buffer(turn, config.tiles),
-        comptime!(Sum::OverRows { rows: config.tiles.keys }),
-    );
-    ptx::commit_products();
-}
-
-#[cube]
-fn rescale(softmax: &Softmax, #[comptime] config: Config) {
-    let output = comptime!(config.output().result);
-    if comptime!(config.tiles.rescales_lazily()) {
+fn rescale(softmax: &Softmax, #[comptime] tiles: ForwardTiles) {
+    let o = comptime!(tiles.products().o.result);
+    if comptime!(tiles.rescales_lazily()) {
         if plane_any(softmax.correction[0usize] != real(1.0) || softmax.correction[1usize] != real(1.0)) {
-            ptx::scale_rows(output, &softmax.correction, 2usize);
+            ptx::scale_rows(o, &softmax.correction, 2usize);
         }
     } else {
-        ptx::scale_rows(output, &softmax.correction, 2usize);
+        ptx::scale_rows(o, &softmax.correction, 2usize);
     }
 }
 
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
-pub(super) struct Step {
-    pub turn: u32,
+pub(super) struct Iteration {
+    pub iter: u32,
     /// Of its item.
     #[cube(comptime)]
     pub is_first: bool,
 }
 
 #[cube]
-impl Step {
-    /// Starts its scores with the queries at `q`, and the output of the step before.
-    pub fn start(&self, memory: &Memory, baton: Baton, q: u32, #[comptime] config: Config) {
-        memory.keys.wait_full(self.turn);
-        baton.take();
-        start_scores(memory, q, self.turn, config);
+impl Iteration {
+    /// Starts its S, and the `P V` of the step before.
+    pub fn start(&self, memory: &Memory, ping_pong: PingPong, q: Tile) {
+        let products = comptime!(memory.tiles.products());
+        memory.k_pipeline.consumer_wait(self.iter);
+        ping_pong.wait();
+        let k = memory.k(self.iter);
+        ptx::wgmma_fence();
+        ptx::wgmma_tiles(products.s, q, k.t());
+        ptx::wgmma_commit();
         if comptime!(self.is_first) {
-            baton.pass();
-            ptx::clear(comptime!(config.output().result));
+            ping_pong.pass();
+            ptx::clear(products.o.result);
         } else {
-            start_output(memory, self.turn - 1, config);
-            baton.pass();
+            start_output(memory, self.iter - 1);
+            ping_pong.pass();
         }
     }
 
-    /// Waits for its scores. If it `is_last`, that frees the queries of the cube's item number `count`.
-    pub fn wait_for_scores(&self, memory: &Memory, mailbox: Mailbox, count: u32, is_last: bool) {
-        ptx::wait_for_products(comptime!(usize::from(!self.is_first)));
-        memory.keys.release(self.turn);
-        mailbox.ring.release_if(is_last, count);
+    /// Waits for its S, which frees its K. If it `is_last`, that also frees the Q of the cube's `nth` item.
+    pub fn wait_for_scores(&self, memory: &Memory, queue: ItemQueue, nth: u32, is_last: bool) {
+        ptx::wgmma_wait(comptime!(usize::from(!self.is_first)));
+        memory.k_pipeline.consumer_release(self.iter);
+        queue.pipeline.consumer_release_if(is_last, nth);
     }
 
-    /// Turns its scores into weights.
-    pub fn end(
-        &self,
-        memory: &Memory,
-        rows: &Rows,
-        columns: Columns,
-        softmax: &mut Softmax,
-        #[comptime] config: Config,
-    ) {
-        let mut scores = lanes::read(comptime!(config.scores().result));
+    /// Turns S into P. The registers of P and O are written only once the last `P V` has ended.
+    pub fn softmax(&self, memory: &Memory, rows: &Rows, columns: Columns, softmax: &mut Softmax) {
+        let (tiles, products) = (comptime!(memory.tiles), comptime!(memory.tiles.products()));
+        let mut scores = read_result(products.s);
         softmax.step::<Warp>(rows, columns, &mut scores);
         if comptime!(!self.is_first) {
-            if comptime!(config.tiles.rescales_lazily()) {
+            if comptime!(tiles.rescales_lazily()) {
                 // It returns at once, but keeps ptxas from moving the next wait ahead of the softmax.
-                memory.values.wait_full(self.turn - 1);
+                memory.v_pipeline.consumer_wait(self.iter - 1);
             }
-            ptx::wait_for_products(0usize);
-            memory.values.release(self.turn - 1);
+            ptx::wgmma_wait(0usize);
+            memory.v_pipeline.consumer_release(self.iter - 1);
         }
-        lanes::write_rounded(comptime!(config.weights()), &scores, config.tiles.heads.operand);
+        write_rounded(products.p, &scores);
         if comptime!(!self.is_first) {
-            rescale(&*softmax, config);
+            rescale(&*softmax, tiles);
         }
     }
 }

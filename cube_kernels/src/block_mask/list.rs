@@ -1,0 +1,89 @@
+//! Turning classified cells into the block lists of one kernel.
+
+use super::classify::{Cells, HIDES, KEEPS};
+use crate::{
+    geometry::{Bounds, CELL, Job, KernelParams, Tiling},
+    launch::{Binding, DeviceTensor, Spec},
+    rule::Exact,
+    schedule::{BlockLists, Steps, WorkItem},
+};
+use cubecl::{ir::IntKind, prelude::*};
+
+#[derive(CubeType, CubeLaunch)]
+struct Args {
+    params: KernelParams,
+    cells: Cells,
+    lists: BlockLists,
+    tiles: usize,
+}
+
+/// The union of the classes of the cells under one tile.
+#[cube]
+fn tile_class(cells: &Cells, matrix: usize, bounds: Bounds, tile: i32, #[comptime] tiling: Tiling) -> u32 {
+    let first_column = tile * comptime!(tiling.columns as i32);
+    let end_column = min(first_column + comptime!(tiling.columns as i32), bounds.end_column);
+    let mut class = 0u32;
+    for row in max(bounds.first_row, 0i32) as usize / CELL..(bounds.end_row as usize).div_ceil(CELL) {
+        for column in first_column as usize / CELL..(end_column as usize).div_ceil(CELL) {
+            class |= if comptime!(tiling.transposed) {
+                cells.class(matrix, column, row)
+            } else {
+                cells.class(matrix, row, column)
+            };
+        }
+    }
+    class
+}
+
+/// One cube for each list. Its units classify consecutive tiles together, and each then counts the
+/// entries ahead of its own.
+#[cube]
+fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
+    let (tiling, units) = (comptime!(config.0), comptime!(config.1));
+    let matrix = CUBE_POS / args.tiles;
+    if matrix < args.cells.batch * args.cells.heads {
+        let (batch, head) = ((matrix / args.cells.heads) as i32, (matrix % args.cells.heads) as i32);
+        let tile = (CUBE_POS % args.tiles) as i32;
+        let segment = args.params.dense(batch);
+        let bounds = Bounds::new(segment, &args.params.site::<Exact>(segment, head), tile, tiling);
+        let band = Steps::of_band(bounds, tiling);
+        let list = args.lists.start(WorkItem::whole(segment, head, tile), tiling);
+        let mut listed = Shared::<[u32]>::new_slice(units);
+        let mut count = 0u32;
+        for first in range_stepped(0i32, band.count, comptime!(units as i32)) {
+            let step = band.in_band(first + UNIT_POS as i32);
+            let mut class = 0u32;
+            if first + (UNIT_POS as i32) < band.count {
+                class = tile_class(&args.cells, matrix, bounds, step.tile, tiling);
+            }
+            listed[UNIT_POS as usize] = class & KEEPS;
+            sync_cube();
+            let mut ahead = count;
+            #[unroll]
+            for unit in 0..units {
+                count += listed[unit];
+                ahead += select(unit < UNIT_POS as usize, listed[unit], 0u32);
+            }
+            if class & KEEPS != 0 {
+                let entry = step.tile * 2 + select(step.partial || class & HIDES != 0, 1i32, 0i32);
+                args.lists.entries.store::<i32>(list + 1 + ahead as usize, entry);
+            }
+            sync_cube();
+        }
+        if UNIT_POS == 0 {
+            args.lists.entries.store::<u32>(list, count);
+        }
+    }
+}
+
+pub(super) fn list_tiles(job: Job<'_>, cells: &DeviceTensor, tiling: Tiling) -> DeviceTensor {
+    let (launcher, (down, across)) = (job.launcher, tiling.counts(job.problem));
+    let lists = launcher.empty(&[cells.shape[0], cells.shape[1], down, 1 + across], ElemType::Int(IntKind::I32));
+    launcher.address([cells, &lists]);
+    let units = launcher.hardware.units_per_cube(64);
+    let spec = Spec { name: "attention_list_tiles", units, cubes: cells.shape[0] * cells.shape[1] * down };
+    let (cells, bound) = (Cells::bind(Binding::read(cells), cells), BlockLists::bind(Binding::write(&lists), &lists));
+    let args = ArgsLaunch { params: job.params(), cells, lists: bound, tiles: down };
+    launcher.launch::<Args, (Tiling, usize)>(spec, kernel::expand, args, (tiling, units));
+    lists
+}

@@ -1,0 +1,12 @@
+//! Block sparsity: the lists of the tiles that a mask keeps.
+//!
+//! A band gives loop bounds. Any other mask is classified once, in square cells, and the classes are
+//! turned into a list of tiles for each row of tiles that a kernel owns. In a pack, tiles lie where
+//! their sequences do, so each kernel's lists are made straight from the mask.
+
+mod cache;
+mod classify;
+mod list;
+mod packed_list;
+
+pub use cache::TableCache;

@@ -1,0 +1,162 @@
+//! The two passes: allocates their results and hands over to the planned engine.
+
+use super::{
+    arguments::Call,
+    plan::{Engine, Shapes},
+    summation::Summation,
+};
+use crate::{
+    algorithm::{Targets, refresh_seed, sum_sink_gradient},
+    engine::{BackwardTensors, OCTET, Pass},
+    geometry::Job,
+    launch::{DeviceTensor, Launcher},
+    problem::{Gradients, Incoming, Inputs, Outputs},
+    rule::{Node, Rule},
+};
+use cubecl::{prelude::Client, server::ProfilingToken};
+use cubecl_environment::stream::StreamId;
+use cubecl_runtime::client::ProfileWindow;
+use std::sync::Arc;
+
+/// Queues the forward pass. A failed launch shows when a result is read.
+pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> Outputs<DeviceTensor> {
+    queue(client, call, |launcher| attend_with_lse(launcher, call, inputs))
+}
+
+/// As [`forward`], for the output alone.
+pub fn forward_for_output(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> DeviceTensor {
+    queue(client, call, |launcher| match call.plan.engine() {
+        // It runs on any runtime, so it cannot use `Binding::untouched` for the log-sum-exp.
+        Engine::Portable => attend_with_lse(launcher, call, inputs).out,
+        _ => attend(launcher, call, inputs, None),
+    })
+}
+
+/// Queues the backward pass. `learned` numbers the captures whose gradients are wanted.
+pub fn backward(
+    client: &Client,
+    call: &Call,
+    inputs: &Inputs<DeviceTensor>,
+    saved: &Outputs<DeviceTensor>,
+    incoming: &Incoming<DeviceTensor>,
+    learned: &[usize],
+) -> Gradients<DeviceTensor> {
+    queue(client, call, |launcher| differentiate(launcher, call, inputs, saved, incoming, learned))
+}
+
+/// Queues a `pass`. A long one is sent on to the device's thread at once.
+fn queue<T>(client: &Client, call: &Call, pass: impl FnOnce(&Launcher<'_>) -> T) -> T {
+    let results = pass(&Launcher::new(client, call.problem.real()));
+    if call.problem.is_worth_hurrying() {
+        // CubeCL has no other call that flushes its queue without blocking. No window has this token.
+        let token = ProfilingToken { id: u64::MAX };
+        client.profile_abandon(ProfileWindow { stream_id: StreamId::current(), token });
+    }
+    results
+}
+
+impl Call {
+    /// Runs `body` with what its launches start from.
+    fn pass<T>(
+        &self,
+        launcher: &Launcher<'_>,
+        inputs: &Inputs<DeviceTensor>,
+        gradients: &[Option<DeviceTensor>],
+        body: impl FnOnce(Pass<'_>) -> T,
+    ) -> T {
+        // Without keys, the captures of these expressions may have no element to read.
+        let without_pairs = || Arc::new(Rule { score: None, keep: None, retain: None, ..Rule::clone(&self.rule) });
+        let rule = &if self.problem.keys > 0 { self.rule.clone() } else { without_pairs() };
+        let job = Job { launcher, problem: &self.problem, rule, rule_params: &self.params, inputs, gradients };
+        body(Pass { job, tables: &self.tables, schedules: self.schedules.as_deref() })
+    }
+
+    /// The tensor-core engines store whole octets of channels.
+    fn row_multiple(&self) -> usize {
+        if self.plan.engine() == Engine::Portable { 1 } else { OCTET }
+    }
+}
+
+pub(super) fn attend_with_lse(
+    launcher: &Launcher<'_>,
+    call: &Call,
+    inputs: &Inputs<DeviceTensor>,
+) -> Outputs<DeviceTensor> {
+    let problem = &call.problem;
+    let lse = launcher.empty(&problem.row_shape(), problem.real());
+    let normalizer = launcher.empty(&problem.normalizer_shape(), problem.real());
+    Outputs { out: attend(launcher, call, inputs, Some([&lse, &normalizer])), lse, normalizer }
+}
+
+fn attend(
+    launcher: &Launcher<'_>,
+    call: &Call,
+    inputs: &Inputs<DeviceTensor>,
+    lse: Option<[&DeviceTensor; 2]>,
+) -> DeviceTensor {
+    let out = launcher.empty_like(&inputs.q, &call.problem.output_shape(), call.row_multiple());
+    if call.problem.row_shape().contains(&0) {
+        return out;
+    }
+    let targets = Targets { out: &out, lse };
+    launcher.address(inputs.iter().chain([&out]).chain(lse.into_iter().flatten()));
+    call.pass(launcher, inputs, &[], |pass| {
+        refresh_seed(pass.job);
+        match &call.plan.shapes {
+            Shapes::Hopper(plan) => plan.forward(pass, targets),
+            Shapes::Ampere(plan) => plan.forward(pass, targets),
+            Shapes::AmpereDecode(plan) => plan.forward(pass, targets),
+            Shapes::Portable(plan) => plan.forward(pass, targets),
+        }
+    });
+    out
+}
+
+pub(super) fn differentiate(
+    launcher: &Launcher<'_>,
+    call: &Call,
+    inputs: &Inputs<DeviceTensor>,
+    saved: &Outputs<DeviceTensor>,
+    incoming: &Incoming<DeviceTensor>,
+    learned: &[usize],
+) -> Gradients<DeviceTensor> {
+    let problem = &call.problem;
+    launcher.address(inputs.iter().chain([&saved.out, &saved.normalizer, &incoming.out]).chain(&incoming.lse));
+    let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|x| launcher.empty_like(x, &x.shape, call.row_multiple()));
+    launcher.address([&q, &k, &v]);
+    let captures =
+        learned.iter().map(|&capture| launcher.zeros(&inputs.captures[capture].shape, problem.real())).collect();
+    let gradients = Gradients { q, k, v, captures };
+    if saved.lse.len() == 0 {
+        launcher.zero(&gradients.k);
+        launcher.zero(&gradients.v);
+        return gradients;
+    }
+
+    let mut by_capture = vec![None; inputs.captures.len()];
+    let mut exact = Vec::new();
+    for (&capture, gradient) in learned.iter().zip(&gradients.captures) {
+        let sums = by_capture[capture].insert(gradient.clone());
+        if Summation::of(problem, &call.rule, &launcher.hardware, capture, &gradient.shape) == Ok(Summation::Exact) {
+            *sums = launcher.exact_zeros(gradient);
+            exact.push((sums.clone(), gradient));
+        }
+    }
+    let deltas = launcher.empty(&problem.row_shape(), problem.real());
+    let tensors = BackwardTensors { saved, incoming, gradients: &gradients, deltas: &deltas };
+    call.pass(launcher, inputs, &by_capture, |pass| {
+        match &call.plan.shapes {
+            Shapes::Hopper(plan) => plan.backward(pass, &tensors),
+            Shapes::Ampere(plan) => plan.backward(pass, &tensors),
+            Shapes::AmpereDecode(_) => unreachable!("a cache has no backward pass"),
+            Shapes::Portable(plan) => plan.backward(pass, &tensors),
+        }
+        if let Some(&Node::Load { capture, .. }) = call.rule.sink.map(|sink| call.rule.graph.node(sink))
+            && learned.contains(&capture)
+        {
+            sum_sink_gradient(pass.job, &saved.lse, &deltas);
+        }
+    });
+    exact.iter().for_each(|(sums, gradient)| launcher.round_sums(sums, gradient));
+    gradients
+}

@@ -1,0 +1,100 @@
+//! Loading tiles with `cp.async`. Eight units copy one line of a row, so each warp copies four rows in a *round*.
+
+use super::tiles::WarpTiles;
+use crate::{
+    engine::tensor_core::lane,
+    geometry::{KernelParams, Pages, RowRange},
+    launch::View,
+    schedule::WorkItem,
+    tile::{LINE_BYTES, Tile, ptx},
+};
+use cubecl::prelude::*;
+
+/// No page is smaller, so an aligned range of this many keys lies in one.
+const SMALLEST_PAGE: usize = 16;
+
+/// The row that this unit copies in the first round, if `warps` share the tile.
+#[cube]
+fn own_row(#[comptime] warps: usize) -> u32 {
+    if comptime!(warps == 1) { lane() / 8 } else { UNIT_POS_X / 8 }
+}
+
+/// The first channel that this unit copies.
+#[cube]
+fn own_channel(to: Tile) -> u32 {
+    UNIT_POS_X % 8 * comptime!(to.layout.format.chunk() as u32)
+}
+
+/// Starts to copy the unit's share of its row in one `round`. `from` is the address of its first channel. A row that
+/// does not `exist` arrives as zeros.
+#[cube]
+fn copy_row(view: &View, from: u64, exists: bool, to: Tile, #[comptime] round: usize, #[comptime] warps: usize) {
+    let (layout, done) = (comptime!(to.layout), comptime!(round * 4 * warps));
+    let (row, channel) = (own_row(warps), own_channel(to));
+    // The swizzle repeats every eight rows, so rounds share their starts.
+    let own = to.from(row + comptime!((done % 8) as u32), channel);
+    #[unroll]
+    for line in 0..comptime!(layout.lines()) {
+        let skipped = comptime!(line * layout.format.line());
+        let in_tile = (comptime!(done + 4 * warps <= layout.rows) || row < comptime!((layout.rows - done) as u32))
+            && channel < comptime!((layout.channels - skipped) as u32);
+        // A tile's channels exceed the tensor's by one octet at most.
+        let in_row = comptime!(line + 1 < layout.lines()) || view.has(channel + comptime!(skipped as u32));
+        let address = own.at(comptime!(done / 8 * 8), skipped);
+        ptx::cp_async_if(in_tile, address, from + comptime!((line * LINE_BYTES) as u64), in_row && exists);
+    }
+}
+
+/// All `warps` start to copy a tile.
+#[cube]
+pub fn load_tile(view: &View, rows: RowRange, to: Tile, #[comptime] warps: usize) {
+    let (each, row) = (comptime!(4 * warps), rows.first + own_row(warps) as i32);
+    let left = rows.end - row;
+    let stride = view.row_stride as u64 * comptime!((each * to.layout.format.size()) as u64);
+    let mut from = view.address(rows.batch, rows.head, rows.origin + row, own_channel(to));
+    #[unroll]
+    for round in 0..comptime!(to.layout.rows.div_ceil(each)) {
+        let done = comptime!((round * each) as i32);
+        let exists = done < left && (comptime!(!rows.may_start_early) || row >= comptime!(-done));
+        copy_row(view, from, exists, to, round, warps);
+        from += stride;
+    }
+}
+
+/// As [`load_tile`], for keys or values that may be in pages. `keys` start at a multiple of the tile's rows.
+#[cube]
+pub fn load_keys(view: &View, pages: &Pages, keys: RowRange, to: Tile, #[comptime] warps: usize) {
+    if pages.is_bound() {
+        let (each, own) = (comptime!(4 * warps), keys.first + own_row(warps) as i32);
+        let per_page = comptime!((SMALLEST_PAGE / each).max(1));
+        let stride = view.row_stride as u64 * comptime!((each * to.layout.format.size()) as u64);
+        // The table is read first, so that no copy waits behind such a read.
+        let mut starts = Sequence::<u64>::new();
+        #[unroll]
+        for group in 0..comptime!(to.layout.rows.div_ceil(each * per_page)) {
+            let (page, row) = pages.locate(keys.batch, own + comptime!((group * per_page * each) as i32));
+            starts.push(view.address(page, keys.head, row, own_channel(to)));
+        }
+        #[unroll]
+        for round in 0..comptime!(to.layout.rows.div_ceil(each)) {
+            let from = starts[comptime!(round / per_page)] + stride * comptime!((round % per_page) as u64);
+            copy_row(view, from, comptime!((round * each) as i32) < keys.end - own, to, round, warps);
+        }
+    } else {
+        load_tile(view, keys, to, warps);
+    }
+}
+
+/// As [`load_tile`], for the queries of a tile that packs GQA. Every eighth row of a warp's strips belongs to the same slot.
+#[cube]
+pub fn load_slots(view: &View, params: &KernelParams, item: WorkItem, to: Tile, #[comptime] tiles: WarpTiles) {
+    let (segment, warp_rows) = (item.segment, comptime!(16 * tiles.strips as u32));
+    #[unroll]
+    for round in 0..comptime!(to.layout.rows.div_ceil(4 * tiles.warps)) {
+        let row = own_row(tiles.warps) + comptime!((round * 4 * tiles.warps) as u32);
+        let slot = item.slot(params, row / warp_rows * 8 + row % 8, comptime!(tiles.tiling(false)));
+        let query = slot.query + (row % warp_rows / 8) as i32;
+        let from = view.address(0i32, slot.head, segment.first_query + query, own_channel(to));
+        copy_row(view, from, query < segment.queries, to, round, tiles.warps);
+    }
+}

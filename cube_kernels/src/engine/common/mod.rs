@@ -1,0 +1,9 @@
+//! What all engines are given, and what they answer when they cannot take a call.
+
+mod backward;
+mod pass;
+mod unfit;
+
+pub use backward::{BackwardTensors, Side, oriented};
+pub use pass::Pass;
+pub use unfit::Unfit;

@@ -1,0 +1,43 @@
+//! Why an engine cannot take a problem.
+
+/// Why an engine cannot take a problem.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Unfit {
+    /// The device is of another kind.
+    #[error("the device is not an NVIDIA GPU of compute capability {0}")]
+    Device(&'static str),
+    /// The compiler lacks an instruction.
+    #[error("it needs NVRTC from CUDA 12.1 or later")]
+    OldCompiler,
+    /// It would run, but more slowly than the next engine.
+    #[error("it is slow without the `cuda` feature")]
+    NoCudaFeature,
+    /// Tensor cores round their operands.
+    #[error("tensor cores have no exact {0}")]
+    Exact(String),
+    /// Hopper's instructions cannot transpose TF32.
+    #[error("it takes f32 only with a `precision` of bf16 or f16")]
+    Tf32,
+    /// Decoding waits for memory, which Hopper's instructions do nothing for.
+    #[error("it does not read a cache")]
+    Cache,
+    /// A tensor map cannot describe an empty k, and there is nothing to multiply.
+    #[error("there are no keys")]
+    NoKeys,
+    /// A head size has no kernels.
+    #[error("it takes head sizes up to {limit}, not {size}")]
+    HeadSize {
+        /// The larger of the call's two.
+        size: usize,
+        /// The engine's largest.
+        limit: usize,
+    },
+    /// A cube cannot have enough shared memory.
+    #[error("it needs {needed} bytes of shared memory and is offered {offered}")]
+    SharedMemory {
+        /// By the smallest tiles of one kernel.
+        needed: usize,
+        /// To one cube.
+        offered: usize,
+    },
+}

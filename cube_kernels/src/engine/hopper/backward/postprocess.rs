@@ -1,0 +1,51 @@
+//! The last launch: turns the f32 accumulator into dQ.
+
+use crate::{
+    engine::{hopper::tiles::BackwardTiles, tensor_core::Postprocess},
+    geometry::Job,
+    launch::{DeviceTensor, Real, Spec},
+    tile::{Registers, TileLayout, ptx},
+};
+use cubecl::prelude::*;
+
+/// One cube for each tile of queries, and one unit for 16 channels of a pair of queries.
+#[cube]
+fn kernel(args: &Postprocess, #[comptime] config: (usize, TileLayout)) {
+    let (queries, block) = (comptime!(config.0), comptime!(config.1));
+    let sums = comptime!(Registers::new("sum", 32));
+    ptx::declare(comptime!(vec![sums]));
+    let strips = comptime!((block.rows * 8 / queries) as u32);
+    let (pair, strip, octet) = (UNIT_POS_X % 4, UNIT_POS_X / 4 % strips, UNIT_POS_X / 4 / strips);
+
+    let corner = args.corner(octet * 8 + pair * 2, queries, strip * 16);
+    let source = args.block(block).from(strip * comptime!(queries as u32 / 8) + octet, pair * 4);
+    #[unroll]
+    for channel in 0..8usize {
+        ptx::load_quad_if(true, comptime!(sums.chunk(channel, 4)), source.at(0usize, comptime!(channel * 16)));
+    }
+
+    #[unroll]
+    for member in 0..2u32 {
+        #[unroll]
+        for upper in 0..2u32 {
+            let mut values = Sequence::<Real>::new();
+            #[unroll]
+            for channel in 0..8u32 {
+                values.push(ptx::get::<Real>(sums, comptime!((channel * 4 + upper * 2 + member) as usize)));
+            }
+            args.store(corner, member, upper * 8, &values);
+        }
+    }
+}
+
+pub(super) fn postprocess(job: Job<'_>, tiles: BackwardTiles, dq_accum: &DeviceTensor, dq: &DeviceTensor) {
+    let args = Postprocess::bind(job.problem, dq_accum, dq_accum.shape[2], dq);
+    let cubes = dq_accum.shape[..3].iter().product();
+    let spec = Spec { name: "attention_hopper_postprocess", units: tiles.columns * tiles.width / 32, cubes };
+    job.launcher.launch::<Postprocess, (usize, TileLayout)>(
+        spec,
+        kernel::expand,
+        args,
+        (tiles.columns, tiles.dq_block()),
+    );
+}

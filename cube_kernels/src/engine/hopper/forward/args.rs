@@ -1,0 +1,83 @@
+//! What the producer and the consumers both see: the kernel's arguments and its shared memory.
+
+use super::epilogue::Epilogue;
+use crate::{
+    engine::hopper::{
+        pipeline::{ItemQueue, Pipeline},
+        tiles::{ForwardLayout, ForwardTiles, GROUP_ROWS},
+        tma::{TmaTensor, key_window},
+    },
+    geometry::{Bounds, KernelParams, RowRange, Segment},
+    schedule::{BlockLists, Scheduler, Steps, WorkCounter},
+    tile::{SharedMemory, Tile},
+};
+use cubecl::prelude::*;
+
+#[derive(CubeType, CubeLaunch)]
+pub(super) struct Args {
+    pub q: TmaTensor,
+    pub k: TmaTensor,
+    pub v: TmaTensor,
+    pub params: KernelParams,
+    pub lists: BlockLists,
+    pub counter: WorkCounter,
+    pub scheduler: Scheduler,
+    pub epilogue: Epilogue,
+}
+
+#[derive(CubeType)]
+pub(super) struct Memory {
+    pub shared: SharedMemory,
+    pub k_pipeline: Pipeline,
+    pub v_pipeline: Pipeline,
+    #[cube(comptime)]
+    pub layout: ForwardLayout,
+    #[cube(comptime)]
+    pub tiles: ForwardTiles,
+}
+
+#[cube]
+impl Memory {
+    pub fn new(#[comptime] tiles: ForwardTiles) -> Memory {
+        let layout = comptime!(tiles.layout());
+        let shared = SharedMemory::new(layout.bytes);
+        let k_pipeline = Pipeline { shared, barriers: layout.k_barriers };
+        Memory { shared, k_pipeline, v_pipeline: Pipeline { shared, barriers: layout.v_barriers }, layout, tiles }
+    }
+
+    pub fn queue(&self, group: u32) -> ItemQueue {
+        ItemQueue::new(self.shared.piece(self.layout.queues, group), self.layout.queue)
+    }
+
+    /// A warpgroup's queries of the cube's `nth` item.
+    pub fn q(&self, group: u32, nth: u32) -> Tile {
+        self.shared.stage(self.layout.q_stages, nth).tile(self.layout.q, group)
+    }
+
+    pub fn k(&self, iter: u32) -> Tile {
+        self.shared.staged_tile(self.layout.k, iter)
+    }
+
+    pub fn v(&self, iter: u32) -> Tile {
+        self.shared.staged_tile(self.layout.v, iter)
+    }
+}
+
+/// The key from which step `index` is loaded.
+#[cube]
+pub(super) fn first_key(
+    args: &Args,
+    segment: Segment,
+    steps: Steps,
+    index: i32,
+    bounds: Bounds,
+    #[comptime] keys: usize,
+) -> i32 {
+    key_window(segment, steps.at(&args.lists, index).tile * comptime!(keys as i32), bounds.end_column, keys)
+}
+
+/// A warpgroup's share of an item's queries.
+#[cube]
+pub(super) fn own_queries(queries: RowRange, group: u32) -> RowRange {
+    queries.from(queries.first + group as i32 * comptime!(GROUP_ROWS as i32))
+}

@@ -1,0 +1,171 @@
+//! The shapes of the Hopper kernels, and the layouts of their shared memory.
+
+use super::pipeline::{ItemQueue, Pipeline, QueueLayout};
+use crate::{
+    engine::tensor_core::{BackwardKind, BackwardProducts, ForwardProducts, Operand, Operands, statistics_tile},
+    geometry::Tiling,
+    tile::{Allocator, Buffers, Region, Swizzle, TileLayout},
+};
+
+/// The rows of a warpgroup's products.
+pub const GROUP_ROWS: usize = 64;
+/// The channels of a panel of 16-bit values.
+pub const PANEL: usize = 64;
+/// The consumer warpgroups of a backward kernel.
+pub const BACKWARD_GROUPS: usize = 2;
+
+fn panels(operand: Operand, rows: usize, channels: usize) -> TileLayout {
+    TileLayout { format: operand.format, rows, channels, swizzle: Swizzle::Panels }
+}
+
+/// The shape of the forward kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ForwardTiles {
+    pub operands: Operands,
+    /// The channels that a tile has in shared memory. Products skip those past an operand's own.
+    pub width: usize,
+    /// Consumer warpgroups, of 64 queries each.
+    pub groups: usize,
+    /// Keys in one step.
+    pub keys: usize,
+    /// Items whose queries can be in shared memory at once.
+    pub q_stages: usize,
+    /// Steps that can be in shared memory at once.
+    pub kv_stages: usize,
+    /// Whether the output leaves through shared memory.
+    pub has_tma_store: bool,
+}
+
+/// The shared memory of the forward kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ForwardLayout {
+    /// Each holds a tile of Q for each warpgroup.
+    pub q_stages: Region,
+    pub q: Buffers,
+    pub k: Buffers,
+    pub v: Buffers,
+    /// A strip for each consumer warp.
+    pub out: Buffers,
+    /// One for each warpgroup, so that it can start an item before the others have ended theirs.
+    pub queues: Region,
+    pub queue: QueueLayout,
+    pub k_barriers: Region,
+    pub v_barriers: Region,
+    pub bytes: usize,
+}
+
+impl ForwardTiles {
+    pub fn tiling(self) -> Tiling {
+        Tiling::new(GROUP_ROWS * self.groups, self.keys, false)
+    }
+
+    /// At the widest heads the softmax is too short beside the products for ping-pong to pay.
+    pub fn has_ping_pong(self) -> bool {
+        self.width < 256
+    }
+
+    /// Whether O is so large that it pays to test if a step has raised any maximum.
+    pub fn rescales_lazily(self) -> bool {
+        self.width == 256
+    }
+
+    pub fn products(self) -> ForwardProducts {
+        ForwardProducts::new(self.operands, 1, self.keys)
+    }
+
+    pub fn layout(self) -> ForwardLayout {
+        let (Self { operands, width, groups, .. }, mut memory) = (self, Allocator::default());
+        let (q_stages, q) =
+            memory.repeat(self.q_stages, |stage| stage.tiles(panels(operands.q, GROUP_ROWS, width), groups));
+        let [k, v] = [operands.k, operands.v].map(|of| memory.tiles(panels(of, self.keys, width), self.kv_stages));
+        let out = memory.tiles(panels(operands.out(), 16, width), if self.has_tma_store { 4 * groups } else { 0 });
+        let (queues, queue) = memory.repeat(groups, |own| ItemQueue::allocate(own, self.q_stages));
+        let [k_barriers, v_barriers] = [(); 2].map(|()| Pipeline::allocate(&mut memory, self.kv_stages));
+        ForwardLayout { q_stages, q, k, v, out, queues, queue, k_barriers, v_barriers, bytes: memory.bytes }
+    }
+}
+
+/// The shape of a backward kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct BackwardTiles {
+    pub operands: Operands,
+    pub kind: BackwardKind,
+    /// As in [`ForwardTiles`].
+    pub width: usize,
+    /// What a cube owns: 64 for each warpgroup, or 64 that both share.
+    pub rows: usize,
+    /// In one step.
+    pub columns: usize,
+}
+
+/// The shared memory of a backward kernel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct BackwardLayout {
+    /// These two come with an item of `queue`.
+    pub row_qk: Buffers,
+    pub row_vo: Buffers,
+    /// These three have a tile for each stage of the pipeline with `barriers`.
+    pub qk: Buffers,
+    pub vo: Buffers,
+    pub statistics: Buffers,
+    /// Two, used in turn. Each holds dS and P as far as the warpgroups exchange them, with the step's columns for rows.
+    pub exchanges: Region,
+    pub ds: Buffers,
+    pub p: Buffers,
+    pub queue: QueueLayout,
+    pub barriers: Region,
+    /// If dQ lags, an mbarrier with one phase for each step.
+    pub ds_barrier: Region,
+    pub bytes: usize,
+}
+
+impl BackwardTiles {
+    pub fn tiling(self) -> Tiling {
+        Tiling::new(self.rows, self.columns, self.kind.is_transposed())
+    }
+
+    /// Whether the warpgroups have the same rows, for want of registers. They then split the columns of S and the
+    /// channels of the gradients.
+    pub fn shares_rows(self) -> bool {
+        self.rows == GROUP_ROWS
+    }
+
+    /// Whether each step's dQ is computed in the next step, so that neither warpgroup waits for the other's dS.
+    pub fn dq_lags(self) -> bool {
+        self.kind.accumulates_dq() && !self.shares_rows()
+    }
+
+    /// The rows and the columns of S that lie before those of the second warpgroup.
+    pub fn second_corner(self) -> (usize, usize) {
+        if self.shares_rows() { (0, self.columns / 2) } else { (GROUP_ROWS, 0) }
+    }
+
+    /// The columns of a warpgroup's S.
+    pub fn own_columns(self) -> usize {
+        self.columns - self.second_corner().1
+    }
+
+    pub fn products(self) -> BackwardProducts {
+        let [_, columns] = self.operands.sides(self.kind);
+        let own_channels = columns.map(|operand| if self.shares_rows() { self.width / 2 } else { operand.channels });
+        BackwardProducts::new(columns, 1, self.columns, self.own_columns(), own_channels)
+    }
+
+    pub fn layout(self) -> BackwardLayout {
+        let ([rows, columns], mut memory) = (self.operands.sides(self.kind), Allocator::default());
+        // Warpgroups that do not wait for each other drift apart, and hold on to two stages.
+        let stages = if self.dq_lags() { 3 } else { 2 };
+        let [row_qk, row_vo] = rows.map(|operand| memory.tiles(panels(operand, self.rows, self.width), 1));
+        let [qk, vo] = columns.map(|operand| memory.tiles(panels(operand, self.columns, self.width), stages));
+        let exchanged =
+            [(columns[0], self.shares_rows() || self.kind.accumulates_dq()), (columns[1], self.shares_rows())];
+        let (exchanges, [ds, p]) = memory.repeat(2, |own| {
+            exchanged.map(|(with, exists)| own.tiles(panels(with, self.columns, self.rows), exists.into()))
+        });
+        let statistics =
+            memory.tiles(statistics_tile(self.columns), if self.kind.is_transposed() { stages } else { 0 });
+        let (queue, barriers) = (ItemQueue::allocate(&mut memory, 1), Pipeline::allocate(&mut memory, stages));
+        let (ds_barrier, bytes) = (memory.words(2, 1), memory.bytes);
+        BackwardLayout { row_qk, row_vo, qk, vo, statistics, exchanges, ds, p, queue, barriers, ds_barrier, bytes }
+    }
+}

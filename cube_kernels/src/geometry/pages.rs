@@ -1,0 +1,54 @@
+//! Finding a key in a paged cache.
+
+use super::indices::Indices;
+use crate::{
+    launch::DeviceTensor,
+    problem::{Inputs, Sequences},
+};
+use cubecl::prelude::*;
+
+/// A block table. Without one, a sequence's keys are the rows of one batch entry.
+#[derive(CubeType, CubeLaunch)]
+pub struct Pages {
+    table: Indices,
+    last_column: i32,
+    last_page: i32,
+    /// A page has two to this power rows.
+    bits: u32,
+}
+
+impl Pages {
+    pub fn bind(inputs: &Inputs<DeviceTensor>) -> PagesLaunch {
+        match &inputs.sequences {
+            Sequences::Cached { table: Some(table), .. } => PagesLaunch {
+                table: Indices::bind(Some(table)),
+                last_column: table.shape[1] as i32 - 1,
+                last_page: i32::try_from(inputs.k.shape[0]).unwrap_or(i32::MAX) - 1,
+                bits: inputs.k.shape[2].ilog2(),
+            },
+            _ => Self::absent(),
+        }
+    }
+
+    pub fn absent() -> PagesLaunch {
+        PagesLaunch::new(Indices::bind(None), 0, 0, 0)
+    }
+}
+
+#[cube]
+impl Pages {
+    pub fn is_bound(&self) -> comptime_type!(bool) {
+        self.table.is_bound()
+    }
+
+    /// The batch entry and the row of k and v that hold a key. Whatever the table says, they exist.
+    pub fn locate(&self, sequence: i32, key: i32) -> (i32, i32) {
+        let is_paged = self.is_bound();
+        if comptime!(is_paged) {
+            let column = min((key as u32 >> self.bits) as i32, self.last_column);
+            (self.table.within(sequence, column, self.last_page), (key as u32 & ((1u32 << self.bits) - 1)) as i32)
+        } else {
+            (sequence, key)
+        }
+    }
+}

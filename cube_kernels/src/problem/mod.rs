@@ -1,0 +1,13 @@
+//! What is asked, and of which card: plain data.
+
+mod band;
+mod hardware;
+mod sequences;
+mod sizes;
+mod tensors;
+
+pub use band::{Band, MAX_LENGTH};
+pub use hardware::{Hardware, HopperSupport};
+pub use sequences::Sequences;
+pub use sizes::{Arrangement, Precision, Problem};
+pub use tensors::{Gradients, Incoming, Inputs, Outline, Outputs};

@@ -1,0 +1,132 @@
+//! The sizes and settings of one call, free of any tensor.
+
+use super::band::Band;
+use cubecl::ir::{ElemType, FloatKind};
+use std::{sync::LazyLock, thread::available_parallelism};
+
+/// How the sequences of a call lie in its tensors.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Arrangement {
+    /// Each batch entry is one.
+    Dense,
+    /// At most this many follow each other in the only batch entry.
+    Packed(usize),
+    /// The queries of this many are packed, and their keys are in a cache. There is no backward pass.
+    Cached(usize),
+}
+
+/// What the operands of the products of f32 tensors may be rounded to. Sums are always kept in f32.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Precision {
+    /// TF32, with 10 bits of mantissa and the range of f32, as in Burn's own matrix product.
+    #[default]
+    Tf32,
+    /// No rounding, and so no tensor cores.
+    Exact,
+    /// bf16, with 7 bits of mantissa and the range of f32.
+    Bf16,
+    /// f16, with 10 bits of mantissa and a largest value of 65,504.
+    F16,
+}
+
+/// A validated call.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Problem {
+    /// How sequences lie in the tensors.
+    pub arrangement: Arrangement,
+    /// Whether a cache has a block table.
+    pub is_paged: bool,
+    /// Batch entries of q.
+    pub batch: usize,
+    /// Query heads.
+    pub heads: usize,
+    /// Key and value heads: a divisor of `heads`.
+    pub key_heads: usize,
+    /// Rows of q.
+    pub queries: usize,
+    /// Rows of k, or the most keys that a cache holds for one sequence.
+    pub keys: usize,
+    /// Channels of a query or key.
+    pub head_size: usize,
+    /// Channels of a value.
+    pub value_size: usize,
+    /// The element type of q, k, v and the output.
+    pub dtype: ElemType,
+    /// The factor on every dot product.
+    pub scale: f64,
+    /// The part of the mask that becomes loop bounds.
+    pub band: Band,
+    /// It applies if `dtype` is f32.
+    pub precision: Precision,
+    /// The factor on the weights that dropout leaves.
+    pub survivor_scale: f64,
+    /// Gradients must be summed in a way that no order of the cubes changes.
+    pub is_deterministic: bool,
+}
+
+impl Problem {
+    /// The type in which scores, statistics and sums are kept.
+    pub fn real(&self) -> ElemType {
+        match self.dtype {
+            ElemType::Float(FloatKind::F64) => self.dtype,
+            _ => ElemType::Float(FloatKind::F32),
+        }
+    }
+
+    /// The most sequences that there can be.
+    pub fn sequences(&self) -> usize {
+        match self.arrangement {
+            Arrangement::Dense => self.batch,
+            Arrangement::Packed(sequences) | Arrangement::Cached(sequences) => sequences,
+        }
+    }
+
+    /// Whether the keys are in a cache.
+    pub(crate) fn is_cached(&self) -> bool {
+        matches!(self.arrangement, Arrangement::Cached(_))
+    }
+
+    /// Query heads for each key head.
+    pub(crate) fn group(&self) -> usize {
+        self.heads / self.key_heads.max(1)
+    }
+
+    /// Whether there is no pair of a query and a key at all.
+    pub fn is_empty(&self) -> bool {
+        [self.batch, self.heads, self.queries, self.keys].contains(&0)
+    }
+
+    /// Whether a pass is likely to keep a GPU busy for longer than it takes to hand it over.
+    ///
+    /// Burn and CubeCL each gather 32 tasks before they pass any on, and meanwhile the GPU may idle.
+    /// Such a pass is sent on at once; a small one is better off in a batch. So is any pass on a host with too
+    /// few cores for the three threads involved: they spin, so each handover would cost a time slice.
+    pub fn is_worth_hurrying(&self) -> bool {
+        static HAS_CORES: LazyLock<bool> = LazyLock::new(|| available_parallelism().is_ok_and(|cores| cores.get() > 3));
+        let factors = [self.batch, self.heads, self.queries, self.keys, self.head_size + self.value_size];
+        // Decoding waits for memory, and so takes far longer for each pair.
+        let threshold = if self.is_cached() { 5e8 } else { 2e10 };
+        *HAS_CORES && factors.iter().map(|&factor| factor as f64).product::<f64>() > threshold
+    }
+
+    /// The larger of the two head sizes.
+    pub(crate) fn widest_head(&self) -> usize {
+        self.head_size.max(self.value_size)
+    }
+
+    /// The shape of a tensor with one value per query.
+    pub fn row_shape(&self) -> [usize; 3] {
+        [self.batch, self.heads, self.queries]
+    }
+
+    /// The shape of the output.
+    pub fn output_shape(&self) -> [usize; 4] {
+        [self.batch, self.heads, self.queries, self.value_size]
+    }
+
+    /// The shape of [`Outputs::normalizer`](crate::Outputs::normalizer).
+    pub fn normalizer_shape(&self) -> [usize; 4] {
+        [self.batch, self.heads, self.queries, 2]
+    }
+}

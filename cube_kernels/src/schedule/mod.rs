@@ -1,0 +1,22 @@
+//! Work items: what they are, their order, and how cubes take them.
+//!
+//! A dense call's items follow from its sizes. In a pack or a cache (varlen) only the device knows the lengths. A small
+//! kernel reads them, does not trust them, and writes a *work list* with an entry for each tile, whose bounds are sure
+//! to lie inside the tensors. No other kernel reads an offset or a length.
+
+mod build;
+mod cache;
+mod counter;
+mod item;
+mod offsets;
+mod scan;
+mod scheduler;
+mod steps;
+mod work_list;
+
+pub use cache::ScheduleCache;
+pub use counter::{COUNTER, Counters, WorkCounter};
+pub use item::{Slot, WorkItem, slot_count};
+pub use scheduler::{Scheduler, TileCoord, Work};
+pub use steps::{BlockLists, BlockListsLaunch, Step, Steps, has_list};
+pub use work_list::{Schedule, Splitting, WorkList};

@@ -1,0 +1,127 @@
+//! The format of a tile's values, and where each of them lies.
+
+use cubecl::ir::{ElemType, FloatKind};
+
+/// The bytes that shared memory's 32 banks span. A swizzle permutes the 16-byte chunks of each such *line*.
+pub const LINE_BYTES: usize = 128;
+const CHUNK_BYTES: usize = 16;
+
+/// How a value is stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Format {
+    Bf16,
+    F16,
+    /// The tensor cores multiply it as TF32, so it is rounded on its way into a product.
+    F32,
+}
+
+impl Format {
+    pub fn dtype(self) -> ElemType {
+        ElemType::Float(match self {
+            Self::Bf16 => FloatKind::BF16,
+            Self::F16 => FloatKind::F16,
+            Self::F32 => FloatKind::F32,
+        })
+    }
+
+    /// What PTX calls it in a product.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Bf16 => "bf16",
+            Self::F16 => "f16",
+            Self::F32 => "tf32",
+        }
+    }
+
+    /// The bytes of one value.
+    pub fn size(self) -> usize {
+        self.dtype().size()
+    }
+
+    /// The values in 16 bytes, which is what one lane copies at a time.
+    pub fn chunk(self) -> usize {
+        CHUNK_BYTES / self.size()
+    }
+
+    /// The values in one line.
+    pub fn line(self) -> usize {
+        LINE_BYTES / self.size()
+    }
+}
+
+/// How a tile keeps the same channel of eight rows in eight different banks.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Swizzle {
+    /// It does not: rows follow each other.
+    None,
+    /// Each row is followed by a spare chunk.
+    Padded,
+    /// Each row is whole lines. In row `r`, chunk `i` of a line lies at place `i ^ r % 8`.
+    Lines,
+    /// TMA's 128-byte swizzle. Chunks are permuted as in `Lines`, but the first lines of all rows come first, then
+    /// their second lines, and so on. Each such group is a *panel*.
+    Panels,
+}
+
+/// The type of a tile.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct TileLayout {
+    pub format: Format,
+    pub rows: usize,
+    pub channels: usize,
+    pub swizzle: Swizzle,
+}
+
+impl TileLayout {
+    /// A plain row-major tile of f32.
+    pub fn floats(rows: usize, channels: usize) -> Self {
+        Self { format: Format::F32, rows, channels, swizzle: Swizzle::None }
+    }
+
+    pub fn is_swizzled(self) -> bool {
+        matches!(self.swizzle, Swizzle::Lines | Swizzle::Panels)
+    }
+
+    /// The lines that one row reaches into.
+    pub fn lines(self) -> usize {
+        self.channels.div_ceil(self.format.line())
+    }
+
+    /// The bytes from one row to the next.
+    pub fn pitch(self) -> usize {
+        match self.swizzle {
+            Swizzle::None => self.channels * self.format.size(),
+            Swizzle::Padded => self.channels * self.format.size() + CHUNK_BYTES,
+            Swizzle::Lines => self.lines() * LINE_BYTES,
+            Swizzle::Panels => LINE_BYTES,
+        }
+    }
+
+    pub fn bytes(self) -> usize {
+        self.rows * self.pitch() * if self.swizzle == Swizzle::Panels { self.lines() } else { 1 }
+    }
+
+    /// The swizzle is a function of the address, so a tile must start where its pattern does.
+    pub(super) fn alignment(self) -> usize {
+        match self.swizzle {
+            Swizzle::None | Swizzle::Padded => CHUNK_BYTES,
+            Swizzle::Lines => LINE_BYTES,
+            Swizzle::Panels => 8 * LINE_BYTES,
+        }
+    }
+
+    /// The bytes before a value, if chunks were not permuted.
+    pub(super) fn offset(self, row: usize, channel: usize) -> usize {
+        let byte = channel * self.format.size();
+        let other_rows = if self.swizzle == Swizzle::Panels { byte / LINE_BYTES * (self.rows - 1) } else { 0 };
+        row * self.pitch() + other_rows * LINE_BYTES + byte
+    }
+
+    /// How an address moves on by `rows` and `channels`: the bits to flip, and then the bytes to add. In a swizzled
+    /// tile, neither count may have a bit in common with the row and channel that the address has reached.
+    pub(super) fn advance(self, rows: usize, channels: usize) -> (usize, usize) {
+        let offset = self.offset(rows, channels);
+        let within_line = if self.is_swizzled() { offset % LINE_BYTES } else { 0 };
+        (if self.is_swizzled() { within_line ^ (rows % 8 * CHUNK_BYTES) } else { 0 }, offset - within_line)
+    }
+}

@@ -1,0 +1,77 @@
+//! Approximate functions, rounding, and exchanges within a warp.
+
+use crate::{
+    launch::{Effect, Real, evaluate},
+    tile::layout::Format,
+};
+use cubecl::{intrinsic, prelude::*};
+
+#[cube]
+pub fn exp2(x: Real) -> Real {
+    intrinsic!(|scope| evaluate(scope, Effect::Ordered, "ex2.approx.ftz.f32 $0, $1;", &[x.expand]))
+}
+
+/// One of the special function unit's instructions, by name.
+#[cube]
+pub fn approximate(#[comptime] name: &'static str, x: Real) -> Real {
+    intrinsic!(|scope| evaluate(scope, Effect::Pure, format!("{name}.f32 $0, $1;"), &[x.expand]))
+}
+
+/// Rounds two floats into one word.
+#[cube]
+pub fn pack(low: Real, high: Real, #[comptime] format: Format) -> u32 {
+    intrinsic!(|scope| evaluate(
+        scope,
+        Effect::Pure,
+        format!("cvt.rn.{}x2.f32 $0, $1, $2;", format.name()),
+        &[high.expand, low.expand]
+    ))
+}
+
+/// The nearest TF32 value. The tensor cores would cut the other bits off, and shrink every product.
+#[cube]
+pub fn round_to_tf32(x: Real) -> Real {
+    intrinsic!(|scope| evaluate(
+        scope,
+        Effect::Pure,
+        "{ .reg .b32 bits; cvt.rna.tf32.f32 bits, $1; mov.b32 $0, bits; }",
+        &[x.expand]
+    ))
+}
+
+/// The low (0) or high (1) float of a word.
+#[cube]
+pub fn unpack(word: u32, #[comptime] which: usize, #[comptime] format: Format) -> Real {
+    intrinsic!(|scope| {
+        let text = format!("{{ .reg .b16 h<2>; mov.b32 {{h0, h1}}, $1; cvt.f32.{} $0, h{which}; }}", format.name());
+        evaluate(scope, Effect::Pure, text, &[word.expand])
+    })
+}
+
+/// The value of the lane whose number differs from this one's in the bits of `mask`.
+#[cube]
+pub fn shuffle_xor<T: Scalar>(value: T, #[comptime] mask: u32) -> T {
+    intrinsic!(|scope| evaluate(
+        scope,
+        Effect::Ordered,
+        format!("shfl.sync.bfly.b32 $0, $1, {mask}, 31, -1;"),
+        &[value.expand]
+    ))
+}
+
+/// The value of another lane.
+#[cube]
+pub fn shuffle<T: Scalar>(value: T, lane: u32) -> T {
+    intrinsic!(|scope| evaluate(
+        scope,
+        Effect::Ordered,
+        "shfl.sync.idx.b32 $0, $1, $2, 31, -1;",
+        &[value.expand, lane.expand]
+    ))
+}
+
+/// A value that is the same throughout the warp, in a form from which ptxas can tell.
+#[cube]
+pub fn uniform(value: u32) -> u32 {
+    shuffle::<u32>(value, 0u32)
+}

@@ -1,0 +1,154 @@
+//! `mma.sync`: matrix products by one warp.
+//!
+//! An instruction multiplies a *strip* of 16 rows by an *octet* of 8 columns, over 32 bytes of terms.
+//! A result's registers go by octet, then by strip, then by the four that a lane has of each.
+//!
+//! There is no transposing load for TF32, and a lane holds columns `2t` and `2t + 1` of a result where
+//! an operand wants terms `t` and `t + 4`. The order of a sum's terms is free, though. So wherever the
+//! right side is summed over its rows, both sides read `2t` and `2t + 1` for those two.
+
+use super::product::{Product, Read, RegisterOperand};
+use crate::{
+    launch::{Effect, run},
+    tile::{layout::Format, view::Tile},
+};
+use cubecl::{intrinsic, prelude::*};
+
+/// Where in a tile each lane starts to read.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum Start {
+    /// For `ldmatrix`, whose four blocks go down first.
+    BlocksDown,
+    /// For `ldmatrix`, whose four blocks go across first.
+    BlocksAcross,
+    /// At words `2t` and `2t + 1` of row `g`, for lane `4g + t`.
+    PairInRow,
+    /// At word `g` of rows `2t` and `2t + 1`.
+    PairOfRows,
+}
+
+#[cube]
+fn lane_address(tile: Tile, #[comptime] start: Start) -> u32 {
+    let (lane, chunk) = (UNIT_POS_X % 32, comptime!(tile.layout.format.chunk() as u32));
+    match start {
+        Start::BlocksDown => tile.from(lane % 16, lane / 16 * chunk).address,
+        Start::BlocksAcross => tile.from(lane / 16 * 8 + lane % 8, lane / 8 % 2 * chunk).address,
+        Start::PairInRow => tile.from(lane / 4, lane % 4 * 2).address,
+        Start::PairOfRows => tile.from(lane % 4 * 2, lane / 4).address,
+    }
+}
+
+/// An operand in shared memory, as the text of a product loads it.
+#[derive(Clone, Copy)]
+struct Loader {
+    read: Read,
+    start: Start,
+    /// The input that holds the lane's start.
+    input: &'static str,
+    /// For TF32, the rows and channels by which the words of a load lie past its first.
+    words: [(usize, usize); 4],
+}
+
+impl Loader {
+    fn left(read: Read, right: Read) -> Self {
+        let (start, words) = match (read.layout.format == Format::F32, read.is_over_rows, right.is_over_rows) {
+            (_, true, false) => unreachable!("no kernel needs this product"),
+            (true, true, true) => (Start::PairOfRows, [(0, 0), (0, 8), (1, 0), (1, 8)]),
+            (true, false, true) => (Start::PairInRow, [(0, 0), (8, 0), (0, 1), (8, 1)]),
+            (false, true, true) => (Start::BlocksAcross, Default::default()),
+            (_, false, _) => (Start::BlocksDown, Default::default()),
+        };
+        Self { read, start, input: "$1", words }
+    }
+
+    fn right(read: Read) -> Self {
+        let over_rows = if read.layout.format == Format::F32 { Start::PairOfRows } else { Start::BlocksDown };
+        let start = if read.is_over_rows { over_rows } else { Start::BlocksAcross };
+        Self { read, start, input: "$0", words: [(0, 0), (1, 0), (0, 8), (1, 8)] }
+    }
+
+    /// Ends the instruction `load` with the address that lies `rows` and `channels` past the lane's start.
+    fn load_at(self, load: String, rows: usize, channels: usize) -> String {
+        let (input, (flipped, bytes)) = (self.input, self.read.layout.advance(rows, channels));
+        match self.read.layout.is_swizzled() {
+            true => format!("xor.b32 at, {input}, {flipped}; {load}, [at+{bytes}]; "),
+            false => format!("{load}, [{input}+{bytes}]; "),
+        }
+    }
+
+    /// Loads the operand of one or two instructions, whose first sum and first term are given.
+    fn load(self, sum: usize, term: usize, into: &[String]) -> String {
+        let (row, channel) = self.read.place(sum, term);
+        let loads = if matches!(self.start, Start::BlocksDown | Start::BlocksAcross) {
+            let (count, how, into) = (into.len(), if self.read.is_over_rows { ".trans" } else { "" }, into.join(","));
+            self.load_at(format!("ldmatrix.sync.aligned.m8n8.x{count}{how}.shared.b16 {{{into}}}"), row, channel)
+        } else {
+            let words = into.iter().zip(self.words);
+            words.map(|(word, at)| self.load_at(format!("ld.shared.b32 {word}"), row + at.0, channel + at.1)).collect()
+        };
+        let rounded = into.iter().filter(|_| self.read.layout.format == Format::F32);
+        loads + &rounded.map(|word| format!("cvt.rna.tf32.f32 {word}, {word}; ")).collect::<String>()
+    }
+}
+
+/// The terms that one instruction sums.
+fn terms(format: Format) -> usize {
+    2 * format.chunk()
+}
+
+/// `left` gives, for a step and a strip, the instructions that load its operand and the registers that then hold it.
+fn text(product: Product, right: Loader, left: impl Fn(usize, usize) -> (String, [String; 4])) -> String {
+    let (format, strips) = (right.read.layout.format, product.strips);
+    let (name, terms, octets) = (format.name(), terms(format), product.columns() / 8);
+    let mut text = format!("{{ .reg .b32 zero, at, left<{}>, right<4>; mov.b32 zero, 0; ", 4 * strips);
+    for step in 0..product.depth / terms {
+        let (loads, lefts): (String, Vec<_>) = (0..strips).map(|strip| left(step, strip)).unzip();
+        text += &loads;
+        for first in (0..octets).step_by(2) {
+            let rights: Vec<_> = (0..2 * (octets - first).min(2)).map(|word| format!("right{word}")).collect();
+            text += &right.load(first * 8, step * terms, &rights);
+            for (octet, right) in (first..).zip(rights.chunks(2)) {
+                for (strip, left) in lefts.iter().enumerate() {
+                    let result = product.result.chunk(octet * strips + strip, 4).list();
+                    let sum = if product.accumulate || step > 0 { &result } else { "{zero,zero,zero,zero}" };
+                    let (left, right) = (left.join(","), right.join(","));
+                    text += &format!(
+                        "mma.sync.aligned.m16n8k{terms}.row.col.f32.{name}.{name}.f32 {result}, {{{left}}}, {{{right}}}, {sum}; "
+                    );
+                }
+            }
+        }
+    }
+    text + "}"
+}
+
+/// The product of two tiles.
+#[cube]
+pub fn mma_tiles(#[comptime] product: Product, left: Tile, right: Tile) {
+    intrinsic!(|scope| {
+        let (format, read) = (left.layout.format, Read::right(&right, left.layout.format));
+        let (lefts, rights) = (Loader::left(Read::left(&left, format), read), Loader::right(read));
+        let text = text(product, rights, |step, strip| {
+            let into = [0, 1, 2, 3].map(|word| format!("left{}", 4 * strip + word));
+            (lefts.load(strip * 16, step * terms(format), &into), into)
+        });
+        let starts = [(right, rights.start), (left, lefts.start)];
+        run(scope, Effect::Memory, text, &starts.map(|(tile, start)| lane_address::expand(scope, tile, start).expand))
+    })
+}
+
+/// The product of registers and a tile that is not transposed.
+#[cube]
+pub fn mma_registers(#[comptime] product: Product, #[comptime] left: RegisterOperand, right: Tile) {
+    intrinsic!(|scope| {
+        let (rights, strips) = (Loader::right(Read::right(&right, left.format)), product.strips);
+        let text = text(product, rights, |step, strip| {
+            let places = match left.format {
+                Format::F32 => [0, 2, 1, 3].map(|place| 4 * strip + place),
+                _ => [0, 1, 2 * strips, 2 * strips + 1].map(|place| 2 * strip + place),
+            };
+            (String::new(), places.map(|place| left.registers.one(step * 4 * strips + place)))
+        });
+        run(scope, Effect::Memory, text, &[lane_address::expand(scope, right, rights.start).expand])
+    })
+}
