@@ -46,7 +46,8 @@ impl TableCache {
         }
         let told_apart = |axis: Depends, size: usize| if rule.mask_depends().on(axis) { size } else { 1 };
         let matrices = [told_apart(Depends::BATCH, problem.batch), told_apart(Depends::HEAD, problem.heads)];
-        let key = self.freshness.may_keep(launcher).then(|| {
+        let may_keep = self.freshness.may_keep(launcher) && work.schedule.iter().all(|schedule| schedule.is_kept);
+        let key = may_keep.then(|| {
             let captures = rule.mask_captures().map(|capture| &job.inputs.captures[capture]);
             let read = captures.chain(work.schedule.iter().map(|schedule| &schedule.entries));
             let versions = read.map(DeviceTensor::version).collect();

@@ -179,7 +179,7 @@ fn most_tiles(problem: &Problem, tiling: Tiling) -> usize {
     }
 }
 
-pub(super) fn build(job: Job<'_>, tiling: Tiling, splitting: Splitting) -> Schedule {
+pub(super) fn build(job: Job<'_>, tiling: Tiling, splitting: Splitting, is_kept: bool) -> Schedule {
     let Job { launcher, problem, .. } = job;
     let converted;
     let (query_offsets, keys) = match &job.inputs.sequences {
@@ -215,5 +215,6 @@ pub(super) fn build(job: Job<'_>, tiling: Tiling, splitting: Splitting) -> Sched
     launcher.launch::<Args, (Tiling, usize)>(spec, kernel::expand, args, (tiling, spec.units));
     // Position ids allow a sequence for each token, and a cube for each of those would mostly idle.
     let usual = 2 * problem.queries.max(problem.keys).div_ceil(tiling.rows) + 8;
-    Schedule { entries, partials, workspace, likely_entries: if problem.is_cached() { most } else { most.min(usual) } }
+    let likely_entries = if problem.is_cached() { most } else { most.min(usual) };
+    Schedule { entries, partials, workspace, likely_entries, is_kept }
 }

@@ -44,7 +44,8 @@ impl ScheduleCache {
         let Job { launcher, problem, .. } = job;
         // The entries of a pack do not depend on the columns, so kernels that differ only in those share them.
         let tiling = if problem.is_cached() { tiling } else { Tiling { columns: 0, ..tiling } };
-        let key = self.freshness.may_keep(launcher).then(|| {
+        let is_kept = self.freshness.may_keep(launcher);
+        let key = is_kept.then(|| {
             // The block table comes last, and is not read.
             let mut read: Vec<_> = job.inputs.sequences.iter().collect();
             read.truncate(read.len() - usize::from(problem.is_paged));
@@ -52,7 +53,7 @@ impl ScheduleCache {
                 ([problem.queries, problem.keys, problem.group()], read.iter().map(|t| t.version()));
             Key { tiling, splitting, sizes, band: problem.band, versions: versions.collect() }
         });
-        let schedule = self.known.get(launcher, key, || build(job, tiling, splitting));
+        let schedule = self.known.get(launcher, key, || build(job, tiling, splitting, is_kept));
         launcher.address([&schedule.entries]);
         schedule
     }

@@ -31,6 +31,8 @@ pub struct Schedule {
     pub workspace: Option<DeviceTensor>,
     /// How many entries to launch cubes for. Where there are more, a cube takes several.
     pub likely_entries: usize,
+    /// Whether later calls will get it too. If not, nothing that is built from it is worth keeping.
+    pub is_kept: bool,
 }
 
 impl Built for Schedule {

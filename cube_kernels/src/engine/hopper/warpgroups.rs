@@ -8,7 +8,7 @@ pub const PAIR_BARRIER: u32 = 1;
 /// The first of three barriers at which a consumer warpgroup synchronises with itself.
 pub const GROUP_BARRIER: u32 = 4;
 
-/// Registers for each thread of the producer's warpgroup and of a consumer; 512 in all.
+/// Registers for each thread of the producer's warpgroup and of a consumer. Their sum is at most 512.
 pub fn register_split(groups: usize) -> (usize, usize) {
     match groups {
         2 => (24, 240),

@@ -1,4 +1,4 @@
-//! The main kernel. Where rows are keys:
+//! The main kernel. Where rows are keys, each warp has rows of its own, and there are two stages:
 //!
 //! ```text
 //! load K and V
@@ -9,6 +9,9 @@
 //!     barrier: all warps have written dS^T;          dQ[j] += dS K, by atomic adds
 //! store dK and dV
 //! ```
+//!
+//! With one stage, step j + 1 starts to load after the second barrier. Where warps share rows, they also exchange P at
+//! that barrier, and dV and dK come after it.
 
 use super::{
     dq::{add_dq, postprocess},

@@ -2,11 +2,11 @@
 //!
 //! ```text
 //! for each item in the queue:
-//!     S = Q K[0]^T;  release K[0];  P = softmax step
+//!     S = Q K[0]^T, in turn;  release K[0];  P = softmax step
 //!     for each further step j:
 //!         wait for K[j] and for the ping-pong turn
 //!         start S = Q K[j]^T;  wait for V[j - 1];  start O += P V[j - 1];  pass the turn
-//!         wait for S;  release K[j];  softmax step
+//!         wait for S;  release K[j], and after the last S, Q and its place in the queue;  softmax step
 //!         wait for O;  release V[j - 1];  round P;  O *= correction
 //!     O += P V[last];  release it;  store O
 //! ```
