@@ -1,21 +1,16 @@
-//! The settings of an attention, and its calls.
+//! The settings of an attention.
 
 use crate::{
-    AttentionError, CachedKeys, Engine, Mask, Packing, Plan, Precision, Score,
-    axes::{as_batch, packed_lse, with_axes},
-    check::{Checked, check},
-    dropout::draw_seed,
-    placement::Placement,
-    reference,
+    Engine, Mask, Precision, Score,
     rule::{Axis, Expression, Lookup},
 };
-use burn::tensor::{DType, Tensor};
+use burn::tensor::Tensor;
 
 /// Scaled dot-product attention with any mask and score rule.
 ///
 /// q is `[B, Hq, Sq, D]`, k is `[B, Hkv, Sk, D]` and v is `[B, Hkv, Sk, Dv]`, in any strides. Query
-/// head `h` reads key head `h / (Hq / Hkv)`. The steps are scale, score rules, bias, mask, softmax
-/// and dropout, whatever the order of the settings. A row with no visible key gives zeros.
+/// head `h` reads key head `h / (Hq / Hkv)`, and k and v with a batch of 1 serve all of q. The steps are scale, score
+/// rules, bias, mask, softmax and dropout, whatever the order of the settings. A row with no visible key gives zeros.
 ///
 /// It is cheap to clone. Build it once for each batch and share it among the layers, so that they
 /// share its mask's tile tables.
@@ -39,6 +34,7 @@ pub struct Attention {
     pub(crate) scores: Vec<Score>,
     pub(crate) biases: Vec<Score>,
     pub(crate) sinks: Option<Expression>,
+    pub(crate) position_offsets: Option<[usize; 2]>,
     pub(crate) dropout: f64,
     pub(crate) is_deterministic: bool,
     pub(crate) precision: Precision,
@@ -88,6 +84,16 @@ impl Attention {
         self
     }
 
+    /// Makes each call one block of the scores of a longer sequence: its first query is at position `first_query`, and
+    /// its first key at `first_key`. Changing them compiles nothing, and a causal mask or a window keeps its loop bounds.
+    ///
+    /// Masks, rules and their tensors are those of the whole sequence, and see its positions. A pack or a cache has
+    /// positions of its own, and is an error. Join the blocks of a row with [`merge`](crate::merge).
+    pub fn position_offsets(mut self, first_query: usize, first_key: usize) -> Self {
+        self.position_offsets = Some([first_query, first_key]);
+        self
+    }
+
     /// Zeroes each weight with this probability, and scales the others up to match. Like Burn's
     /// dropout, it applies only if q, k or v is on an autodiff device.
     ///
@@ -125,207 +131,5 @@ impl Attention {
     pub fn shared_memory_limit(mut self, bytes: usize) -> Self {
         self.shared_memory_limit = Some(bytes);
         self
-    }
-
-    /// The output, `[B, Hq, Sq, Dv]`, in the memory order of q.
-    ///
-    /// # Panics
-    ///
-    /// Where [`try_forward`](Self::try_forward) returns an error.
-    #[track_caller]
-    pub fn forward(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Tensor<4> {
-        or_panic(self.try_forward(q, k, v))
-    }
-
-    /// As [`forward`](Self::forward), with bad input as an error.
-    ///
-    /// Like any Burn op this only queues work, so a launch that fails later, for want of memory say,
-    /// is reported when its result is read. On an NVIDIA GPU, the first call of a new rule waits for its forward
-    /// kernels to compile.
-    pub fn try_forward(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Result<Tensor<4>, AttentionError> {
-        self.run(q, [k, v], &Placement::DENSE, false).map(|(out, _)| out)
-    }
-
-    /// The output and the natural log-sum-exp of each row, `[B, Hq, Sq]` in f32. It includes the
-    /// sinks, and is minus infinity for a row with no visible key. Both are differentiable.
-    ///
-    /// # Panics
-    ///
-    /// Where [`try_forward`](Self::try_forward) returns an error.
-    #[track_caller]
-    pub fn forward_with_lse(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> (Tensor<4>, Tensor<3>) {
-        with_lse(self.run(q, [k, v], &Placement::DENSE, true))
-    }
-
-    /// Attention within each sequence of a pack, with no work on padding and no read by the host.
-    ///
-    /// q is `[Tq, Hq, D]`, k is `[Tk, Hkv, D]` and v is `[Tk, Hkv, Dv]`; the output is `[Tq, Hq, Dv]`. Rules
-    /// see a sequence as a batch entry, with its own positions and lengths. Tokens outside every sequence
-    /// get zeros, forward and backward, and nothing in one sequence reaches another, not even NaN.
-    ///
-    /// # Panics
-    ///
-    /// Where [`try_forward_packed`](Self::try_forward_packed) returns an error.
-    #[track_caller]
-    pub fn forward_packed(&self, q: Tensor<3>, k: Tensor<3>, v: Tensor<3>, packing: &Packing) -> Tensor<3> {
-        or_panic(self.try_forward_packed(q, k, v, packing))
-    }
-
-    /// As [`forward_packed`](Self::forward_packed), with bad input as an error.
-    pub fn try_forward_packed(
-        &self,
-        q: Tensor<3>,
-        k: Tensor<3>,
-        v: Tensor<3>,
-        packing: &Packing,
-    ) -> Result<Tensor<3>, AttentionError> {
-        self.run_packed([q, k, v], packing, false).map(|(out, _)| out)
-    }
-
-    /// As [`forward_packed`](Self::forward_packed), and the log-sum-exp of each row, `[Tq, Hq]` in f32.
-    ///
-    /// # Panics
-    ///
-    /// Where [`try_forward_packed`](Self::try_forward_packed) returns an error.
-    #[track_caller]
-    pub fn forward_packed_with_lse(
-        &self,
-        q: Tensor<3>,
-        k: Tensor<3>,
-        v: Tensor<3>,
-        packing: &Packing,
-    ) -> (Tensor<3>, Tensor<2>) {
-        with_packed_lse(self.run_packed([q, k, v], packing, true))
-    }
-
-    /// Attention of each sequence's newest queries to its keys in a cache, with no read by the host.
-    ///
-    /// q is a pack, `[tokens, Hq, D]`, and the output is `[tokens, Hq, Dv]`. A sequence may have any number
-    /// of queries, so one call serves decoding, chunked prefill and a mix of both. Its last query lines up
-    /// with its last key, so write the new keys into the cache first. There is no gradient.
-    ///
-    /// # Panics
-    ///
-    /// Where [`try_forward_cached`](Self::try_forward_cached) returns an error.
-    #[track_caller]
-    pub fn forward_cached(&self, q: Tensor<3>, keys: &CachedKeys) -> Tensor<3> {
-        or_panic(self.try_forward_cached(q, keys))
-    }
-
-    /// As [`forward_cached`](Self::forward_cached), with bad input as an error.
-    pub fn try_forward_cached(&self, q: Tensor<3>, keys: &CachedKeys) -> Result<Tensor<3>, AttentionError> {
-        self.run_cached(q, keys, false).map(|(out, _)| out)
-    }
-
-    /// As [`forward_cached`](Self::forward_cached), and the log-sum-exp of each row, `[tokens, Hq]` in f32.
-    ///
-    /// # Panics
-    ///
-    /// Where [`try_forward_cached`](Self::try_forward_cached) returns an error.
-    #[track_caller]
-    pub fn forward_cached_with_lse(&self, q: Tensor<3>, keys: &CachedKeys) -> (Tensor<3>, Tensor<2>) {
-        with_packed_lse(self.run_cached(q, keys, true))
-    }
-
-    /// The same function as [`forward`](Self::forward) in plain Burn ops, computed in f32 or wider. It stores the score matrix.
-    ///
-    /// # Panics
-    ///
-    /// On bad input, with the message of [`try_forward`](Self::try_forward).
-    #[track_caller]
-    pub fn reference(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Tensor<4> {
-        let mut checked = or_panic(check(self, &q, [&k, &v], &Placement::DENSE));
-        draw_seed(&mut checked.program);
-        reference::attend(&checked, &Placement::DENSE, [q, k, v]).0
-    }
-
-    /// Says which kernels a call would run, and why. It launches nothing.
-    pub fn plan(&self, q: &Tensor<4>, k: &Tensor<4>, v: &Tensor<4>) -> Result<Plan, AttentionError> {
-        self.prepare(q, [k, v], &Placement::DENSE).map(|(_, plan)| plan)
-    }
-
-    /// As [`plan`](Self::plan), for [`forward_packed`](Self::forward_packed).
-    pub fn plan_packed(
-        &self,
-        q: &Tensor<3>,
-        k: &Tensor<3>,
-        v: &Tensor<3>,
-        packing: &Packing,
-    ) -> Result<Plan, AttentionError> {
-        packing.check_tokens(q.dims()[0], k.dims()[0])?;
-        self.prepare(q, [k, v], &packing.placement).map(|(_, plan)| plan)
-    }
-
-    /// As [`plan`](Self::plan), for [`forward_cached`](Self::forward_cached).
-    pub fn plan_cached(&self, q: &Tensor<3>, keys: &CachedKeys) -> Result<Plan, AttentionError> {
-        let ([k, v], placement) = keys.resolve(q.dims()[0])?;
-        self.prepare(q, [&k, &v], &placement).map(|(_, plan)| plan)
-    }
-
-    fn prepare<const Q: usize, const K: usize>(
-        &self,
-        q: &Tensor<Q>,
-        [k, v]: [&Tensor<K>; 2],
-        placement: &Placement,
-    ) -> Result<(Checked, Plan), AttentionError> {
-        let checked = check(self, q, [k, v], placement)?;
-        let plan = Plan::new(self, &checked, placement, (q, [k, v]))?;
-        Ok((checked, plan))
-    }
-
-    /// Each input is a batch or a pack.
-    fn run<const Q: usize, const K: usize>(
-        &self,
-        q: Tensor<Q>,
-        [k, v]: [Tensor<K>; 2],
-        placement: &Placement,
-        wants_lse: bool,
-    ) -> Attended<Q> {
-        let (mut checked, plan) = self.prepare(&q, [&k, &v], placement)?;
-        draw_seed(&mut checked.program);
-        Ok(match plan.fused {
-            #[cfg(feature = "cubecl")]
-            Some(plan) => {
-                let tables = self.mask.as_ref().map(Mask::tables).unwrap_or_default();
-                crate::op::attend(checked, plan, tables, placement, q, [k, v], wants_lse)
-            }
-            _ => {
-                let (out, lse) = reference::attend(&checked, placement, [as_batch(q), as_batch(k), as_batch(v)]);
-                (with_axes(out), wants_lse.then_some(lse))
-            }
-        })
-    }
-
-    fn run_packed(&self, [q, k, v]: [Tensor<3>; 3], packing: &Packing, wants_lse: bool) -> Attended<3> {
-        packing.check_tokens(q.dims()[0], k.dims()[0])?;
-        self.run(q, [k, v], &packing.placement, wants_lse)
-    }
-
-    fn run_cached(&self, q: Tensor<3>, keys: &CachedKeys, wants_lse: bool) -> Attended<3> {
-        let (pools, placement) = keys.resolve(q.dims()[0])?;
-        self.run(q, pools, &placement, wants_lse)
-    }
-}
-
-/// The output and, if it is wanted, the log-sum-exp with the axes of a batch.
-type Attended<const Q: usize> = Result<(Tensor<Q>, Option<Tensor<3>>), AttentionError>;
-
-#[track_caller]
-fn with_lse<const Q: usize>(attended: Attended<Q>) -> (Tensor<Q>, Tensor<3>) {
-    let (out, lse) = or_panic(attended);
-    (out, lse.expect("the log-sum-exp was asked for").cast(DType::F32))
-}
-
-#[track_caller]
-fn with_packed_lse(attended: Attended<3>) -> (Tensor<3>, Tensor<2>) {
-    let (out, lse) = with_lse(attended);
-    (out, packed_lse(lse))
-}
-
-#[track_caller]
-fn or_panic<T>(result: Result<T, AttentionError>) -> T {
-    match result {
-        Ok(value) => value,
-        Err(error) => panic!("attention: {error}"),
     }
 }

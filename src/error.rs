@@ -230,6 +230,35 @@ pub enum AttentionError {
     #[non_exhaustive]
     RuleTooLarge { what: &'static str, count: usize, limit: usize },
 
+    /// [`position_offsets`](crate::Attention::position_offsets) met a pack or a cache.
+    #[error("`position_offsets` is set, but each sequence of a pack or a cache has positions of its own; leave it out")]
+    #[non_exhaustive]
+    OffsetsOutsideBatch,
+
+    /// [`weights_for`](crate::Attention::weights_for) was asked for a row that q lacks.
+    #[error("the weights of query {query} are asked for, but q has {count} queries; count them from 0")]
+    #[non_exhaustive]
+    NoSuchQuery { query: usize, count: usize },
+
+    /// [`backward_shard`](crate::Attention::backward_shard) met something that only autodiff can differentiate.
+    #[error(
+        "`backward_shard` has no gradient for {what}; leave it out or `detach` it, or let autodiff go through `forward_with_lse` and `merge`"
+    )]
+    #[non_exhaustive]
+    NeedsGraph { what: &'static str },
+
+    /// A result that [`backward_shard`](crate::Attention::backward_shard) is given is not that of its queries.
+    #[error("{tensor} has shape {found:?}; pass the {expected:?} that belongs to these queries")]
+    #[non_exhaustive]
+    MergedShape { tensor: &'static str, found: Vec<usize>, expected: Vec<usize> },
+
+    /// A [`sum`](crate::sum) starts another.
+    #[error(
+        "a rule has a `sum` inside a `sum`; compute the inner one first, or use one sum whose index counts the pairs"
+    )]
+    #[non_exhaustive]
+    NestedSum,
+
     /// An integer in a rule does not fit in `i32`.
     #[error("the integer {value} in a rule does not fit in i32; clamp it first")]
     #[non_exhaustive]

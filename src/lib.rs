@@ -27,6 +27,7 @@
 mod attention;
 mod axes;
 mod cache;
+mod calls;
 mod check;
 mod count;
 mod drop_in;
@@ -44,6 +45,8 @@ mod plan;
 mod reference;
 pub mod rule;
 mod score;
+mod shard_backward;
+mod unfused;
 
 pub use attention::Attention;
 pub use burn_flash_attention_kernels::{Precision, plan::Engine};
@@ -51,11 +54,11 @@ pub use cache::{CacheError, CachedKeys, KvCache, KvCacheConfig, SequenceId, Step
 pub use drop_in::attention;
 pub use error::AttentionError;
 pub use mask::{Mask, Sparsity};
-pub use merge::merge;
+pub use merge::{merge, merge_packed};
 pub use overwrite::overwrite;
 pub use packing::Packing;
 pub use plan::Plan;
-pub use rule::{lookup, param, select};
+pub use rule::{lookup, param, select, sum};
 pub use score::Score;
 
 #[cfg(doctest)]

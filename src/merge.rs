@@ -1,6 +1,9 @@
 //! Joining attentions over disjoint sets of keys.
 
-use crate::check::real_dtype;
+use crate::{
+    axes::{as_batch, batch_lse, packed_lse, with_axes},
+    check::real_dtype,
+};
 use burn::tensor::{DType, Tensor};
 
 /// Joins results of [`forward_with_lse`](crate::Attention::forward_with_lse) for the same queries over
@@ -25,20 +28,10 @@ use burn::tensor::{DType, Tensor};
 #[track_caller]
 pub fn merge(parts: impl IntoIterator<Item = (Tensor<4>, Tensor<3>)>) -> (Tensor<4>, Tensor<3>) {
     let parts: Vec<_> = parts.into_iter().collect();
-    let (first, first_lse) = parts.first().expect("merge: there are no parts; pass at least one (output, log-sum-exp)");
-    let (shape, dtype) = (first.dims(), first.dtype());
-    for (number, (out, lse)) in parts.iter().enumerate() {
-        assert!(
-            out.dims() == shape && out.dtype() == dtype && lse.dims() == shape[..3],
-            "merge: part {number} has a {:?} output of shape {:?} and a log-sum-exp of shape {:?}; every part needs {dtype:?}, {shape:?} and {:?}",
-            out.dtype(),
-            out.dims(),
-            lse.dims(),
-            &shape[..3],
-        );
-    }
-    if shape.contains(&0) {
-        return (first.clone(), first_lse.clone());
+    check_parts(&parts);
+    let dtype = parts[0].0.dtype();
+    if parts[0].0.dims().contains(&0) {
+        return parts[0].clone();
     }
 
     let real = real_dtype(dtype);
@@ -53,4 +46,34 @@ pub fn merge(parts: impl IntoIterator<Item = (Tensor<4>, Tensor<3>)>) -> (Tensor
     let out = shares.reduce(Tensor::add).expect("there is a part");
     let lse = (top + total.log()).mask_fill(empty, f64::NEG_INFINITY);
     (out.cast(dtype), lse.squeeze_dim::<3>(3).cast(DType::F32))
+}
+
+/// As [`merge`], for results of [`forward_packed_with_lse`](crate::Attention::forward_packed_with_lse) and
+/// [`forward_cached_with_lse`](crate::Attention::forward_cached_with_lse), in any mix.
+///
+/// # Panics
+///
+/// If there is no part, or the parts differ in shape or type.
+#[track_caller]
+pub fn merge_packed(parts: impl IntoIterator<Item = (Tensor<3>, Tensor<2>)>) -> (Tensor<3>, Tensor<2>) {
+    let parts: Vec<_> = parts.into_iter().collect();
+    check_parts(&parts);
+    let (out, lse) = merge(parts.into_iter().map(|(out, lse)| (as_batch(out), batch_lse(lse))));
+    (with_axes(out), packed_lse(lse))
+}
+
+#[track_caller]
+fn check_parts<const OUT: usize, const LSE: usize>(parts: &[(Tensor<OUT>, Tensor<LSE>)]) {
+    let (first, _) = parts.first().expect("merge: there are no parts; pass at least one (output, log-sum-exp)");
+    let (shape, dtype) = (first.dims(), first.dtype());
+    for (number, (out, lse)) in parts.iter().enumerate() {
+        assert!(
+            out.dims() == shape && out.dtype() == dtype && lse.dims() == shape[..LSE],
+            "merge: part {number} has a {:?} output of shape {:?} and a log-sum-exp of shape {:?}; every part needs {dtype:?}, {shape:?} and {:?}",
+            out.dtype(),
+            out.dims(),
+            lse.dims(),
+            &shape[..LSE],
+        );
+    }
 }

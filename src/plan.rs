@@ -62,17 +62,16 @@ impl Plan {
 
 /// Makes sure that the gradient of each learned capture can be summed in a way that no order changes.
 fn check_summations(checked: &Checked, hardware: &kernels::Hardware) -> Result<(), AttentionError> {
-    let Checked { problem, program } = checked;
-    for (number, capture) in program.captures.iter().enumerate() {
-        if program.rule.is_differentiable_in(number) && capture.is_tracked() {
-            let shape = capture.tensor.shape().to_vec();
-            if let Err(unordered) = kernels::Summation::of(problem, &program.rule, hardware, number, &shape) {
-                return Err(AttentionError::NotDeterministic {
-                    tensor: capture.name,
-                    shape,
-                    reason: unordered.to_string(),
-                });
-            }
+    let Checked { problem, program, .. } = checked;
+    for number in program.learned() {
+        let capture = &program.captures[number];
+        let shape = capture.tensor.shape().to_vec();
+        if let Err(unordered) = kernels::Summation::of(problem, &program.rule, hardware, number, &shape) {
+            return Err(AttentionError::NotDeterministic {
+                tensor: capture.name,
+                shape,
+                reason: unordered.to_string(),
+            });
         }
     }
     Ok(())

@@ -1,23 +1,28 @@
-//! Context parallelism: splits the keys of one sequence over devices, and joins the results with `merge`.
+//! Context parallelism: ring attention over the shards of one sequence.
 
 #[path = "../common/device.rs"]
 mod device;
 #[path = "../common/exit.rs"]
 mod exit;
-mod split;
+mod ring;
+mod zigzag;
 
 use burn::tensor::{Device, Distribution, Tensor};
 use burn_flash_attention::{Attention, Mask};
 use clap::Parser;
+use ring::{Kept, Ring};
 use std::{error::Error, num::NonZeroUsize, process::ExitCode};
+use zigzag::Zigzag;
 
-/// Splits a causal attention over every GPU, or over two parts of the only device, and compares the
-/// output and the gradients with those of one call.
+/// Runs a causal attention as a ring, forward and backward, and compares the results with those of one call.
 #[derive(Parser)]
 struct Arguments {
     /// The tokens of the sequence
     #[arg(long, value_name = "N", default_value = "256")]
     length: NonZeroUsize,
+    /// The shards, which take the devices in turn [default: one for each GPU, and at least 2]
+    #[arg(long, value_name = "N")]
+    shards: Option<NonZeroUsize>,
 }
 
 fn main() -> ExitCode {
@@ -25,32 +30,40 @@ fn main() -> ExitCode {
 }
 
 fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
-    let home = device::choose()?;
+    let (home, length) = (device::choose()?, arguments.length.get());
     let all = device::all_like(&home);
-    let devices: Vec<Device> =
-        all.iter().cycle().take(all.len().max(2)).map(|device| device.clone().autodiff()).collect();
-    println!("{} parts, on {}", devices.len(), device::name(&home));
+    let shards = arguments.shards.map_or(all.len().max(2), NonZeroUsize::get);
+    if length / 2 < shards {
+        return Err(format!("{length} tokens are too few for {shards} shards, which need two each").into());
+    }
+    let devices: Vec<Device> = all.into_iter().cycle().take(shards).collect();
+    println!("{shards} shards, on {}", device::name(&home));
 
-    let random =
-        || Tensor::<4>::random([1, 4, arguments.length.get(), 64], Distribution::Normal(0.0, 1.0), &devices[0]);
-    let (inputs, incoming) = ([(); 3].map(|()| random().require_grad()), random());
-    let results = |out: Tensor<4>| {
-        let gradients = (out.clone() * incoming.clone()).backward();
-        let [q, k, v] = inputs.each_ref().map(|input| input.grad(&gradients).expect("every input has a gradient"));
-        [out.inner(), q, k, v]
-    };
-    let parts = results(split::causal_over(&devices, &Attention::new(), inputs.clone()).0);
-    let [q, k, v] = inputs.clone();
-    let whole = results(Attention::new().mask(Mask::causal()).forward(q, k, v));
+    let random = || Tensor::<4>::random([1, 4, length, 64], Distribution::Normal(0.0, 1.0), &home);
+    let (inputs, incoming) = ([(); 3].map(|()| random()), random());
+    let ring = Ring::new(Zigzag { devices, length }, |_| Attention::new());
+    let kept = ring.forward(inputs.each_ref().map(|input| ring.layout().scatter(input)));
+    let [dq, dk, dv] = ring.backward(&kept, &ring.layout().scatter(&incoming))?;
+    for (rank, kept) in kept.iter().enumerate() {
+        println!("shard {rank} has tokens {:?} and keeps {} bytes", ring.layout().chunks(rank), kept.bytes());
+    }
 
-    for (name, (parts, whole)) in
-        ["output", "gradient of q", "gradient of k", "gradient of v"].into_iter().zip(parts.into_iter().zip(whole))
-    {
-        let differences: Vec<f32> = (parts - whole).abs().try_into_vec_as()?;
-        println!(
-            "{name:<14} differs from one call's by at most {:.1e}",
-            differences.into_iter().max_by(f32::total_cmp).unwrap_or(0.0)
-        );
+    let names = ["output", "gradient of q", "gradient of k", "gradient of v"];
+    let sharded = [kept.iter().map(Kept::out).collect(), dq, dk, dv];
+    for ((name, shards), whole) in names.into_iter().zip(sharded).zip(in_one_call(inputs, incoming)) {
+        let differences: Vec<f32> = (Zigzag::gather(shards, &home) - whole).abs().try_into_vec_as()?;
+        let largest = differences.into_iter().max_by(f32::total_cmp).unwrap_or(0.0);
+        println!("{name:<14} differs from one call's by at most {largest:.1e}");
     }
     Ok(())
+}
+
+/// The output, and the gradients of q, k and v.
+fn in_one_call(inputs: [Tensor<4>; 3], incoming: Tensor<4>) -> [Tensor<4>; 4] {
+    let leaves = inputs.map(|input| input.autodiff().require_grad());
+    let [q, k, v] = leaves.clone();
+    let out = Attention::new().mask(Mask::causal()).forward(q, k, v);
+    let gradients = (out.clone() * incoming.autodiff()).backward();
+    let [dq, dk, dv] = leaves.map(|leaf| leaf.grad(&gradients).expect("every input has a gradient"));
+    [out.inner(), dq, dk, dv]
 }

@@ -6,7 +6,7 @@ mod device;
 mod exhibits;
 mod picture;
 
-use burn_flash_attention::Attention;
+use burn_flash_attention::{Attention, Mask};
 use clap::Parser;
 use exhibits::{Exhibit, Rule};
 use std::{error::Error, fs, path::PathBuf, process::ExitCode};
@@ -43,6 +43,7 @@ fn run(Arguments { out }: Arguments) -> Result<(), Box<dyn Error>> {
                 Attention::new().mask(mask)
             }
             Rule::Score(score) => Attention::new().score(score),
+            Rule::CausalScore(score) => Attention::new().score(score).mask(Mask::causal()),
         };
         let weights = picture::weights(&attention, queries, keys, &device)?;
         picture::save(&weights, keys, &path).map_err(|error| format!("cannot write {}: {error}", path.display()))?;

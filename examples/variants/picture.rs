@@ -16,10 +16,9 @@ pub fn weights(
     keys: usize,
     device: &Device,
 ) -> Result<Vec<f32>, Box<dyn Error>> {
-    // Every dot product is zero, and the identity for v makes the output the weights themselves.
+    // Every dot product is zero.
     let [q, k] = [queries, keys].map(|length| Tensor::zeros([1, 1, length, 1], device));
-    let v = Tensor::<2>::eye(keys, device).unsqueeze();
-    Ok(attention.try_forward(q, k, v)?.try_into_vec_as()?)
+    Ok(attention.weights(q, k).try_into_vec_as()?)
 }
 
 /// Writes a PNG with queries down and keys across.

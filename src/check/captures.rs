@@ -7,25 +7,30 @@ use crate::{
 use burn::{backend::TensorMetadata, tensor::DType};
 use burn_flash_attention_kernels::Arrangement;
 
-/// `sizes` is `[heads, queries, keys]`. Only the device may know the number of `sequences`.
+/// `sizes` is `[heads, queries, keys]`. Only the device may know the number of `sequences`. The tensors of a shard
+/// are those of its whole sequence.
 pub(crate) fn check_captures(
     program: &Program,
     arrangement: Arrangement,
     sequences: Option<usize>,
     sizes: [usize; 3],
+    is_shard: bool,
 ) -> Result<(), AttentionError> {
-    program.captures.iter().try_for_each(|capture| check_capture(capture, arrangement, sequences, sizes))
+    program.captures.iter().try_for_each(|capture| check_capture(capture, arrangement, sequences, sizes, is_shard))
 }
 
-/// In a cache, a tensor may be longer than the `longest` queries and keys of a sequence, but not shorter.
-pub(super) fn check_coverage(program: &Program, [queries, keys]: [Option<usize>; 2]) -> Result<(), AttentionError> {
+/// In a cache or a shard, a tensor may cover more queries, keys or tokens than the call reaches, but not fewer.
+pub(super) fn check_coverage(
+    program: &Program,
+    [queries, keys, tokens]: [Option<usize>; 3],
+) -> Result<(), AttentionError> {
     for capture in &program.captures {
         let shape = capture.tensor.shape();
         for (kind, &found) in capture.axes.iter().zip(shape.iter()) {
             let (axis, needed) = match kind {
                 Axis::Queries if found != 1 => ("queries", queries),
                 Axis::Keys if found != 1 => ("keys", keys),
-                Axis::Tokens => ("keys", keys),
+                Axis::Tokens => ("keys", tokens),
                 _ => continue,
             };
             if let Some(needed) = needed.filter(|&needed| needed > found) {
@@ -42,19 +47,21 @@ fn check_capture(
     arrangement: Arrangement,
     sequences: Option<usize>,
     [heads, queries, keys]: [usize; 3],
+    is_shard: bool,
 ) -> Result<(), AttentionError> {
     let found = capture.tensor.shape().to_vec();
     if matches!(capture.tensor.dtype(), DType::QFloat(_)) {
         return Err(AttentionError::Quantized { tensor: capture.name });
     }
     let (is_dense, is_packed) = (arrangement == Arrangement::Dense, matches!(arrangement, Arrangement::Packed(_)));
+    let is_whole = is_dense && !is_shard;
     // An axis that must be as long as the longest sequence is left to `check_coverage`.
     let size = |axis: &Axis| match axis {
         Axis::Batch => sequences,
         Axis::Heads => Some(heads),
-        Axis::Queries => is_dense.then_some(queries),
-        Axis::Keys => is_dense.then_some(keys),
-        Axis::Tokens => (is_dense || (is_packed && found[0] == 1)).then_some(keys),
+        Axis::Queries => is_whole.then_some(queries),
+        Axis::Keys => is_whole.then_some(keys),
+        Axis::Tokens => (is_whole || (is_packed && found[0] == 1)).then_some(keys),
     };
     let by_token = capture.axes.contains(&Axis::Tokens);
     let axes = || capture.axes.iter().zip(&found).map(|(axis, &found)| (*axis, found, size(axis).unwrap_or(found)));
@@ -66,7 +73,7 @@ fn check_capture(
             broadcast: if by_token { "the batch size" } else { "a size that is to broadcast" },
         });
     }
-    if by_token && is_dense && queries > keys {
+    if by_token && is_whole && queries > keys {
         return Err(AttentionError::QueriesWithoutDocument { queries, keys });
     }
     // Tokens outside every sequence still look up a length and a sink.

@@ -2,12 +2,14 @@
 
 mod captures;
 mod shapes;
+mod shard;
 
 pub(crate) use captures::check_captures;
 pub(crate) use shapes::{check_cache_shapes, check_packed_shapes, check_page_size, check_size, check_sizes};
+pub(crate) use shard::Shard;
 
 use crate::{
-    Attention, AttentionError, Mask,
+    Attention, AttentionError,
     axes::batch_dims,
     dropout::Dropout,
     placement::Placement,
@@ -24,9 +26,12 @@ use burn_flash_attention_kernels::{
 use cubecl::ir::{ElemType, FloatKind};
 
 /// A call that every backend can run.
+#[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
 pub(crate) struct Checked {
     pub problem: Problem,
     pub program: Program,
+    /// It is a backward pass alone, whose inputs autodiff does not track.
+    pub is_backward: bool,
 }
 
 /// Each input is a batch or a pack.
@@ -48,12 +53,14 @@ pub(crate) fn check<const Q: usize, const K: usize>(
     let device = q.device();
     let is_training = q.is_autodiff() || k.is_autodiff() || v.is_autodiff();
     let dropout = Dropout::new(attention.dropout)?.filter(|_| is_training);
-    let program = compose(attention, arrangement, dropout.map(|dropout| dropout.retain(&device)))?;
+    let position_offsets = attention.position_offsets;
+    let shard = position_offsets.map(|offsets| Shard::new(offsets, arrangement, [queries, keys])).transpose()?;
+    let program = compose(attention, arrangement, shard, dropout.map(|dropout| dropout.retain(&device)))?;
     let inputs = [("q", device.clone()), ("k", k.device()), ("v", v.device())];
     let captures = program.captures.iter().map(|capture| (capture.name, Device::new(capture.tensor.device())));
     check_devices(&device, inputs.into_iter().chain(captures).chain(placement.devices()))?;
 
-    let band = attention.mask.as_ref().map_or(Band::ALL, Mask::band);
+    let band = attention.mask.as_ref().map_or(Band::ALL, |mask| mask.band(shard));
     let problem = Problem {
         arrangement,
         is_paged: matches!(placement.sequences, Sequences::Cached { table: Some(_), .. }),
@@ -66,6 +73,7 @@ pub(crate) fn check<const Q: usize, const K: usize>(
         value_size,
         dtype,
         scale,
+        position_offsets,
         band,
         precision: attention.precision,
         survivor_scale: dropout.map_or(1.0, Dropout::survivor_scale),
@@ -76,13 +84,19 @@ pub(crate) fn check<const Q: usize, const K: usize>(
         arrangement,
         placement.is_counted().then_some(problem.sequences()),
         [heads, queries, keys],
+        shard.is_some(),
     )?;
+    if let Some([first_query, first_key]) = position_offsets {
+        let [queries, keys] = [first_query + queries, first_key + keys];
+        captures::check_coverage(&program, [queries, keys, queries.max(keys)].map(Some))?;
+    }
     if let Sequences::Cached { query_offsets, .. } = &placement.sequences {
         let equal_share = queries.checked_div(problem.sequences()).filter(|_| query_offsets.is_none());
-        captures::check_coverage(&program, [placement.longest[0].or(equal_share), placement.longest[1]])?;
+        let [longest_queries, longest_keys] = placement.longest;
+        captures::check_coverage(&program, [longest_queries.or(equal_share), longest_keys, longest_keys])?;
         check_untracked([q.is_tracked(), k.is_tracked(), v.is_tracked()], &program)?;
     }
-    Ok(Checked { problem, program })
+    Ok(Checked { problem, program, is_backward: false })
 }
 
 /// The type in which scores and sums are kept for tensors of type `dtype`.
@@ -110,9 +124,7 @@ fn check_dtypes(q: DType, k: DType, v: DType) -> Result<ElemType, AttentionError
 /// A gradient that stopped at the cache would go unnoticed.
 fn check_untracked(are_tracked: [bool; 3], program: &Program) -> Result<(), AttentionError> {
     let inputs = ["q", "k", "v"].into_iter().zip(are_tracked);
-    let captures = program.captures.iter().enumerate();
-    let captures = captures
-        .map(|(number, capture)| (capture.name, program.rule.is_differentiable_in(number) && capture.is_tracked()));
+    let captures = program.learned().map(|number| (program.captures[number].name, true));
     match inputs.chain(captures).find(|&(_, is_tracked)| is_tracked) {
         Some((tensor, _)) => Err(AttentionError::GradientThroughCache { tensor }),
         None => Ok(()),
@@ -145,10 +157,11 @@ pub(crate) fn check_devices(
 fn compose(
     attention: &Attention,
     arrangement: Arrangement,
+    shard: Option<Shard>,
     retain: Option<Expression>,
 ) -> Result<Program, AttentionError> {
-    let mut builder = Builder::for_call(arrangement);
-    let mut rule = attention.mask.as_ref().map(|mask| mask.compose(&mut builder)).unwrap_or_default();
+    let mut builder = shard.into_iter().fold(Builder::for_call(arrangement), Builder::on_shard);
+    let mut rule = attention.mask.as_ref().map(|mask| mask.compose(&mut builder, shard)).unwrap_or_default();
     for score in attention.scores.iter().chain(&attention.biases) {
         rule.score = Some(builder.import(score.expression(), rule.score));
     }

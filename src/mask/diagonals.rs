@@ -1,6 +1,9 @@
 //! The part of a mask that becomes loop bounds.
 
-use crate::rule::{BoolExpr, Position, param};
+use crate::{
+    check::Shard,
+    rule::{BoolExpr, Position, param},
+};
 use burn_flash_attention_kernels::Band;
 
 /// A band of diagonals, before the lengths of a call say where it lies.
@@ -34,9 +37,10 @@ impl Diagonals {
         }
     }
 
-    pub fn band(self) -> Band {
-        let diagonal = |distance: i32| -i64::from(distance);
-        let ceiling = if self.top_left { 0 } else { i64::MAX };
+    pub fn band(self, shard: Option<Shard>) -> Band {
+        let (added, lead) = shard.map_or((0, 0), |shard| (shard.added_distance(), shard.first_query - shard.first_key));
+        let diagonal = |distance: i32| i64::from(added) - i64::from(distance);
+        let ceiling = if self.top_left { lead.into() } else { i64::MAX };
         Band::new(self.farthest.map_or(i64::MIN, diagonal), self.nearest.map_or(i64::MAX, diagonal), ceiling)
     }
 

@@ -5,7 +5,10 @@ mod sparsity;
 
 pub use sparsity::Sparsity;
 
-use crate::rule::{Axis, BoolExpr, Builder, Expression, IntExpr, Lookup, Position};
+use crate::{
+    check::Shard,
+    rule::{Axis, BoolExpr, Builder, Expression, IntExpr, Lookup, Position, param},
+};
 use burn::tensor::{Bool, Int, Tensor};
 use burn_flash_attention_kernels::{Band, TableCache, rule::Rule};
 use diagonals::Diagonals;
@@ -108,14 +111,19 @@ impl Mask {
         parts.reduce(BitAnd::bitand).unwrap_or(true.into())
     }
 
-    pub(crate) fn band(&self) -> Band {
-        self.diagonals.band()
+    pub(crate) fn band(&self, shard: Option<Shard>) -> Band {
+        self.diagonals.band(shard)
     }
 
     /// Adds all but the band to `builder`.
-    pub(crate) fn compose(&self, builder: &mut Builder) -> Rule {
-        let [keep, key_limit] =
-            [&self.rest, &self.key_limit].map(|part| part.as_ref().map(|part| builder.import(part, None)));
+    pub(crate) fn compose(&self, builder: &mut Builder, shard: Option<Shard>) -> Rule {
+        // The kernels count the keys that they may read from the call's first.
+        let own_limit = |limit: &Expression| match shard {
+            Some(shard) => Expression::of(|_| limit.inline::<IntExpr>().max(0) - param(shard.first_key)),
+            None => limit.clone(),
+        };
+        let [keep, key_limit] = [&self.rest, &self.key_limit.as_ref().map(own_limit)]
+            .map(|part| part.as_ref().map(|part| builder.import(part, None)));
         Rule { keep, key_limit, ..Rule::default() }
     }
 

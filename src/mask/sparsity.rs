@@ -4,7 +4,7 @@ use super::Mask;
 use crate::{
     AttentionError,
     check::{check_captures, check_devices, check_sizes},
-    reference::Evaluator,
+    reference::{Evaluator, unrolled},
     rule::{Builder, Expression},
 };
 use burn::{
@@ -42,7 +42,7 @@ impl Mask {
             device,
             program.captures.iter().map(|capture| (capture.name, Device::new(capture.tensor.device()))),
         )?;
-        check_captures(&program, Arrangement::Dense, Some(shape[0]), [shape[1], shape[2], shape[3]])?;
+        check_captures(&program, Arrangement::Dense, Some(shape[0]), [shape[1], shape[2], shape[3]], false)?;
 
         let [_, _, queries, keys] = shape;
         let step = queries.max(keys).div_ceil(PICTURE_SIDE).max(1);
@@ -51,6 +51,8 @@ impl Mask {
         if shape.contains(&0) {
             return Ok(sparsity);
         }
+        let program = unrolled(&program);
+        let keep = program.rule.keep.expect("the mask is the program");
         for first in (0..queries).step_by(CELL) {
             let rows = first..queries.min(first + CELL);
             let visible = Evaluator::new(&program, shape, rows.clone(), DType::F32, device).condition(keep);

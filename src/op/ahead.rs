@@ -27,7 +27,7 @@ fn outline(shape: Shape, dtype: DType) -> Outline {
 impl Outlines {
     /// `device` is CubeCL's.
     pub fn new<const Q: usize, const K: usize>(
-        Checked { program, .. }: &Checked,
+        Checked { program, is_backward, .. }: &Checked,
         placement: &Placement,
         (q, [k, v]): (&Tensor<Q>, [&Tensor<K>; 2]),
         device: &Device,
@@ -41,10 +41,8 @@ impl Outlines {
             captures: captures.collect(),
             sequences: placement.sequences.each_ref().map(|tensor| outline(tensor.shape(), tensor.dtype())),
         };
-        let is_learned =
-            |&number: &usize| program.captures[number].is_tracked() && program.rule.is_differentiable_in(number);
-        let learned: Vec<usize> = (0..program.captures.len()).filter(is_learned).collect();
-        let has_backward = q.is_tracked() || k.is_tracked() || v.is_tracked() || !learned.is_empty();
+        let learned: Vec<usize> = program.learned().collect();
+        let has_backward = *is_backward || q.is_tracked() || k.is_tracked() || v.is_tracked() || !learned.is_empty();
         Self {
             client: client(device).expect("a fused plan is for CubeCL"),
             inputs,
@@ -53,7 +51,7 @@ impl Outlines {
     }
 
     /// Makes sure that the device has what the kernels will need.
-    pub fn check(&self, Checked { problem, program }: &Checked, hardware: &Hardware) -> Result<(), AttentionError> {
+    pub fn check(&self, Checked { problem, program, .. }: &Checked, hardware: &Hardware) -> Result<(), AttentionError> {
         let (needs, device) = (
             Needs { problem, rule: &program.rule, inputs: &self.inputs, learned: self.learned.as_deref() },
             self.client.properties(),

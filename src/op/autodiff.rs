@@ -93,17 +93,17 @@ impl<B: FusedAttention> Backward<B, 1> for LseStep {
     }
 }
 
-/// The output and the log-sum-exp. `kernels` are those of the backward pass.
+/// The output and the log-sum-exp, and then the normalizer. `kernels` are those of the backward pass.
 pub(super) fn attend<B: FusedAttention, C: CheckpointStrategy>(
     call: Arc<Call>,
     inputs: Inputs<Operand<B>>,
     kernels: Compiling,
-) -> [Graphed<B>; 2] {
+) -> ([Graphed<B>; 2], FloatTensor<B>) {
     let captures: Vec<_> = inputs.captures.iter().map(Operand::plain).collect();
     let sequences = inputs.sequences.map(|indices| indices.plain());
     let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(Operand::plain);
     let outputs = B::attend(&call, Inputs { q, k, v, captures: captures.clone(), sequences: sequences.clone() });
-    let (out, lse) = (outputs.out.clone(), outputs.lse.clone());
+    let Outputs { out, lse, normalizer } = outputs.clone();
 
     let qkv = [inputs.q, inputs.k, inputs.v].map(|input| match input {
         Operand::Graphed(tensor) => tensor,
@@ -127,5 +127,5 @@ pub(super) fn attend<B: FusedAttention, C: CheckpointStrategy>(
         OpsKind::Tracked(node) => node.finish((handover, out.shape(), out.dtype()), lse),
         OpsKind::UnTracked(node) => node.finish(lse),
     };
-    [out, lse]
+    ([out, lse], normalizer)
 }

@@ -10,7 +10,11 @@ mod fusion;
 
 pub(crate) use ahead::Outlines;
 
-use crate::{check::Checked, placement::Placement};
+use crate::{
+    calls::Extra,
+    check::{Checked, real_dtype},
+    placement::Placement,
+};
 use burn::{
     backend::{
         Autodiff, Backend, BackendTensor, Cube, DispatchAutodiffContext, DispatchTensor, DispatchTensorKind,
@@ -19,7 +23,9 @@ use burn::{
     },
     tensor::{GradientCheckpointingStrategy, Tensor},
 };
-use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs, Refusal, TableCache, plan::Plan};
+use burn_flash_attention_kernels::{
+    Call, Compiling, Gradients, Incoming, Inputs, Outputs, Refusal, TableCache, plan::Plan,
+};
 use std::sync::Arc;
 
 /// A backend that runs the kernels. Its int and bool tensors have the type of its float tensors.
@@ -83,61 +89,112 @@ fn unwrap(kind: DispatchTensorKind) -> Operand<Cube> {
     }
 }
 
-/// The output, and the log-sum-exp if it is wanted.
-pub(crate) fn attend<const Q: usize, const K: usize>(
-    checked: Checked,
-    plan: Plan,
-    tables: Arc<TableCache>,
-    placement: &Placement,
-    q: Tensor<Q>,
-    [k, v]: [Tensor<K>; 2],
-    wants_lse: bool,
-) -> (Tensor<Q>, Option<Tensor<3>>) {
-    let outlines = Outlines::new(&checked, placement, (&q, [&k, &v]), &q.device());
-    let Checked { problem, program } = checked;
-    let captures = program.captures.iter().map(|capture| capture.tensor.clone()).collect();
-    let [q, k, v] = [q.into_dispatch(), k.into_dispatch(), v.into_dispatch()];
-    let inputs = Inputs { q, k, v, captures, sequences: placement.sequences.clone() };
-    let context =
-        inputs.iter().fold(DispatchAutodiffContext::Disabled, |context, tensor| context.merge(tensor.autodiff));
-    let call = Arc::new(Call {
-        problem,
-        rule: program.rule,
-        params: program.params,
-        plan,
-        tables,
-        schedules: placement.schedules.clone(),
-    });
+/// A call that has been planned for the kernels.
+pub(crate) struct Fused<'a> {
+    pub checked: Checked,
+    pub plan: Plan,
+    pub tables: Arc<TableCache>,
+    pub placement: &'a Placement,
+}
 
-    let [forward, backward] = outlines.compile(&call);
-    forward.wait();
-    let inputs = inputs.map(|tensor| unwrap(tensor.kind));
+fn plain<const D: usize>(tensor: FloatTensor<Cube>) -> Tensor<D> {
+    let kind = DispatchTensorKind::Cube(BackendTensor::Float(tensor));
+    Tensor::from_dispatch(DispatchTensor { kind, autodiff: DispatchAutodiffContext::Disabled })
+}
 
-    let wrap = |kind| DispatchTensor { kind, autodiff: context };
-    let [out, lse] = match context {
-        DispatchAutodiffContext::Disabled if !wants_lse => {
-            let out = Cube::attend_for_output(&call, inputs.map(Operand::into_plain));
-            return (Tensor::from_dispatch(wrap(DispatchTensorKind::Cube(BackendTensor::Float(out)))), None);
-        }
-        DispatchAutodiffContext::Disabled => {
-            let Outputs { out, lse, .. } = Cube::attend(&call, inputs.map(Operand::into_plain));
-            [out, lse].map(|tensor| DispatchTensorKind::Cube(BackendTensor::Float(tensor)))
-        }
-        DispatchAutodiffContext::Enabled(strategy) => {
-            let results = match strategy {
-                GradientCheckpointingStrategy::Disabled => {
-                    autodiff::attend::<Cube, NoCheckpointing>(call, inputs, backward)
-                }
-                GradientCheckpointingStrategy::Balanced => {
-                    autodiff::attend::<Cube, BalancedCheckpointing>(call, inputs, backward)
-                }
-            };
-            results.map(|tensor| {
-                DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Cube(BackendTensor::Autodiff(tensor))))
-            })
-        }
-    };
-    (Tensor::from_dispatch(wrap(out)), wants_lse.then(|| Tensor::from_dispatch(wrap(lse))))
+/// Each row's largest score.
+fn max_scores(call: &Call, normalizer: Tensor<4>) -> Tensor<3> {
+    if call.problem.row_shape().contains(&0) {
+        return Tensor::zeros(call.problem.row_shape(), (&normalizer.device(), normalizer.dtype()));
+    }
+    let [max, log_sum] = [0, 1].map(|part| normalizer.clone().narrow(3, part, 1));
+    // The kernels' maximum passes over a NaN, and is zero in a row with no key.
+    let max = (max * call.normalizer_units()[0]).mask_where(log_sum.clone().is_nan(), log_sum.clone());
+    max.mask_fill(log_sum.equal_elem(f64::INFINITY), f64::NEG_INFINITY).squeeze_dim(3)
+}
+
+impl Fused<'_> {
+    /// Also starts to compile the kernels of both passes.
+    fn start<const Q: usize, const K: usize>(
+        self,
+        q: Tensor<Q>,
+        [k, v]: [Tensor<K>; 2],
+    ) -> (Arc<Call>, Inputs<DispatchTensor>, [Compiling; 2]) {
+        let Self { checked, plan, tables, placement } = self;
+        let outlines = Outlines::new(&checked, placement, (&q, [&k, &v]), &q.device());
+        let Checked { problem, program, is_backward } = checked;
+        let captures = program.captures.iter().map(|capture| capture.tensor.clone()).collect();
+        let [q, k, v] = [q.into_dispatch(), k.into_dispatch(), v.into_dispatch()];
+        let (rule, params, schedules) = (program.rule, program.params, placement.schedules.clone());
+        let call = Arc::new(Call { problem, rule, params, plan, tables, schedules, is_output_foreign: is_backward });
+        let kernels = outlines.compile(&call);
+        (call, Inputs { q, k, v, captures, sequences: placement.sequences.clone() }, kernels)
+    }
+
+    /// The output, and the `extra` value of each row.
+    pub fn attend<const Q: usize, const K: usize>(
+        self,
+        q: Tensor<Q>,
+        keys: [Tensor<K>; 2],
+        extra: Option<Extra>,
+    ) -> (Tensor<Q>, Option<Tensor<3>>) {
+        let (call, inputs, [forward, backward]) = self.start(q, keys);
+        let context =
+            inputs.iter().fold(DispatchAutodiffContext::Disabled, |context, tensor| context.merge(tensor.autodiff));
+        forward.wait();
+        let inputs = inputs.map(|tensor| unwrap(tensor.kind));
+
+        let ([out, lse], normalizer) = match context {
+            DispatchAutodiffContext::Disabled if extra.is_none() => {
+                return (plain(Cube::attend_for_output(&call, inputs.map(Operand::into_plain))), None);
+            }
+            DispatchAutodiffContext::Disabled => {
+                let Outputs { out, lse, normalizer } = Cube::attend(&call, inputs.map(Operand::into_plain));
+                ([out, lse].map(|tensor| DispatchTensorKind::Cube(BackendTensor::Float(tensor))), normalizer)
+            }
+            DispatchAutodiffContext::Enabled(strategy) => {
+                let attend = match strategy {
+                    GradientCheckpointingStrategy::Disabled => autodiff::attend::<Cube, NoCheckpointing>,
+                    GradientCheckpointingStrategy::Balanced => autodiff::attend::<Cube, BalancedCheckpointing>,
+                };
+                let (results, normalizer) = attend(call.clone(), inputs, backward);
+                let graphed = |tensor| DispatchTensorKind::Cube(BackendTensor::Autodiff(tensor));
+                (results.map(|tensor| DispatchTensorKind::Autodiff(Box::new(graphed(tensor)))), normalizer)
+            }
+        };
+        let wrap = |kind| DispatchTensor { kind, autodiff: context };
+        let extra = extra.map(|extra| match extra {
+            Extra::Lse => Tensor::from_dispatch(wrap(lse)),
+            Extra::MaxScore => max_scores(&call, plain(normalizer)),
+        });
+        (Tensor::from_dispatch(wrap(out)), extra)
+    }
+
+    /// The gradients of q, k and v, from an output and a log-sum-exp that no call has saved. No tensor has autodiff or
+    /// is empty.
+    pub fn backward(
+        self,
+        [q, k, v]: [Tensor<4>; 3],
+        out: Tensor<4>,
+        lse: Tensor<3>,
+        out_gradient: Tensor<4>,
+    ) -> [Tensor<4>; 3] {
+        let lse = lse.cast(real_dtype(q.dtype()));
+        let (call, inputs, [_, backward]) = self.start(q, [k, v]);
+        // With a maximum of zero, the log-sum is the whole log-sum-exp. It is infinite for a row with no key.
+        let log_sum = (lse.clone() * call.normalizer_units()[1])
+            .mask_fill(lse.clone().equal_elem(f64::NEG_INFINITY), f64::INFINITY);
+        // The kernels read it as flat memory, and Burn may pad the rows of any other shape.
+        let normalizer: Tensor<1> = Tensor::stack::<4>(vec![log_sum.zeros_like(), log_sum], 3).flatten(0, 3);
+        let lower = |tensor: DispatchTensor| unwrap(tensor.kind).into_plain();
+        let saved =
+            Outputs { out: out.into_dispatch(), lse: lse.into_dispatch(), normalizer: normalizer.into_dispatch() };
+        let incoming = Incoming { out: lower(out_gradient.into_dispatch()), lse: None };
+        backward.wait();
+        let Gradients { q, k, v, .. } =
+            Cube::attend_backward(&call, inputs.map(lower), saved.map(lower), incoming, &[]);
+        [q, k, v].map(plain)
+    }
 }
 
 /// The pools have no autodiff.
@@ -146,12 +203,9 @@ pub(crate) fn append<const D: usize>(
     new: [Tensor<D>; 2],
     places: DispatchTensor,
 ) -> [Tensor<4>; 2] {
-    let plain = |tensor: DispatchTensor| unwrap(tensor.kind).plain();
+    let lower = |tensor: DispatchTensor| unwrap(tensor.kind).plain();
     let (pools, new) = (pools.map(Tensor::into_dispatch), new.map(Tensor::into_dispatch));
-    Cube::append(pools.map(plain), new.map(plain), plain(places)).map(|pool| {
-        let kind = DispatchTensorKind::Cube(BackendTensor::Float(pool));
-        Tensor::from_dispatch(DispatchTensor { kind, autodiff: DispatchAutodiffContext::Disabled })
-    })
+    Cube::append(pools.map(lower), new.map(lower), lower(places)).map(plain)
 }
 
 pub(crate) fn overwrite(target: DispatchTensor, source: DispatchTensor) -> Result<(), Refusal> {

@@ -37,6 +37,8 @@ pub(crate) struct Evaluator<'a> {
     pub(super) program: &'a Program,
     shape: [usize; 4],
     queries: Range<usize>,
+    /// If they are given, they stand in for `queries`.
+    pub(super) chosen_queries: Option<Tensor<1, Int>>,
     pub(super) origin: Origin,
     real: DType,
     device: &'a Device,
@@ -54,7 +56,8 @@ impl<'a> Evaluator<'a> {
         real: DType,
         device: &'a Device,
     ) -> Self {
-        Self { program, shape, queries, origin: Origin::default(), real, device, scores: None, known: HashMap::new() }
+        let (origin, known) = Default::default();
+        Self { program, shape, queries, chosen_queries: None, origin, real, device, scores: None, known }
     }
 
     pub fn condition(&mut self, id: Id) -> Bools {
@@ -119,6 +122,7 @@ impl<'a> Evaluator<'a> {
             Node::FloatParam(slot) => float(program.params.floats[slot]),
             Node::Bool(value) => Values::Bool(Bools::full([1; 4], value, self.device)),
             Node::Load { capture, part, ref indices } => self.load(capture, part, indices),
+            Node::Sum(..) => unreachable!("sums have been unrolled"),
             Node::Unary(op, a) => unary(op, self.evaluate(a), self.real),
             Node::Binary(op, a, b) => match (self.evaluate(a), self.evaluate(b)) {
                 (Values::Int(a), Values::Int(b)) => int_binary(op, aligned(a, b)),
@@ -151,11 +155,14 @@ impl<'a> Evaluator<'a> {
             Leaf::FirstQuery => self.constant(self.origin.query as i32),
             Leaf::FirstKey => self.constant(self.origin.key as i32),
             Leaf::Head => along(1, 0..self.shape[1]),
-            Leaf::Query => along(2, self.queries.clone()),
+            Leaf::Query => match &self.chosen_queries {
+                Some(chosen) => chosen.clone().reshape([1, 1, chosen.dims()[0], 1]),
+                None => along(2, self.queries.clone()),
+            },
             Leaf::Key => along(3, 0..self.shape[3]),
             Leaf::Offset => self.constant(self.shape[3] as i32 - self.shape[2] as i32),
             Leaf::Distance => self.position(Leaf::Query) + self.position(Leaf::Offset) - self.position(Leaf::Key),
-            Leaf::Score => unreachable!("the score is no position"),
+            Leaf::Score | Leaf::Index(_) => unreachable!("{leaf:?} is no position"),
         }
     }
 
@@ -229,6 +236,9 @@ fn unary(op: Unary, a: Values, real: DType) -> Values {
             Unary::Cos => a.cos(),
             Unary::Floor => a.floor().without_autodiff(),
             Unary::Recip => a.recip(),
+            Unary::Atan => a.atan(),
+            Unary::Erf => a.erf(),
+            Unary::Detach => a.without_autodiff(),
             Unary::Not | Unary::ToFloat | Unary::ToInt => unreachable!("{op:?} does not keep a float"),
         }),
     }

@@ -51,7 +51,7 @@ impl Evaluator<'_> {
     fn sources(&mut self, id: Id) -> Vec<(Id, Option<Places>)> {
         let choice = |takes_a: Places, a, b| vec![(a, Some(takes_a.clone())), (b, Some(takes_a.bool_not()))];
         match *self.program.rule.graph.node(id) {
-            Node::Unary(Unary::Floor | Unary::ToFloat, _) => Vec::new(),
+            Node::Unary(Unary::Detach | Unary::Floor | Unary::ToFloat, _) => Vec::new(),
             Node::Unary(_, a) => vec![(a, None)],
             Node::Binary(op @ (Binary::Min | Binary::Max | Binary::ClampMin | Binary::ClampMax), a, b) => {
                 choice(self.takes_second(op, a, b), b, a)

@@ -2,8 +2,10 @@
 
 use super::{Origin, attend_batch, without_pairs};
 use crate::{
-    check::{Checked, real_dtype},
+    calls::Extra,
+    check::real_dtype,
     placement::{Indices, clamped, ranges, read},
+    rule::Program,
 };
 use burn::tensor::{Int, Tensor, s};
 use burn_flash_attention_kernels::{Problem, Sequences};
@@ -83,11 +85,12 @@ impl Keys {
 }
 
 pub(super) fn attend_each(
-    checked: &Checked,
+    problem: &Problem,
+    program: &Program,
     sequences: &Sequences<Indices>,
     inputs: [Tensor<4>; 3],
+    extra: Extra,
 ) -> (Tensor<4>, Tensor<3>) {
-    let Checked { problem, program } = checked;
     let [q, k, v] = &inputs;
     // Joined to the inputs, so that each gets a gradient even if no sequence reads it. A cache needs none.
     let joined = if matches!(sequences, Sequences::Cached { .. }) { [q; 3] } else { inputs.each_ref() };
@@ -105,8 +108,9 @@ pub(super) fn attend_each(
             program,
             origin,
             [q.clone().slice(rows), keys.gather(k.clone()), keys.gather(v.clone())],
+            extra,
         );
         (out, lse) = (out.slice_assign(rows, own_out), lse.slice_assign(rows, own_lse));
     }
-    (out, lse)
+    (out, if extra == Extra::Lse { lse } else { lse.without_autodiff() })
 }

@@ -7,6 +7,12 @@ pub(super) fn origin(top: Tensor<4>) -> Tensor<4> {
     top.clone().mask_fill(top.equal_elem(f64::NEG_INFINITY), 0.0)
 }
 
+/// Each row's largest visible score, or NaN if it has one.
+pub(super) fn max_scores(scores: Tensor<4>, hidden: Tensor<4, Bool>) -> Tensor<3> {
+    let scores = scores.without_autodiff().mask_fill(hidden, f64::NEG_INFINITY);
+    scores.clone().max_dim(3).mask_fill(scores.is_nan().any_dim(3), f64::NAN).squeeze_dim(3)
+}
+
 pub(super) fn softmax(scores: Tensor<4>, hidden: Tensor<4, Bool>, sinks: Option<Tensor<4>>) -> (Tensor<4>, Tensor<3>) {
     let scores = scores.mask_fill(hidden, f64::NEG_INFINITY);
     let mut top = scores.clone().detach().max_dim(3);

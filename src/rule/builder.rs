@@ -1,7 +1,7 @@
 //! A graph together with the scalars and tensors that it refers to.
 
 use super::{Capture, Expression};
-use crate::AttentionError;
+use crate::{AttentionError, check::Shard};
 use burn_flash_attention_kernels::{
     Arrangement,
     rule::{Binary, Graph, Id, Leaf, Node, Params, Rule},
@@ -25,6 +25,9 @@ pub(crate) struct Builder {
     fault: Option<AttentionError>,
     /// Leaves that are known to be zero. Without them, a token's row is the same in every batch entry.
     zeros: &'static [Leaf],
+    /// What a shard adds to each of these leaves.
+    shifts: Vec<(Leaf, i32)>,
+    shifted: HashMap<Leaf, Id>,
 }
 
 /// The rule of one call.
@@ -32,6 +35,14 @@ pub(crate) struct Program {
     pub rule: Arc<Rule>,
     pub params: Params,
     pub captures: Vec<Arc<Capture>>,
+}
+
+impl Program {
+    /// The numbers of the captures that a gradient would flow to.
+    pub fn learned(&self) -> impl Iterator<Item = usize> {
+        (0..self.captures.len())
+            .filter(|&number| self.rule.is_differentiable_in(number) && self.captures[number].is_tracked())
+    }
 }
 
 impl Builder {
@@ -44,12 +55,37 @@ impl Builder {
         Self { zeros, ..Self::default() }
     }
 
+    /// Makes the rules that are imported see the positions of the whole sequence.
+    pub fn on_shard(self, shard: Shard) -> Self {
+        let shifts = [
+            (Leaf::Query, shard.first_query),
+            (Leaf::Key, shard.first_key),
+            (Leaf::Offset, -shard.surplus),
+            (Leaf::Distance, shard.added_distance()),
+        ];
+        Self { shifts: shifts.into(), ..self }
+    }
+
+    fn leaf(&mut self, leaf: Leaf) -> Id {
+        let own = self.add(Node::Leaf(leaf));
+        if let Some(number) = self.shifts.iter().position(|&(shifted, _)| shifted == leaf) {
+            let (_, shift) = self.shifts.swap_remove(number);
+            let shift = self.int_param(shift);
+            self.shifted.insert(leaf, self.graph.binary(Binary::Add, own, shift));
+        }
+        self.shifted.get(&leaf).copied().unwrap_or(own)
+    }
+
     fn is_zero(&self, id: Id) -> bool {
         matches!(self.node(id), Node::Leaf(leaf) if self.zeros.contains(leaf))
     }
 
     pub fn add(&mut self, node: Node) -> Id {
         self.graph.add(node)
+    }
+
+    pub fn graph(&self) -> &Graph {
+        &self.graph
     }
 
     pub fn node(&self, id: Id) -> &Node {
@@ -89,6 +125,7 @@ impl Builder {
         for id in source.graph.reachable([root]) {
             let copy = match (source.node(id).clone().map_operands(|operand| copies[&operand]), score) {
                 (Node::Leaf(Leaf::Score), Some(score)) => score,
+                (Node::Leaf(leaf), _) => self.leaf(leaf),
                 (Node::Binary(Binary::Add, row, start), _) if self.is_zero(start) => row,
                 (Node::IntParam(slot), _) => self.int_param(source.params.ints[slot]),
                 (Node::FloatParam(slot), _) => self.float_param(source.params.floats[slot]),

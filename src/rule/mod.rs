@@ -17,8 +17,10 @@
 //! the record. A plain number becomes part of the kernel; wrap one that changes in [`param`].
 
 mod builder;
+mod functions;
 mod lookup;
 mod scalar;
+mod sum;
 mod trace;
 
 #[cfg(feature = "cubecl")]
@@ -27,6 +29,7 @@ pub(crate) use builder::{Builder, Program};
 pub(crate) use lookup::{Axis, Capture};
 pub use lookup::{Element, Indices, Lookup, lookup};
 pub use scalar::{BoolExpr, FloatExpr, IntExpr, Operand, param, select};
+pub use sum::sum;
 pub(crate) use trace::Expression;
 
 /// The place of one score.

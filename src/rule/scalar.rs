@@ -1,4 +1,4 @@
-//! The three scalar types of a rule, and their operations.
+//! The three scalar types of a rule, and their operators.
 
 use super::trace::{Term, leaf, record};
 use burn_flash_attention_kernels::rule::{Binary, Leaf, Node, Unary};
@@ -20,14 +20,14 @@ pub trait Operand: Sealed + Into<Self::Expr> {
     type Expr: Scalar;
 }
 
-fn unary<T: Scalar, R: Scalar>(op: Unary, a: T) -> R {
+pub(super) fn unary<T: Scalar, R: Scalar>(op: Unary, a: T) -> R {
     record(|recording| {
         let a = recording.id(a);
         recording.builder.add(Node::Unary(op, a))
     })
 }
 
-fn binary<T: Scalar, R: Scalar>(op: Binary, a: T, b: T) -> R {
+pub(super) fn binary<T: Scalar, R: Scalar>(op: Binary, a: T, b: T) -> R {
     record(|recording| {
         let (a, b) = (recording.id(a), recording.id(b));
         recording.builder.add(Node::Binary(op, a, b))
@@ -245,86 +245,6 @@ impl IntExpr {
     pub fn div_euclid(self, divisor: impl Into<Self>) -> Self {
         let divisor = divisor.into();
         self / divisor - select((self % divisor).lt(0), divisor.clamp(-1, 1), 0)
-    }
-}
-
-macro_rules! functions {
-    ($($(#[$doc:meta])* $method:ident $op:ident),*) => {$(
-        $(#[$doc])*
-        pub fn $method(self) -> Self {
-            unary(Unary::$op, self)
-        }
-    )*};
-}
-
-impl FloatExpr {
-    pub(crate) fn score() -> Self {
-        leaf(Leaf::Score)
-    }
-
-    functions! {
-        /// `e` to this power.
-        exp Exp,
-        /// The natural logarithm.
-        ln Ln,
-        /// The square root.
-        sqrt Sqrt,
-        /// The hyperbolic tangent.
-        tanh Tanh,
-        /// The sine, of radians.
-        sin Sin,
-        /// The cosine, of radians.
-        cos Cos,
-        /// Rounded down.
-        floor Floor,
-        /// `1 / self`.
-        recip Recip
-    }
-
-    /// Rounded up.
-    pub fn ceil(self) -> Self {
-        -(-self).floor()
-    }
-
-    /// 2 to this power.
-    pub fn exp2(self) -> Self {
-        Self::from(2.0).powf(self)
-    }
-
-    /// The logarithm to base 2. It may round to either side at a power of two, so add a little
-    /// before you floor it.
-    pub fn log2(self) -> Self {
-        self.ln() * std::f64::consts::LOG2_E
-    }
-
-    /// `1 / (1 + exp(-self))`.
-    pub fn sigmoid(self) -> Self {
-        // The exponent is never positive, so nothing overflows, and small results keep their digits.
-        let is_positive = self.ge(0.0);
-        let small = select(is_positive, -self, self).exp();
-        select(is_positive, 1.0, small) / (1.0 + small)
-    }
-
-    /// To a float power.
-    pub fn powf(self, exponent: impl Into<Self>) -> Self {
-        binary(Binary::Pow, self, exponent.into())
-    }
-
-    /// To a fixed integer power, by multiplication.
-    pub fn powi(self, exponent: i32) -> Self {
-        let magnitude = exponent.unsigned_abs();
-        let bits = (0..u32::BITS - magnitude.leading_zeros()).rev();
-        let power =
-            bits.fold(
-                Self::from(1.0),
-                |power, bit| if magnitude >> bit & 1 == 1 { power * power * self } else { power * power },
-            );
-        if exponent < 0 { power.recip() } else { power }
-    }
-
-    /// As Rust's `as i32`: it truncates, saturates, and gives 0 for NaN.
-    pub fn int(self) -> IntExpr {
-        unary(Unary::ToInt, self)
     }
 }
 

@@ -5,7 +5,7 @@
 
 use super::{Builder, IntExpr, Position, scalar::Scalar};
 use crate::AttentionError;
-use burn_flash_attention_kernels::rule::{Binary, Id, Leaf, Node};
+use burn_flash_attention_kernels::rule::{Binary, Depends, Id, Leaf, Node};
 use std::{
     cell::RefCell,
     sync::{
@@ -40,6 +40,8 @@ pub enum Term {
 pub(super) struct Recording {
     serial: u64,
     pub builder: Builder,
+    /// The closure of a sum is running.
+    pub is_in_sum: bool,
 }
 
 thread_local! {
@@ -94,7 +96,8 @@ struct Open;
 impl Open {
     fn new() -> Self {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
-        let recording = Recording { serial: SERIAL.fetch_add(1, Ordering::Relaxed), builder: Builder::default() };
+        let recording =
+            Recording { serial: SERIAL.fetch_add(1, Ordering::Relaxed), builder: Builder::default(), is_in_sum: false };
         RECORDINGS.with_borrow_mut(|recordings| recordings.push(recording));
         Self
     }
@@ -124,6 +127,9 @@ impl Expression {
         RECORDINGS.with_borrow_mut(|recordings| {
             let recording = recordings.last_mut().expect("this recording is open");
             let root = recording.id(result);
+            if recording.builder.graph().depends(root).on(Depends::INDEX) {
+                recording.builder.report(AttentionError::ForeignScalar);
+            }
             Self { builder: Arc::new(std::mem::take(&mut recording.builder)), root }
         })
     }

@@ -5,7 +5,9 @@ use crate::{
     masks::{bools, ints},
 };
 use burn::tensor::{DType, Device, Tensor};
-use burn_flash_attention::{Attention, AttentionError, Engine, Mask, Precision, Score, lookup, merge, param};
+use burn_flash_attention::{
+    Attention, AttentionError, Engine, Mask, Precision, Score, lookup, merge, merge_packed, param, sum,
+};
 
 tests! {
     All: shapes, dtypes, scales_and_softcaps, dropouts_and_limits, tensors_of_built_in_rules, rules_that_cannot_compile;
@@ -97,7 +99,18 @@ fn rules_that_cannot_compile(target: &Target) {
     let table = |shape: [usize; 2]| lookup(Tensor::<2>::empty(shape, &target.device));
     let mut leaked = None;
     let _ = Mask::keep(|at| leaked.insert(at.q + 1).gt(0));
-    let cases: [(Score, &[&str]); 7] = [
+    let mut index = None;
+    let cases: [(Score, &[&str]); 11] = [
+        (Score::from_fn(|score, _| sum(4097, |_| score)), &["4097 terms in one sum", "4096"]),
+        (Score::from_fn(|score, _| sum(2, |i| sum(2, |j| score * (i + j).float()))), &["`sum` inside a `sum`"]),
+        (
+            Score::from_fn(|score, _| sum(2, |i| index.insert(i).float()) + score * index.unwrap().float()),
+            &["outside its closure"],
+        ),
+        (
+            Score::from_fn(|score, _| sum(2, |i| index.insert(i).float()) + sum(3, |_| score * index.unwrap().float())),
+            &["outside its closure"],
+        ),
         (Score::from_fn(|score, at| score + table([4, 9]).at(at.head)), &["[4, 9]", "1 indices", "pass 2"]),
         (Score::from_fn(|score, at| score + table([4, 0]).at((at.head, 0))), &["[4, 0]", "no element"]),
         (
@@ -151,6 +164,8 @@ fn parts_that_do_not_merge(target: &Target) {
     let part = |queries| (tensor(target, [1, 1, queries, 8]), Tensor::<3>::empty([1, 1, queries], &target.device));
     assert!(panic_message(|| merge([])).contains("no parts"));
     assert!(panic_message(|| merge([part(5), part(1)])).contains("part 1"));
+    let pack = |tokens| (Tensor::<3>::empty([tokens, 2, 8], &target.device), Tensor::empty([5, 2], &target.device));
+    assert!(panic_message(|| merge_packed([pack(5), pack(4)])).contains("[4, 2, 8]"));
 }
 
 fn rule_after_a_panic_in_another(target: &Target) {

@@ -132,7 +132,7 @@ type Function = (fn(FloatExpr) -> FloatExpr, fn(f32) -> f32);
 /// Exact or approximate, a function gives NaN and infinities just where Rust's does.
 fn functions_at_their_edges(target: &Target) {
     let values = [f32::NAN, INF, -INF, 0.0, -1.0, 1.0, 200.0, -200.0];
-    let functions: [Function; 12] = [
+    let functions: [Function; 20] = [
         (FloatExpr::exp, f32::exp),
         (FloatExpr::ln, f32::ln),
         (FloatExpr::sqrt, f32::sqrt),
@@ -145,6 +145,14 @@ fn functions_at_their_edges(target: &Target) {
         (FloatExpr::sigmoid, |x| 1.0 / (1.0 + (-x).exp())),
         (|x| x.powf(param(1.5)), |x| x.powf(1.5)),
         (FloatExpr::exp2, f32::exp2),
+        (FloatExpr::tan, f32::tan),
+        (FloatExpr::atan, f32::atan),
+        (FloatExpr::erf, |x| crate::language::erf(x.into()) as f32),
+        (FloatExpr::log1p, f32::ln_1p),
+        (FloatExpr::expm1, f32::exp_m1),
+        (FloatExpr::softplus, |x| if x > 50.0 { x } else { x.exp().ln_1p() }),
+        (FloatExpr::sinh, f32::sinh),
+        (FloatExpr::cosh, f32::cosh),
     ];
     let expected = functions.map(|(_, plain)| values.map(plain));
     let (expected, loaded) = (

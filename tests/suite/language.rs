@@ -13,7 +13,7 @@ use burn_flash_attention::{
 
 tests! {
     All: integer_operations, comparisons_and_logic, conversions, captures_of_any_type_and_rank, float_functions,
-        branch_not_taken_leaks_nothing;
+        further_functions, small_arguments_keep_their_digits, detach_stops_a_gradient, branch_not_taken_leaks_nothing;
 }
 
 const EDGES: [i32; 12] = [i32::MIN, i32::MIN + 1, -33, -7, -1, 0, 1, 2, 7, 31, 32, i32::MAX];
@@ -171,6 +171,67 @@ fn float_functions(target: &Target) {
     ];
     sets.iter().for_each(|functions| verify_functions(target, functions));
     assert_holds(target, [1; 4], |_| (param(-30f64).sigmoid() * 30f64.exp() - 1.0).abs().lt(1e-5));
+}
+
+/// By its series, which has no alternating terms.
+pub fn erf(x: f64) -> f64 {
+    if x.abs() > 6.0 {
+        return x.signum();
+    }
+    let terms = (1..200).scan(x, |term, n| Some(std::mem::replace(term, *term * 2.0 * x * x / f64::from(2 * n + 1))));
+    terms.sum::<f64>() * std::f64::consts::FRAC_2_SQRT_PI * (-x * x).exp()
+}
+
+fn further_functions(target: &Target) {
+    let sets: [[FloatFunction; 4]; 2] = [
+        [
+            (|s, t| s.erf() + t.erf(), |s, t| erf(s) + erf(t)),
+            (|s, t| (s * 0.2).tan() + (t * 0.2).tan(), |s, t| (s * 0.2).tan() + (t * 0.2).tan()),
+            (|s, t| s.atan() * t.atan(), |s, t| s.atan() * t.atan()),
+            (|s, t| s.softplus() - t.softplus(), |s, t| s.exp().ln_1p() - t.exp().ln_1p()),
+        ],
+        [
+            (|s, t| (s * s).log1p() + (t * 0.2).log1p(), |s, t| (s * s).ln_1p() + (t * 0.2).ln_1p()),
+            (|s, t| (s * 0.3).expm1() + (t * 0.3).expm1(), |s, t| (s * 0.3).exp_m1() + (t * 0.3).exp_m1()),
+            (|s, t| (s * 0.3).sinh() * t.tanh(), |s, t| (s * 0.3).sinh() * t.tanh()),
+            (|s, t| (s * 0.3).cosh() - (t * 0.3).cosh(), |s, t| (s * 0.3).cosh() - (t * 0.3).cosh()),
+        ],
+    ];
+    sets.iter().for_each(|functions| verify_functions(target, functions));
+}
+
+fn small_arguments_keep_their_digits(target: &Target) {
+    let values = [1e-30f32, -1e-12, 3e-8, -1e-7, 1e-5, -1e-3, 0.1, -0.49, 0.51];
+    let plain = |x: f32| [x.ln_1p(), x.exp_m1(), x.sinh(), x.tan(), x.atan(), erf(x.into()) as f32, x.abs().ln_1p()];
+    let expected = lookup(Tensor::<2>::from_data(values.map(plain), &target.device));
+    let loaded = lookup(Tensor::<1>::from_data(values, &target.device));
+    assert_holds(target, [1, 7, values.len(), 1], |at| {
+        let x = loaded.at(at.q);
+        let results = [x.log1p(), x.expm1(), x.sinh(), x.tan(), x.atan(), x.erf(), x.abs().ln().softplus()];
+        let own = results.into_iter().enumerate().fold(x, |own, (head, result)| select(at.head.eq(head), result, own));
+        (own / expected.at((at.q, at.head)) - 1.0).abs().lt(1e-5)
+    });
+}
+
+/// The oracle would differentiate through anything that it reads, so there the stopped values are plain numbers.
+fn detach_stops_a_gradient(target: &Target) {
+    let case = Case::new([1, 2, 70, 16], target.dtype()).learning_random(&[70]);
+    let build = |learned: &Learned<'_>| {
+        let table = lookup(learned.get::<1>(0));
+        Attention::new().score(Score::from_fn(|score, at| {
+            let entry = table.at(at.kv);
+            score * entry.detach().tanh() + entry * entry.detach()
+        }))
+    };
+    let stopped = |key: i32| case.learned[0].values[key as usize];
+    let meaning = Meaning::full()
+        .scoring(|score, at, read| score * stopped(at.kv).tanh() + read.at(0, &[at.kv]) * stopped(at.kv));
+    case.verify_learned(target, build, &meaning);
+
+    let results = case.run(target, &Attention::new().score(Score::from_fn(|score, _| score.detach())));
+    let faults = case.faults(&results, &Meaning::full());
+    assert!(faults.iter().all(|fault| fault.starts_with("Dq") || fault.starts_with("Dk")), "{faults:?}");
+    assert!(results.q.values.iter().chain(&results.k.values).all(|&gradient| gradient == 0.0));
 }
 
 fn branch_not_taken_leaks_nothing(target: &Target) {

@@ -37,6 +37,7 @@ mod errors;
 mod extremes;
 mod floats;
 mod head_sizes;
+mod inspection;
 mod integration;
 mod kv_cache;
 mod language;
@@ -53,8 +54,12 @@ mod pretrained;
 mod properties;
 mod random_rules;
 mod recovery;
+mod ring;
 mod scores;
+mod shards;
+mod shared_keys;
 mod structure;
+mod sums;
 mod sweep;
 mod tables;
 mod training;
@@ -80,11 +85,16 @@ fn trials() -> Vec<Trial> {
         tables::tests,
         scores::tests,
         language::tests,
+        sums::tests,
         floats::tests,
         extremes::tests,
         random_rules::tests,
         large_rules::tests,
         variants::tests,
+        inspection::tests,
+        shared_keys::tests,
+        shards::tests,
+        ring::tests,
         dropout::tests,
         determinism::tests,
         drop_in::tests,

@@ -1,4 +1,4 @@
-//! The files and folders of the kernels' crate import each other in no circle.
+//! The files and folders of the kernels' crate import each other in no circle, and the scripts name tests that exist.
 
 use crate::harness::Target;
 use std::{
@@ -8,7 +8,7 @@ use std::{
 };
 
 tests! {
-    Host: folders_import_only_from_those_before, imports_make_no_circle;
+    Host: folders_import_only_from_those_before, imports_make_no_circle, scripts_name_tests_that_exist;
 }
 
 const FOLDERS: [&str; 11] = [
@@ -97,4 +97,15 @@ fn imports_make_no_circle(_: &Target) {
         edges.remove(&last);
     }
     assert!(edges.is_empty(), "these lead into a circle: {edges:?}");
+}
+
+/// A filter that matches nothing would pass.
+fn scripts_name_tests_that_exist(_: &Target) {
+    let names: Vec<String> = crate::trials().iter().map(|trial| trial.name().into()).collect();
+    let (_, rest) = include_str!("../../scripts/gpu-checks.sh").split_once("sanitized_cases=(").unwrap();
+    let (sanitized, _) = rest.split_once(')').unwrap();
+    let words = [sanitized, include_str!("../../scripts/wgpu-tests.txt")].map(|text| text.split(['"', ',', '\n']));
+    for filter in words.into_iter().flatten().filter(|word| word.contains("::")) {
+        assert!(names.iter().any(|name| name.contains(filter)), "no test has `{filter}` in its name");
+    }
 }

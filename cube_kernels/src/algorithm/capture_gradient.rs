@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     launch::{Buffer, Real, real},
-    rule::{Depends, Id, Node, Offsets, Site, SiteExpand, Use},
+    rule::{Depends, Id, LearnedLoad, Node, Offsets, Site, SiteExpand, Use},
     tile::Fragment,
 };
 use cubecl::{intrinsic, prelude::*};
@@ -131,22 +131,22 @@ impl CaptureGradients {
             }
         }
         intrinsic!(|scope| {
-            for (number, learned) in site.learned().iter().enumerate() {
+            for (number, &LearnedLoad { load, derivative }) in site.learned().iter().enumerate() {
                 let sum = self.sums.__expand_index_method(scope, number.into());
-                let terms = terms(scope, site, learned.derivative, &by_row, fragment);
-                if is_uniform(site, learned.load) {
-                    terms.into_iter().for_each(|(_, term)| sum.__expand_add_own_method(scope, term));
-                    continue;
-                }
-                for (at, value, owned) in reduce::<L>(scope, site.graph().depends(learned.load), terms, fragment) {
-                    let offset = site.gradient_offset(scope, learned.load, at);
-                    sum.__expand_add_method(
-                        scope,
-                        site.gradient(learned.load),
-                        offset,
-                        value,
-                        both::expand(scope, owned, self.active),
-                    );
+                let add = |scope: &Scope, site: &SiteExpand| {
+                    let terms = terms(scope, site, derivative, &by_row, fragment);
+                    if is_uniform(site, load) {
+                        return terms.into_iter().for_each(|(_, term)| sum.__expand_add_own_method(scope, term));
+                    }
+                    for (at, value, owned) in reduce::<L>(scope, site.graph().depends(load), terms, fragment) {
+                        let (offset, owned) =
+                            (site.gradient_offset(scope, load, at), both::expand(scope, owned, self.active));
+                        sum.__expand_add_method(scope, site.gradient(load), offset, value, owned);
+                    }
+                };
+                match site.graph().loop_count(load) {
+                    Some(count) => site.for_each_index(scope, count, &[load, derivative], &fragment.places(), add),
+                    None => add(scope, site),
                 }
             }
         })
@@ -172,7 +172,7 @@ impl CaptureGradients {
 
 /// Whether all the scores of a head read the same element.
 fn is_uniform(site: &SiteExpand, load: Id) -> bool {
-    site.graph().depends(load).within_tile() == Depends::NOTHING
+    site.graph().depends(load).within_tile() == Depends::NOTHING && site.graph().loop_count(load).is_none()
 }
 
 /// What each score adds to the element that it read, with its row and column offsets.
@@ -211,7 +211,7 @@ fn reduce<L: Lanes>(
     };
     let depends = depends.within_tile();
     let diagonal = depends == Depends::DISTANCE;
-    let (along_rows, along_columns) = (depends == on_rows, depends == on_columns);
+    let [along_rows, along_columns] = [on_rows, on_columns].map(|axis| [axis, Depends::NOTHING].contains(&depends));
 
     let mut sums = BTreeMap::<(i32, i32), Value>::new();
     for ((row, column), term) in terms {

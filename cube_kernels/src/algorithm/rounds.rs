@@ -27,10 +27,8 @@ pub struct Rounds {
 impl Rounds {
     /// The fewest that `cost`, of the places of one round, allows.
     fn new(all: Fragment, cost: impl Fn(&[Offsets]) -> usize) -> Self {
-        let fits = |each: &Fragment| {
-            let places = (0..each.rows).flat_map(|row| (0..each.columns).map(move |column| each.offsets(row, column)));
-            cost(&places.collect::<Vec<_>>()) <= if each.columns == 2 { BUDGET_OF_ONE_PAIR } else { BUDGET }
-        };
+        let fits =
+            |each: &Fragment| cost(&each.places()) <= if each.columns == 2 { BUDGET_OF_ONE_PAIR } else { BUDGET };
         let columns = (1..=all.columns).rev().filter(|columns| columns % 2 == 0 && all.columns % columns == 0);
         let each = columns.map(|columns| Fragment { columns, ..all }).find(fits);
         Self { all, each: each.unwrap_or(Fragment { rows: 1, columns: 1, ..all }) }

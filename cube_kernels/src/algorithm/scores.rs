@@ -43,6 +43,7 @@ impl Scores {
             }
             for number in 0..site.unknown(comptime!(rounds.count())) {
                 let here = rows.round(columns, number, rounds).site;
+                here.emit_sums(comptime!(each.places()));
                 #[unroll]
                 for c in 0..each.columns {
                     #[unroll]
@@ -59,6 +60,8 @@ impl Scores {
                     rotate(&mut slopes, rounds);
                 }
             }
+        } else {
+            site.emit_sums(comptime!(fragment.places()));
         }
         Scores { site, results, slopes, scale, is_evaluated: comptime!(rounds.is_loop()), fragment }
     }

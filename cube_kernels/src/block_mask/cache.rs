@@ -20,6 +20,7 @@ struct Key {
     matrices: [usize; 2],
     /// Queries and keys.
     sizes: [usize; 2],
+    position_offsets: Option<[usize; 2]>,
     /// A mask may compare floats.
     real: ElemType,
     /// Of the tensors that the mask reads, and of a pack's work list.
@@ -51,7 +52,8 @@ impl TableCache {
             let captures = rule.mask_captures().map(|capture| &job.inputs.captures[capture]);
             let read = captures.chain(work.schedule.iter().map(|schedule| &schedule.entries));
             let versions = read.map(DeviceTensor::version).collect();
-            Key { matrices, sizes: [problem.queries, problem.keys], real: problem.real(), versions }
+            let (sizes, position_offsets) = ([problem.queries, problem.keys], problem.position_offsets);
+            Key { matrices, sizes, position_offsets, real: problem.real(), versions }
         });
         let lists = self.lists.get(launcher, key.clone().zip(Some(work.tiling)), || match &work.schedule {
             Some(schedule) => list_packed_tiles(job, schedule, matrices[1], work.tiling),

@@ -1,13 +1,13 @@
 //! Everything about a call but its tensors.
 
-use super::plan::Plan;
+use super::plan::{Engine, Plan};
 use crate::{
     block_mask::TableCache,
     problem::Problem,
     rule::{Params, Rule},
     schedule::ScheduleCache,
 };
-use std::sync::Arc;
+use std::{f64::consts::LOG2_E, sync::Arc};
 
 /// Everything about a call but its tensors. Forward and backward take the same one.
 #[derive(Debug, Clone)]
@@ -24,4 +24,17 @@ pub struct Call {
     pub tables: Arc<TableCache>,
     /// The schedules of this call's sequences, unless it is dense.
     pub schedules: Option<Arc<ScheduleCache>>,
+    /// The output that backward reads is a user's tensor, in any strides, and not what forward has written.
+    pub is_output_foreign: bool,
+}
+
+impl Call {
+    /// The units of a [normalizer](crate::Outputs::normalizer): the score that a maximum of one stands for, as in
+    /// `Scale::new`, and the log-sum that stands for a natural logarithm of one.
+    pub fn normalizer_units(&self) -> [f64; 2] {
+        let scale = self.problem.scale.abs();
+        let late = if scale > 2f64.powi(127) { scale / 2.0 } else { scale };
+        let log_e = if self.plan.engine() == Engine::Portable { 1.0 } else { LOG2_E };
+        [if self.rule.score.is_some() || scale == 0.0 { 1.0 } else { late }, log_e]
+    }
 }

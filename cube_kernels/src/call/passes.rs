@@ -7,11 +7,12 @@ use super::{
 };
 use crate::{
     algorithm::{Targets, refresh_seed, sum_sink_gradient},
-    engine::{BackwardTensors, OCTET, Pass},
+    engine::{BackwardTensors, OCTET, Pass, readable},
     geometry::Job,
     launch::{DeviceTensor, Launcher},
     problem::{Gradients, Incoming, Inputs, Outputs},
     rule::{Node, Rule},
+    tile::Format,
 };
 use cubecl::{prelude::Client, server::ProfilingToken};
 use cubecl_environment::stream::StreamId;
@@ -143,6 +144,9 @@ pub(super) fn differentiate(
         }
     }
     let deltas = launcher.empty(&problem.row_shape(), problem.real());
+    let must_align = call.is_output_foreign && call.plan.engine() != Engine::Portable;
+    let out = if must_align { readable(launcher, &saved.out, Format::of(problem.dtype)) } else { saved.out.clone() };
+    let saved = &Outputs { out, ..saved.clone() };
     let tensors = BackwardTensors { saved, incoming, gradients: &gradients, deltas: &deltas };
     call.pass(launcher, inputs, &by_capture, |pass| {
         match &call.plan.shapes {

@@ -10,4 +10,4 @@ pub use ampere::{AmperePlan, DecodeTiles};
 pub use common::{BackwardTensors, Pass, Unfit};
 pub use hopper::HopperPlan;
 pub use portable::PortablePlan;
-pub use tensor_core::{Kernels, OCTET, Operands};
+pub use tensor_core::{Kernels, OCTET, Operands, readable};

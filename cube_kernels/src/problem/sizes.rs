@@ -55,6 +55,9 @@ pub struct Problem {
     pub dtype: ElemType,
     /// The factor on every dot product.
     pub scale: f64,
+    /// The positions of the first query and the first key, if the call is a shard of a sequence. They are already a part
+    /// of the band and the rule.
+    pub position_offsets: Option<[usize; 2]>,
     /// The part of the mask that becomes loop bounds.
     pub band: Band,
     /// It applies if `dtype` is f32.

@@ -42,6 +42,8 @@ fn cost(graph: &Graph, id: Id) -> usize {
             3 + 4 * indices.iter().filter(|&&index| graph.depends(index).within_tile() != Depends::NOTHING).count()
         }
         Node::Binary(Binary::Pow, ..) => 100,
+        Node::Unary(Unary::Atan | Unary::Erf, _) => 30,
+        Node::Sum(..) => 6,
         Node::Binary(Binary::ClampMin | Binary::ClampMax, ..) => 2,
         Node::Unary(Unary::Sin | Unary::Cos, _) => {
             if is_exact {

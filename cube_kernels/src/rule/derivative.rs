@@ -3,9 +3,10 @@
 //! Forward mode takes one pass for each variable. A `select` picks between two derivatives, so a NaN in the branch
 //! not taken goes nowhere. With many variables those passes would square a rule's size, so one pass in reverse mode
 //! serves them all. There the branch not taken gets a zero, and products are written so that it stays one.
+//! A variable inside a sum has a derivative for each index, which only reverse mode can give.
 
 use super::graph::{Binary, Graph, Id, Kind, Leaf, Node, Unary};
-use std::collections::HashMap;
+use std::{collections::HashMap, f64::consts::FRAC_2_SQRT_PI};
 
 /// The most variables that get a forward pass each.
 const FEW_VARIABLES: usize = 4;
@@ -19,10 +20,11 @@ pub(super) fn slope(graph: &mut Graph, score: Option<Id>) -> Option<Id> {
 
 /// The derivative of `root` to each of the float nodes `variables`, or `None` where that is zero.
 pub(super) fn derivatives(graph: &mut Graph, root: Id, variables: &[Id]) -> Vec<Option<Id>> {
+    let is_forward = variables.len() <= FEW_VARIABLES && variables.iter().all(|&id| graph.loop_count(id).is_none());
     let mut pass = Pass::new(graph);
-    match variables.len() {
-        ..=FEW_VARIABLES => variables.iter().map(|&variable| pass.forward(root, variable)).collect(),
-        _ => pass.reverse(root, variables),
+    match is_forward {
+        true => variables.iter().map(|&variable| pass.forward(root, variable)).collect(),
+        false => pass.reverse(root, variables),
     }
 }
 
@@ -70,7 +72,8 @@ impl<'a> Pass<'a> {
                 }
                 None => None,
             };
-            tangents.extend(tangent.map(|tangent| (id, tangent)));
+            let count = self.terms(id);
+            tangents.extend(tangent.map(|tangent| (id, self.summed(count, tangent))));
         }
         tangents.get(&root).copied()
     }
@@ -80,7 +83,11 @@ impl<'a> Pass<'a> {
         let mut adjoints = HashMap::from([(root, Adjoint { value: self.one, is_chosen: false, is_steep: false })]);
         for &id in varying.iter().rev() {
             let Some((above, local)) = adjoints.get(&id).copied().zip(self.local(id)) else { continue };
+            let count = self.terms(id).or(self.graph.loop_count(id));
             for (operand, share) in self.shares(above, local) {
+                // An operand from outside a loop gets a share from every iteration.
+                let count = count.filter(|_| self.graph.loop_count(operand).is_none());
+                let share = Adjoint { value: self.summed(count, share.value), ..share };
                 let sum = adjoints.get(&operand).map_or(share, |earlier| Adjoint {
                     value: self.graph.binary(Binary::Add, earlier.value, share.value),
                     is_chosen: earlier.is_chosen || share.is_chosen,
@@ -90,6 +97,15 @@ impl<'a> Pass<'a> {
             }
         }
         variables.iter().map(|variable| adjoints.get(variable).map(|adjoint| adjoint.value)).collect()
+    }
+
+    /// Of a node that is a sum.
+    fn terms(&self, id: Id) -> Option<u32> {
+        if let Node::Sum(count, _) = *self.graph.node(id) { Some(count) } else { None }
+    }
+
+    fn summed(&mut self, count: Option<u32>, term: Id) -> Id {
+        count.map_or(term, |count| self.graph.add(Node::Sum(count, term)))
     }
 
     /// What each operand gets of the adjoint of a node.
@@ -144,6 +160,7 @@ impl<'a> Pass<'a> {
                 Local::Smooth { factors: vec![(a, to_a), (b, to_b)], is_steep: matches!(op, Binary::Div | Binary::Pow) }
             }
             Node::Select(when, then, otherwise) => Local::Choice { when, then, otherwise },
+            Node::Sum(_, term) => Local::Smooth { factors: vec![(term, self.one)], is_steep: false },
             _ => return None,
         })
     }
@@ -190,7 +207,18 @@ impl<'a> Pass<'a> {
                 let square = self.times(result, result);
                 self.graph.unary(Unary::Neg, square)
             }
-            Unary::Floor | Unary::Not | Unary::ToFloat | Unary::ToInt => return None,
+            Unary::Atan => {
+                let square = self.times(a, a);
+                let sum = self.graph.binary(Binary::Add, self.one, square);
+                self.graph.unary(Unary::Recip, sum)
+            }
+            Unary::Erf => {
+                let (negated, factor) = (self.graph.unary(Unary::Neg, a), self.constant(FRAC_2_SQRT_PI));
+                let exponent = self.times(negated, a);
+                let bell = self.graph.unary(Unary::Exp, exponent);
+                self.times(factor, bell)
+            }
+            Unary::Detach | Unary::Floor | Unary::Not | Unary::ToFloat | Unary::ToInt => return None,
         })
     }
 

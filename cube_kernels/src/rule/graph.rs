@@ -50,6 +50,8 @@ pub enum Leaf {
     FirstQuery,
     /// The row of k at which the sequence starts.
     FirstKey,
+    /// The index of a [`Node::Sum`] of so many terms.
+    Index(u32),
 }
 
 /// How a stored element becomes a rule's scalar.
@@ -84,6 +86,10 @@ pub enum Unary {
     Cos,
     Floor,
     Recip,
+    Atan,
+    Erf,
+    /// The same float, with no derivative.
+    Detach,
 }
 
 /// An operation on two scalars of one kind. Integer `Div` and `Rem` give 0 for a zero divisor.
@@ -150,6 +156,9 @@ pub enum Node {
     Binary(Binary, Id, Id),
     /// The second node where the first holds, and else the third.
     Select(Id, Id, Id),
+    /// The sum of a float node over so many values of [`Leaf::Index`], in a loop. Loops do not nest: a sum inside the
+    /// node does not see this one's index.
+    Sum(u32, Id),
 }
 
 impl Node {
@@ -162,7 +171,7 @@ impl Node {
     pub fn operands(&self) -> Vec<Id> {
         match *self {
             Self::Load { ref indices, .. } => indices.clone(),
-            Self::Unary(_, a) => vec![a],
+            Self::Unary(_, a) | Self::Sum(_, a) => vec![a],
             Self::Binary(_, a, b) => vec![a, b],
             Self::Select(when, then, otherwise) => vec![when, then, otherwise],
             _ => Vec::new(),
@@ -178,6 +187,7 @@ impl Node {
             Self::Unary(op, a) => Self::Unary(op, map(a)),
             Self::Binary(op, a, b) => Self::Binary(op, map(a), map(b)),
             Self::Select(when, then, otherwise) => Self::Select(map(when), map(then), map(otherwise)),
+            Self::Sum(count, term) => Self::Sum(count, map(term)),
             leaf => leaf,
         }
     }
@@ -202,15 +212,17 @@ impl Depends {
     pub const DISTANCE: Self = Self(16);
     /// On the dot product.
     pub const SCORE: Self = Self(32);
+    /// On the index of a sum, so that it has a value only inside that loop.
+    pub const INDEX: Self = Self(64);
 
     /// Whether the two sets meet.
     pub fn on(self, other: Self) -> bool {
         self.0 & other.0 != 0
     }
 
-    /// The leaves that vary within a tile.
+    /// The leaves that vary from score to score of a tile.
     pub(crate) fn within_tile(self) -> Self {
-        Self(self.0 & !(Self::BATCH | Self::HEAD).0)
+        Self(self.0 & !(Self::BATCH | Self::HEAD | Self::INDEX).0)
     }
 }
 
@@ -286,6 +298,7 @@ impl Graph {
             Node::Leaf(Leaf::Score)
             | Node::Float(_)
             | Node::FloatParam(_)
+            | Node::Sum(..)
             | Node::Load { part: Part::Float, .. }
             | Node::Unary(Unary::ToFloat, _) => Kind::Float,
             Node::Bool(_) | Node::Load { part: Part::Bool, .. } => Kind::Bool,
@@ -305,6 +318,8 @@ impl Graph {
             Node::Leaf(Leaf::Query) => Depends::QUERY,
             Node::Leaf(Leaf::Key) => Depends::KEY,
             Node::Leaf(Leaf::Distance) => Depends::DISTANCE,
+            Node::Leaf(Leaf::Index(_)) => Depends::INDEX,
+            &Node::Sum(_, term) => Depends(self.depends(term).0 & !Depends::INDEX.0),
             _ => node.operands().into_iter().fold(Depends::NOTHING, |all, operand| all | self.depends(operand)),
         }
     }
@@ -322,6 +337,15 @@ impl Graph {
     /// What a node varies with.
     pub fn depends(&self, id: Id) -> Depends {
         self.facts[id.index()].1
+    }
+
+    /// The terms of the sum in whose loop a node lies, if it does.
+    pub fn loop_count(&self, id: Id) -> Option<u32> {
+        match self.node(id) {
+            &Node::Leaf(Leaf::Index(count)) => Some(count),
+            _ if !self.depends(id).on(Depends::INDEX) => None,
+            node => node.operands().into_iter().find_map(|operand| self.loop_count(operand)),
+        }
     }
 
     /// The number of nodes.

@@ -9,7 +9,7 @@ mod ops;
 mod range;
 mod site;
 
-pub(crate) use bind::{RuleArgs, RuleBinding};
+pub(crate) use bind::{LearnedLoad, RuleArgs, RuleBinding};
 pub(crate) use cost::{Offsets, Use};
 pub use expressions::{Params, Rule};
 pub use graph::{Binary, Depends, Graph, Id, Kind, Leaf, Node, Part, Unary};

@@ -72,6 +72,8 @@ pub(super) fn float_unary(#[comptime] op: Unary, a: Real) -> Real {
         Unary::Sin => a.sin(),
         Unary::Cos => a.cos(),
         Unary::Floor => a.floor(),
+        Unary::Atan => a.atan(),
+        Unary::Erf => a.erf(),
         _ => real(1.0) / a,
     }
 }

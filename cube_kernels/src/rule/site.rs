@@ -14,8 +14,12 @@ use super::{
     ops,
 };
 use crate::launch::{Arithmetic, BufferExpand, Real, contracted, opaque, opaque_cube_type, real, rounded};
-use cubecl::{intrinsic, ir::ExpandValue, prelude::*};
-use std::{cell::RefCell, collections::HashMap, rc::Rc};
+use cubecl::{frontend::branch::for_expand, intrinsic, ir::ExpandValue, prelude::*};
+use std::{
+    cell::RefCell,
+    collections::{BTreeMap, HashMap},
+    rc::Rc,
+};
 
 /// An engine's elementary functions. A rule uses them on values that depend on the score, which are
 /// inexact anyway; positions and captures always get exact ones, as they may be floored or compared.
@@ -68,6 +72,7 @@ impl SiteExpand {
         let rule = &self.bound.rule;
         let mut nodes = self.graph().reachable([rule.score, rule.keep, rule.retain].into_iter().flatten());
         nodes.retain(|&id| [Depends::NOTHING, axis].contains(&self.graph().depends(id).within_tile()));
+        nodes.retain(|&id| !self.graph().depends(id).on(Depends::INDEX));
         if self.bound.cost_of(&nodes, places, &self.is_emitted()) <= MOST_HOISTED {
             for &place in places {
                 for &id in &nodes {
@@ -113,6 +118,11 @@ impl SiteExpand {
                     _ => ops::load_int::expand(scope, buffer, offset, buffer.dtype(), part).into(),
                 }
             }
+            Node::Sum(..) => {
+                self.emit_at(scope, id, &[at]);
+                self.value(scope, id, at)
+            }
+            Node::Unary(Unary::Detach, a) => self.value(scope, a, at),
             Node::Unary(op, a) => self.unary(scope, op, a, at),
             Node::Binary(op, a, b) => self.binary(scope, op, a, b, at),
             Node::Select(when, a, b) => {
@@ -126,6 +136,51 @@ impl SiteExpand {
         }
     }
 
+    /// Emits a node at all of `places`. A sum takes one loop for all, in which they share their loads.
+    fn emit_at(&self, scope: &Scope, id: Id, places: &[Offsets]) {
+        let (&Node::Sum(count, term), depends) = (self.graph().node(id), self.graph().depends(id)) else {
+            return places.iter().for_each(|&at| _ = self.value(scope, id, at));
+        };
+        let mut missing: BTreeMap<_, _> = places.iter().map(|&at| (shared_place(depends, at), at)).collect();
+        missing.retain(|&place, _| !self.is_emitted()(id, place));
+        if missing.is_empty() {
+            return;
+        }
+        let places: Vec<_> = missing.values().copied().collect();
+        let zero = || RuntimeCell::<Real>::__expand_new(scope, real::expand(scope, 0.0));
+        let totals: Vec<_> = places.iter().map(|_| zero()).collect();
+        let add = if depends.on(Depends::SCORE) { contracted::expand } else { rounded::expand };
+        self.for_each_index(scope, count, &[term], &places, |scope, site| {
+            for (&at, total) in places.iter().zip(&totals) {
+                let sum =
+                    add(scope, Arithmetic::Add, total.__expand_read_method(scope), site.value(scope, term, at).into());
+                total.__expand_store_method(scope, sum);
+            }
+        });
+        for (place, total) in missing.into_keys().zip(totals) {
+            self.emitted.borrow_mut().insert((id, place), total.__expand_read_method(scope).read_value(scope).into());
+        }
+    }
+
+    /// Emits the loop of a sum of `count` terms, whose `body` will ask for `roots` at `places`. What those need from
+    /// outside the loop is emitted before it.
+    pub fn for_each_index(
+        &self,
+        scope: &Scope,
+        count: u32,
+        roots: &[Id],
+        places: &[Offsets],
+        body: impl Fn(&Scope, &Self),
+    ) {
+        let mut outside = self.graph().reachable(roots.iter().copied());
+        outside.retain(|&id| !self.graph().depends(id).on(Depends::INDEX));
+        outside.into_iter().for_each(|id| self.emit_at(scope, id, places));
+        let indices = RangeExpand::new(0u32.into(), self.__expand_unknown_method(scope, count as usize));
+        for_expand(scope, indices, false, |scope, index| {
+            body(scope, &self.clone().with(scope, Leaf::Index(count), i32::__expand_cast_from::<u32>(scope, index)))
+        });
+    }
+
     fn leaf(&self, scope: &Scope, leaf: Leaf, at: Offsets) -> ExpandValue {
         let add = |op, a: ExpandValue, b: ExpandValue| ops::int_binary::expand(scope, op, a.into(), b.into()).into();
         match leaf {
@@ -136,7 +191,7 @@ impl SiteExpand {
                 let query = add(Binary::Add, self.leaves[&Leaf::Query], self.leaves[&Leaf::Offset]);
                 add(Binary::Add, add(Binary::Sub, query, self.leaves[&Leaf::Key]), (at.0 - at.1).into())
             }
-            Leaf::Batch | Leaf::Head | Leaf::Offset | Leaf::FirstQuery | Leaf::FirstKey => self.leaves[&leaf],
+            _ => self.leaves[&leaf],
         }
     }
 
@@ -277,6 +332,15 @@ impl Site {
     /// `count`, but not to the compilers, which would unroll a loop of known length.
     pub fn unknown(&self, #[comptime] count: usize) -> u32 {
         intrinsic!(|scope| unless_impossible::expand(scope, self.leaves[&Leaf::Offset].into(), count as u32))
+    }
+
+    /// Emits those sums of the score rule that do not depend on the score, before any of `places` asks for its own.
+    pub fn emit_sums(&self, #[comptime] places: Vec<Offsets>) {
+        intrinsic!(|scope| for id in self.graph().reachable(self.bound.rule.score) {
+            if matches!(self.graph().node(id), Node::Sum(..)) && !self.graph().depends(id).on(Depends::SCORE) {
+                self.emit_at(scope, id, &places);
+            }
+        })
     }
 
     pub fn has_score(&self) -> comptime_type!(bool) {

@@ -48,6 +48,11 @@ impl Fragment {
         self.orient(self.row_offset(row), self.column_offset(column))
     }
 
+    /// The offsets of all its scores.
+    pub fn places(self) -> Vec<Offsets> {
+        (0..self.rows).flat_map(|row| (0..self.columns).map(move |column| self.offsets(row, column))).collect()
+    }
+
     /// Which of the unit's queries a score belongs to.
     pub fn query(self, row: usize, column: usize) -> usize {
         if self.transposed { column } else { row }

@@ -16,6 +16,11 @@ pub enum Format {
 }
 
 impl Format {
+    /// Of a tensor that the tensor cores take.
+    pub fn of(dtype: ElemType) -> Self {
+        [Self::Bf16, Self::F16].into_iter().find(|format| format.dtype() == dtype).unwrap_or(Self::F32)
+    }
+
     pub fn dtype(self) -> ElemType {
         ElemType::Float(match self {
             Self::Bf16 => FloatKind::BF16,

@@ -135,6 +135,9 @@ pub fn trials() -> Vec<Trial> {
             assembles_well(&toolkit(), capability, &format!("{engine} causal 192/128"), budget)
         }));
     }
+    trials.extend(
+        [("hopper", 90), ("ampere", 89)].map(|(engine, card)| one(engine, card, ("second_product", 1024), 128)),
+    );
     for (rule, engine) in LargeRule::ALL.into_iter().zip(["hopper", "hopper", "ampere"].into_iter().cycle()) {
         trials.push(trial(&format!("stays_in_proportion::{engine}::{}", rule.name()), move || {
             stays_in_proportion(engine, rule)

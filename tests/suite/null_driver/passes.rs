@@ -6,7 +6,7 @@ use crate::{
     large_rule::LargeRule,
 };
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
-use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Packing, Score, lookup, param};
+use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Packing, Score, lookup, param, rule::Position, sum};
 use libtest_mimic::Trial;
 
 pub const ALL_RESULTS: &str = "out lse dq dk dv";
@@ -22,6 +22,11 @@ fn variant(name: &str, device: &Device) -> Attention {
         "learned_table" => {
             let table = lookup(Tensor::<2>::empty([4, 257], device).require_grad());
             causal.score(Score::from_fn(|score, at| score + table.at((at.head, at.distance.clamp(-128, 128) + 128))))
+        }
+        "second_product" => {
+            let [a, b] = [(); 2].map(|()| lookup(Tensor::<2>::empty([1024, 256], device).require_grad()));
+            let product = |at: Position| sum(256, |i| a.at((at.q, i)) * b.at((at.kv, i)));
+            causal.score(Score::from_fn(|score, at| score.erf() + product(at).atan()))
         }
         "dropout" => causal.dropout(0.1),
         "deterministic" => causal.deterministic(true),

@@ -30,6 +30,7 @@ const SMALL: Problem = Problem {
     value_size: 8,
     dtype: F32,
     scale: 1.0,
+    position_offsets: None,
     band: Band::ALL,
     precision: Precision::Tf32,
     survivor_scale: 1.0,

@@ -1,4 +1,4 @@
-//! The training examples: Burn's trainer on packs, and keys spread over devices.
+//! The example that runs Burn's trainer on packs.
 
 #[path = "../../../examples/train_packed/data.rs"]
 mod data;
@@ -8,12 +8,9 @@ mod model;
 mod run;
 #[path = "../../../examples/train_packed/silent.rs"]
 mod silent;
-#[path = "../../../examples/context_parallel/split.rs"]
-mod split;
 
 use crate::harness::{
-    Array, Case, Meaning, Pack, Target, assert_equal, assert_models_agree, copy_into, gradients_of, launched,
-    weights_of,
+    Array, Pack, Target, assert_equal, assert_models_agree, copy_into, gradients_of, launched, weights_of,
 };
 use burn::{
     data::dataloader::batcher::Batcher,
@@ -29,7 +26,7 @@ use std::path::Path;
 
 tests! {
     Models: inside_the_compiler;
-    Engines: a_pack_leaves_fusion_unbroken, keys_over_two_devices;
+    Engines: a_pack_leaves_fusion_unbroken;
     Host: resumed_run_equals_an_unbroken_one;
 }
 
@@ -106,13 +103,4 @@ fn resumed_run_equals_an_unbroken_one(target: &Target) {
     assert_ne!(train(broken.path(), copy(), 2), expected);
     assert_eq!(last_checkpoint(broken.path()), Some(2));
     assert_equal(&train(broken.path(), Decoder::new(WIDTH, 1, &device), 3), &expected);
-}
-
-/// The second device is Flex.
-fn keys_over_two_devices(target: &Target) {
-    let case = Case::cross([1, 4, 150, 16], [2, 150, 16], target.dtype()).with_lse_gradient();
-    let devices = [target.device.clone(), Target::reference().device];
-    let results =
-        case.run_with(target, |_, inputs| split::causal_over(&devices, &target.forced(Attention::new()), inputs));
-    case.assert_meets(&results, &Meaning::causal());
 }

@@ -12,7 +12,7 @@ mod warp;
 
 pub use epilogue::{Attended, Destination, FinishedRows, store_gradients, store_row};
 pub use head::{Head, clear_foreign_deltas};
-pub use octet::OCTET;
+pub use octet::{OCTET, readable};
 pub use plan::{BackwardKind, Kernels, Operand, Operands, first_that_fits, statistics_tile};
 pub use postprocess::Postprocess;
 pub use preprocess::Preprocess;

@@ -6,27 +6,19 @@ use crate::{
     launch::{DeviceTensor, Launcher, Real, View, ViewExpand, real},
     tile::{Format, Registers, ptx},
 };
-use cubecl::{ir::FloatKind, prelude::*};
+use cubecl::prelude::*;
 
 /// Tensors are read and written in runs of this many channels.
 pub const OCTET: usize = 8;
 /// TMA and vector accesses move 16 bytes at a time.
 const ALIGNMENT: usize = 16;
 
-/// How a tensor's values are packed into words: not at all for f32.
-fn packing(dtype: ElemType) -> Option<Format> {
-    match dtype {
-        ElemType::Float(FloatKind::BF16) => Some(Format::Bf16),
-        ElemType::Float(FloatKind::F16) => Some(Format::F16),
-        _ => None,
-    }
-}
-
 #[cube]
 impl View {
+    /// How its values are packed into words: not at all for f32.
     pub fn packing(&self) -> comptime_type!(Option<Format>) {
         let dtype = self.buffer.element();
-        comptime!(packing(dtype))
+        comptime!((dtype.size() == 2).then(|| Format::of(dtype)))
     }
 
     /// The bytes of one value.
