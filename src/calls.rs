@@ -208,6 +208,11 @@ impl Attention {
         plan: burn_flash_attention_kernels::plan::Plan,
         placement: &'a Placement,
     ) -> crate::op::Fused<'a> {
+        if plan.is_fallback() {
+            crate::warning::warn_once(format!(
+                "attention runs without tensor cores, many times more slowly, on the {plan}. Pass `.engine(Engine::Portable)` if that is meant"
+            ));
+        }
         let tables = self.mask.as_ref().map(crate::Mask::tables).unwrap_or_default();
         crate::op::Fused { checked, plan, tables, placement }
     }

@@ -58,6 +58,25 @@ pub enum AttentionError {
     #[non_exhaustive]
     FreedSequence { sequence: SequenceId },
 
+    /// One of a step's sequences has since dropped tokens or pages.
+    #[error(
+        "{sequence} has been truncated or has given up a page since this step was reserved; use a new or refilled step"
+    )]
+    #[non_exhaustive]
+    OutdatedStep { sequence: SequenceId },
+
+    /// A mask could see keys that a cache's window does not keep.
+    #[error(
+        "the cache keeps a window of {window} keys, and the mask has no band within it; join `Mask::last_keys({window})` to it with `&`, and leave out `causal_top_left`"
+    )]
+    #[non_exhaustive]
+    MaskBeyondWindow { window: usize },
+
+    /// [`query_offsets`](crate::CachedKeys::query_offsets) met the keys of a cache with a window.
+    #[error("a cache with a window keeps only the keys of its step's own queries; leave out `query_offsets`")]
+    #[non_exhaustive]
+    OtherQueriesInWindow,
+
     /// A step's new keys are not in the cache.
     #[error("the step has not written layer {layer}, whose pages still hold other keys; call `Step::write` first")]
     #[non_exhaustive]

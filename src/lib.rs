@@ -47,6 +47,7 @@ pub mod rule;
 mod score;
 mod shard_backward;
 mod unfused;
+mod warning;
 
 pub use attention::Attention;
 pub use burn_flash_attention_kernels::{Precision, plan::Engine};

@@ -1,6 +1,6 @@
 //! Where the sequences of a call lie, and reading that on the host.
 
-use crate::AttentionError;
+use crate::{AttentionError, rule::Expression};
 use burn::{
     backend::{DispatchTensor, TensorMetadata},
     tensor::{DType, Device, Int, Tensor},
@@ -19,13 +19,23 @@ pub(crate) struct Placement {
     pub schedules: Option<Arc<ScheduleCache>>,
     /// So many queries, and so many keys, the host knows a sequence with queries to have.
     pub longest: [Option<usize>; 2],
+    pub window: Option<Window>,
+}
+
+/// Of a cache whose sequences lack their early keys.
+#[derive(Debug, Clone)]
+pub(crate) struct Window {
+    /// The last keys that a query may see.
+    pub size: usize,
+    /// The position of what the kernels take for a sequence's first key.
+    pub first_key: Expression,
 }
 
 impl Placement {
-    pub const DENSE: Self = Self { sequences: Sequences::Dense, schedules: None, longest: [None; 2] };
+    pub const DENSE: Self = Self { sequences: Sequences::Dense, schedules: None, longest: [None; 2], window: None };
 
     pub fn new(sequences: Sequences<Indices>) -> Self {
-        Self { sequences, schedules: Some(Arc::default()), longest: [None; 2] }
+        Self { sequences, schedules: Some(Arc::default()), longest: [None; 2], window: None }
     }
 
     /// Whether the host knows the number of sequences.

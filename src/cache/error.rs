@@ -33,6 +33,20 @@ pub enum CacheError {
     #[non_exhaustive]
     PrefixTooLong { sequence: SequenceId, length: usize, prefix: usize },
 
+    /// A prefix needs keys that the cache's window has given up.
+    #[error(
+        "{sequence} cannot go back to {prefix} tokens, since its window has kept only what {shortest} or more need; raise the cache's `window_slack`"
+    )]
+    #[non_exhaustive]
+    BeyondWindow { sequence: SequenceId, prefix: usize, shortest: usize },
+
+    /// The nodes of a branch are out of order or out of range.
+    #[error(
+        "the nodes are {nodes:?}, and {sequence} has {drafts} tokens after the prefix; pass rising rows below that"
+    )]
+    #[non_exhaustive]
+    InvalidBranch { sequence: SequenceId, drafts: usize, nodes: Vec<usize> },
+
     /// A batch does not fit in the tensors of a step.
     #[error("the batch has {found} {what} and the step has room for {room}; `reserve` a new step")]
     #[non_exhaustive]

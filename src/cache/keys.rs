@@ -171,7 +171,9 @@ impl CachedKeys {
 
 /// The same keys for other queries.
 fn requeried(placement: Placement, offsets: Indices, schedules: Arc<ScheduleCache>) -> Placement {
-    let Sequences::Cached { lengths, table, .. } = placement.sequences else { unreachable!("the keys are cached") };
+    let Sequences::Cached { lengths, table, .. } = placement.sequences.clone() else {
+        unreachable!("the keys are cached")
+    };
     let sequences = Sequences::Cached { query_offsets: Some(offsets), lengths, table };
-    Placement { sequences, schedules: Some(schedules), longest: placement.longest }
+    Placement { sequences, schedules: Some(schedules), ..placement }
 }

@@ -1,93 +1,27 @@
 //! Keys and values that are kept from one call to the next.
 
+mod config;
 mod error;
+mod growth;
 mod keys;
 mod pages;
 mod pools;
+mod sequence;
 mod step;
+mod tables;
 mod writes;
 
+pub use config::KvCacheConfig;
 pub use error::CacheError;
 pub use keys::CachedKeys;
-pub use pages::SequenceId;
+pub use sequence::SequenceId;
 pub use step::Step;
 
-use crate::check::{check_page_size, check_size};
-use burn::{
-    config::Config,
-    tensor::{DType, Device},
-};
-use pages::{Growth, Pages};
+use growth::Reservation;
+use pages::Pages;
 use pools::Pools;
 use std::sync::Arc;
-use step::Room;
-
-/// Far more than any device has, and far less than would overflow a product of sizes.
-const MOST_BYTES: u64 = 1 << 42;
-
-/// The sizes of a [`KvCache`].
-#[derive(Config, Debug)]
-#[non_exhaustive]
-pub struct KvCacheConfig {
-    /// Attention layers. They share one set of page numbers.
-    pub layers: usize,
-    /// Key and value heads of a layer.
-    pub key_heads: usize,
-    /// Channels of a key.
-    pub head_size: usize,
-    /// Pages, for all sequences together.
-    pub pages: usize,
-    /// Tokens in a page: a power of two from 16 on.
-    #[config(default = 16)]
-    pub page_size: usize,
-    /// Channels of a value, if not as many as of a key.
-    pub value_size: Option<usize>,
-    /// The most tokens of one sequence, if not all pages. Each step uploads a block table this wide.
-    pub max_length: Option<usize>,
-    /// The type of the keys and values.
-    #[config(default = "DType::F32")]
-    pub dtype: DType,
-}
-
-impl KvCacheConfig {
-    /// Allocates all the pages.
-    pub fn init(&self, device: &Device) -> Result<KvCache, CacheError> {
-        let sizes = [
-            ("layers", Some(self.layers)),
-            ("key_heads", Some(self.key_heads)),
-            ("head_size", Some(self.head_size)),
-            ("pages", Some(self.pages)),
-            ("value_size", self.value_size),
-            ("max_length", self.max_length),
-        ];
-        if let Some((setting, _)) = sizes.into_iter().find(|&(_, size)| size == Some(0)) {
-            return Err(CacheError::InvalidSetting { setting, value: "0".into(), expected: "1 or more" });
-        }
-        if !self.dtype.is_float() {
-            return Err(CacheError::InvalidSetting {
-                setting: "dtype",
-                value: format!("{:?}", self.dtype),
-                expected: "a float type",
-            });
-        }
-        check_page_size(self.page_size)?;
-        let capacity = self.pages.saturating_mul(self.page_size);
-        check_size("number of tokens in the cache", capacity)?;
-        let channels = self.head_size.saturating_add(self.value_size.unwrap_or(self.head_size));
-        let factors = [self.layers, capacity, self.key_heads, channels, self.dtype.size()];
-        let bytes = factors.into_iter().fold(1, |bytes: u64, factor| bytes.saturating_mul(factor as u64));
-        if bytes > MOST_BYTES {
-            let (setting, value) = ("size in bytes", format!("{bytes} or more"));
-            return Err(CacheError::InvalidSetting { setting, value, expected: "sizes that come to at most 2^42" });
-        }
-        let max_length = self.max_length.unwrap_or(usize::MAX);
-        Ok(KvCache {
-            pools: Arc::new(Pools::new(self, &device.clone().without_autodiff())?),
-            pages: Pages::new(self.pages, self.page_size, max_length, self.layers),
-            table_width: max_length.min(capacity).div_ceil(self.page_size),
-        })
-    }
-}
+use tables::Room;
 
 /// A paged cache of keys and values for all layers of a model. It appends in place.
 ///
@@ -118,6 +52,7 @@ impl KvCacheConfig {
 pub struct KvCache {
     pools: Arc<Pools>,
     pages: Pages,
+    window: Option<usize>,
     table_width: usize,
 }
 
@@ -129,12 +64,29 @@ impl KvCache {
 
     /// Starts a sequence with the first `prefix` tokens of another, which must have been written by now. The
     /// two share the prefix's whole pages. A page in which it ends is copied.
-    ///
-    /// To take tokens back, as after rejected speculation, fork the shorter sequence and free the longer.
     pub fn fork(&mut self, sequence: SequenceId, prefix: usize) -> Result<SequenceId, CacheError> {
-        let (fork, copy) = self.pages.fork(sequence, prefix)?;
-        copy.into_iter().for_each(|pages| self.pools.copy_page(pages));
+        let (fork, moves) = self.pages.fork(sequence, prefix)?;
+        self.pools.copy_rows(&moves);
         Ok(fork)
+    }
+
+    /// Drops a sequence's tokens from `length` on, as after rejected speculation. It needs no free page and launches
+    /// nothing. If the sequence then ends in a page that a fork shares, its next tokens take a page more, for a copy.
+    ///
+    /// If any token is dropped, the steps that hold the sequence are outdated, as after [`free`](Self::free).
+    pub fn truncate(&mut self, sequence: SequenceId, length: usize) -> Result<(), CacheError> {
+        self.keep_branch(sequence, length, &[])
+    }
+
+    /// As [`truncate`](Self::truncate) to `prefix`, but it also keeps the accepted branch of a tree of drafts, in all layers.
+    /// `nodes` are the rows of that branch, counted from `prefix` and rising. They move up to follow the prefix.
+    ///
+    /// Keys move as they are, so rotate each draft by its depth when you write it. A page that a fork shares is copied
+    /// before it is written to, which can be `OutOfPages`.
+    pub fn keep_branch(&mut self, sequence: SequenceId, prefix: usize, nodes: &[usize]) -> Result<(), CacheError> {
+        let moves = self.pages.keep(sequence, prefix, nodes)?;
+        self.pools.copy_rows(&moves);
+        Ok(())
     }
 
     /// Ends a sequence, and frees those of its pages that no other shares. Steps that hold it, and their
@@ -145,26 +97,31 @@ impl KvCache {
 
     /// The tokens that have been reserved for a sequence.
     pub fn length(&self, sequence: SequenceId) -> Result<usize, CacheError> {
-        self.pages.length(sequence)
+        Ok(self.pages.get(sequence)?.length)
     }
 
     /// The pages that no sequence has.
     pub fn free_pages(&self) -> usize {
-        self.pages.free_count()
+        self.pages.free.len()
     }
 
     /// Lengthens each sequence of `batch` by its number of tokens: all of them, or on an error none.
+    ///
+    /// With a window, write and read each step before you reserve the next: one whose pages have returned is outdated.
     pub fn reserve(&mut self, batch: &[(SequenceId, usize)]) -> Result<Step, CacheError> {
-        let growths = self.pages.plan(batch)?;
-        let room = Room {
-            sequences: batch.len(),
-            tokens: tokens(&growths),
-            pages: self.table_width,
-            page_size: self.pages.size,
-        };
-        let step = Step::new(self.pools.clone(), &growths, room);
-        self.pages.commit(growths, &step.writes());
-        Ok(step)
+        Ok(self.start(self.pages.plan(batch)?))
+    }
+
+    /// As [`reserve`](Self::reserve) in each cache, and on an error in none. A model that mixes windowed and full layers
+    /// has a cache for either kind.
+    pub fn reserve_all<const N: usize>(
+        batches: [(&mut Self, &[(SequenceId, usize)]); N],
+    ) -> Result<[Step; N], CacheError> {
+        let planned = batches.map(|(cache, batch)| cache.pages.plan(batch).map(|reservation| (cache, reservation)));
+        if let Some(Err(error)) = planned.iter().find(|plan| plan.is_err()) {
+            return Err(error.clone());
+        }
+        Ok(planned.map(|plan| plan.map(|(cache, reservation)| cache.start(reservation)).expect("none has failed")))
     }
 
     /// As [`reserve`](Self::reserve), into the memory of an earlier step, so that a graph that was captured
@@ -173,20 +130,50 @@ impl KvCache {
     /// The batch may have fewer sequences and tokens than the step first had. The step still takes as many
     /// tokens; it ignores the spare ones, and their outputs are zeros.
     pub fn reserve_into(&mut self, step: &Step, batch: &[(SequenceId, usize)]) -> Result<(), CacheError> {
+        Self::reserve_all_into([(self, step, batch)])
+    }
+
+    /// As [`reserve_into`](Self::reserve_into) in each cache, and on an error in none.
+    #[allow(clippy::type_complexity)] // the arguments of `reserve_into`, which an alias would hide
+    pub fn reserve_all_into<const N: usize>(
+        batches: [(&mut Self, &Step, &[(SequenceId, usize)]); N],
+    ) -> Result<(), CacheError> {
+        let planned = batches.iter().map(|(cache, step, batch)| cache.plan_into(step, batch));
+        for (reservation, (cache, step, _)) in planned.collect::<Result<Vec<_>, _>>()?.into_iter().zip(batches) {
+            step.refill(&reservation.growths)?;
+            cache.commit(reservation, step);
+        }
+        Ok(())
+    }
+
+    fn plan_into(&self, step: &Step, batch: &[(SequenceId, usize)]) -> Result<Reservation, CacheError> {
         if !Arc::ptr_eq(&step.pools, &self.pools) {
             return Err(CacheError::ForeignStep);
         }
-        let growths = self.pages.plan(batch)?;
-        let sizes = [("sequences", batch.len(), step.room.sequences), ("tokens", tokens(&growths), step.room.tokens)];
-        if let Some((what, found, room)) = sizes.into_iter().find(|(_, found, room)| found > room) {
-            return Err(CacheError::StepTooSmall { what, found, room });
+        let reservation = self.pages.plan(batch)?;
+        let sizes =
+            [("sequences", batch.len(), step.room.sequences), ("tokens", reservation.tokens(), step.room.tokens)];
+        match sizes.into_iter().find(|(_, found, room)| found > room) {
+            Some((what, found, room)) => Err(CacheError::StepTooSmall { what, found, room }),
+            None => Ok(reservation),
         }
-        step.refill(&growths)?;
-        self.pages.commit(growths, &step.writes());
-        Ok(())
     }
-}
 
-fn tokens(growths: &[Growth]) -> usize {
-    growths.iter().map(|growth| growth.tokens.len()).sum()
+    fn start(&mut self, reservation: Reservation) -> Step {
+        let room = Room {
+            sequences: reservation.growths.len(),
+            tokens: reservation.tokens(),
+            pages: self.table_width,
+            page_size: self.pages.size,
+            window: self.window,
+        };
+        let step = Step::new(self.pools.clone(), &reservation.growths, room);
+        self.commit(reservation, &step);
+        step
+    }
+
+    fn commit(&mut self, reservation: Reservation, step: &Step) {
+        let moves = self.pages.commit(reservation, &step.writes());
+        self.pools.copy_rows(&moves);
+    }
 }

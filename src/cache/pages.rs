@@ -1,177 +1,167 @@
-//! Which sequence has which pages. This is all on the host.
+//! Which sequence has which pages, and how a sequence starts, shrinks and ends. This is all on the host.
 
 use super::{
-    CacheError,
-    writes::{Unwritten, Writes},
+    CacheError, KvCacheConfig, SequenceId,
+    sequence::{End, Life, Sequence},
 };
-use std::{
-    collections::{HashMap, HashSet},
-    fmt,
-    sync::{
-        Arc,
-        atomic::{AtomicBool, AtomicU64, Ordering},
-    },
-};
+use std::collections::HashMap;
 
-/// A sequence in a [`KvCache`](super::KvCache). No two are ever equal, even in different caches.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct SequenceId(u64);
-
-impl fmt::Display for SequenceId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "sequence {}", self.0)
-    }
-}
-
-/// Steps watch this, to know when a sequence's pages may be another's.
-#[derive(Debug, Clone, Default)]
-pub(super) struct Life(Arc<AtomicBool>);
-
-impl Life {
-    pub fn has_ended(&self) -> bool {
-        self.0.load(Ordering::SeqCst)
-    }
-}
-
-#[derive(Debug, Default)]
-struct Sequence {
-    pages: Vec<usize>,
-    length: usize,
-    life: Life,
-    unwritten: Unwritten,
-}
-
-/// What a sequence will be after a step.
-pub(super) struct Growth {
-    pub sequence: SequenceId,
-    pub life: Life,
-    /// Of its earlier tokens.
-    pub unwritten: Unwritten,
-    pub pages: Vec<usize>,
-    /// The positions of its new tokens.
-    pub tokens: std::ops::Range<usize>,
-}
+/// Rows of the pools to copy, each from the first place to the second. All are read before any is written.
+pub(super) type Moves = Vec<[usize; 2]>;
 
 #[derive(Debug)]
 pub(super) struct Pages {
     pub size: usize,
     pub max_length: usize,
-    layers: usize,
+    pub layers: usize,
+    /// The last keys that a query may see.
+    pub window: usize,
+    pub slack: usize,
     /// The last is handed out first.
-    free: Vec<usize>,
-    /// How many sequences have each page.
-    owners: Vec<usize>,
-    sequences: HashMap<SequenceId, Sequence>,
+    pub free: Vec<usize>,
+    /// How many sequences have each page. Only a page with one owner is ever added to.
+    pub owners: Vec<usize>,
+    pub sequences: HashMap<SequenceId, Sequence>,
 }
 
 impl Pages {
-    pub fn new(count: usize, size: usize, max_length: usize, layers: usize) -> Self {
+    pub fn new(config: &KvCacheConfig, max_length: usize) -> Self {
         Self {
-            size,
+            size: config.page_size,
             max_length,
-            layers,
-            free: (0..count).rev().collect(),
-            owners: vec![0; count],
+            layers: config.layers,
+            window: config.window.unwrap_or(usize::MAX),
+            slack: config.window_slack.unwrap_or(0),
+            free: (0..config.pages).rev().collect(),
+            owners: vec![0; config.pages],
             sequences: HashMap::new(),
         }
     }
 
-    pub fn free_count(&self) -> usize {
-        self.free.len()
-    }
-
-    fn get(&self, sequence: SequenceId) -> Result<&Sequence, CacheError> {
+    pub fn get(&self, sequence: SequenceId) -> Result<&Sequence, CacheError> {
         self.sequences.get(&sequence).ok_or(CacheError::UnknownSequence { sequence })
     }
 
-    pub fn length(&self, sequence: SequenceId) -> Result<usize, CacheError> {
-        Ok(self.get(sequence)?.length)
+    /// The first position that the query at `position` may see.
+    pub fn first_seen(&self, position: usize) -> usize {
+        (position + 1).saturating_sub(self.window)
     }
 
     pub fn open(&mut self) -> SequenceId {
-        self.insert(Sequence::default())
+        let id = SequenceId::new();
+        self.sequences.insert(id, Sequence::default());
+        id
     }
 
-    fn insert(&mut self, sequence: Sequence) -> SequenceId {
-        static NEXT: AtomicU64 = AtomicU64::new(0);
-        let id = SequenceId(NEXT.fetch_add(1, Ordering::Relaxed));
-        sequence.pages.iter().for_each(|&page| self.owners[page] += 1);
-        self.sequences.insert(id, sequence);
-        id
+    pub fn take(&mut self) -> usize {
+        let page = self.free.pop().expect("the free pages were counted");
+        self.owners[page] = 1;
+        page
+    }
+
+    pub fn give_up(&mut self, page: usize) {
+        self.owners[page] -= 1;
+        if self.owners[page] == 0 {
+            self.free.push(page);
+        }
     }
 
     pub fn release(&mut self, sequence: SequenceId) -> Result<(), CacheError> {
         let ended = self.sequences.remove(&sequence).ok_or(CacheError::UnknownSequence { sequence })?;
-        ended.life.0.store(true, Ordering::SeqCst);
-        for page in ended.pages {
-            self.owners[page] -= 1;
-            if self.owners[page] == 0 {
-                self.free.push(page);
-            }
-        }
+        ended.life.end(End::Freed);
+        ended.pages.into_iter().for_each(|page| self.give_up(page));
         Ok(())
     }
 
-    /// Shares the prefix's whole pages. Both sequences may add to a page that it ends in, so the new one gets
-    /// its own, and the caller copies from the first of the pair to the second.
-    pub fn fork(
-        &mut self,
-        sequence: SequenceId,
-        prefix: usize,
-    ) -> Result<(SequenceId, Option<[usize; 2]>), CacheError> {
-        let parent = self.get(sequence)?;
-        if prefix > parent.length {
-            return Err(CacheError::PrefixTooLong { sequence, length: parent.length, prefix });
+    /// The first `length` tokens of a sequence, in its own pages, with a life of their own.
+    fn prefix(&self, sequence: SequenceId, length: usize) -> Result<Sequence, CacheError> {
+        let whole = self.get(sequence)?;
+        if length > whole.length {
+            return Err(CacheError::PrefixTooLong { sequence, length: whole.length, prefix: length });
         }
-        let mut pages = parent.pages[..prefix.div_ceil(self.size)].to_vec();
-        let (unwritten, mut copy) = (parent.unwritten.clone(), None);
-        if let Some(last) = pages.last_mut().filter(|_| !prefix.is_multiple_of(self.size)) {
-            let own = self.free.pop().ok_or(CacheError::OutOfPages { needed: 1, free: 0 })?;
-            copy = Some([std::mem::replace(last, own), own]);
+        if length == 0 {
+            return Ok(Sequence::default());
         }
-        let unwritten = unwritten.of_prefix(prefix, copy.is_some());
-        Ok((self.insert(Sequence { pages, length: prefix, life: Life::default(), unwritten }), copy))
+        self.check_window(sequence, length)?;
+        let pages = whole.pages[..whole.pages_for(length, self.size)].to_vec();
+        let unwritten = whole.unwritten.of_prefix(length);
+        Ok(Sequence { pages, oldest: whole.oldest, length, life: Life::default(), unwritten })
     }
 
-    /// Finds pages for more tokens, but takes none.
-    pub fn plan(&self, batch: &[(SequenceId, usize)]) -> Result<Vec<Growth>, CacheError> {
-        let (mut seen, mut needed) = (HashSet::new(), 0usize);
-        let mut growths = Vec::new();
-        for &(sequence, tokens) in batch {
-            let held = self.get(sequence)?;
-            let length = held.length.saturating_add(tokens);
-            if !seen.insert(sequence) {
-                return Err(CacheError::RepeatedSequence { sequence });
-            }
-            if length > self.max_length {
-                return Err(CacheError::TooLong { sequence, length, limit: self.max_length });
-            }
-            let more = length.div_ceil(self.size) - held.pages.len();
-            let pages = held.pages.iter().chain(self.free.iter().rev().skip(needed).take(more)).copied().collect();
-            let mut unwritten = held.unwritten.clone();
-            unwritten.prune(self.layers);
-            growths.push(Growth { sequence, life: held.life.clone(), unwritten, pages, tokens: held.length..length });
-            needed = needed.saturating_add(more);
-        }
-        if needed > self.free.len() {
-            Err(CacheError::OutOfPages { needed, free: self.free.len() })
-        } else {
-            Ok(growths)
+    fn check_window(&self, sequence: SequenceId, prefix: usize) -> Result<(), CacheError> {
+        let oldest = self.get(sequence)?.oldest;
+        match self.first_seen(prefix) < oldest {
+            true => Err(CacheError::BeyondWindow { sequence, prefix, shortest: oldest + self.window - 1 }),
+            false => Ok(()),
         }
     }
 
-    /// Takes the pages that [`Self::plan`] has just found, for tokens whose `writes` are yet to come.
-    pub fn commit(&mut self, growths: Vec<Growth>, writes: &Writes) {
-        for Growth { sequence, pages, tokens, mut unwritten, .. } in growths {
-            let held = self.sequences.get_mut(&sequence).expect("it was there for the plan");
-            for &page in &pages[held.pages.len()..] {
-                assert_eq!(self.free.pop(), Some(page), "pages are taken in the order in which they were planned");
-                self.owners[page] = 1;
-            }
-            if !tokens.is_empty() {
-                unwritten.push(tokens.start, writes.clone());
-            }
-            (held.pages, held.length, held.unwritten) = (pages, tokens.end, unwritten);
+    /// The moves that take the rows before `position` in its page from one sequence's pages to another's.
+    pub fn copy_of_last_page(&self, [from, to]: [&Sequence; 2], position: usize) -> Moves {
+        let rows = position - position % self.size..position;
+        rows.map(|row| [from, to].map(|sequence| sequence.place(row, self.size))).collect()
+    }
+
+    /// Shares the prefix's whole pages. Both sequences may add to a page that it ends in, so the new one gets its own.
+    pub fn fork(&mut self, sequence: SequenceId, prefix: usize) -> Result<(SequenceId, Moves), CacheError> {
+        let mut fork = self.prefix(sequence, prefix)?;
+        let is_copied = !prefix.is_multiple_of(self.size);
+        if is_copied && self.free.is_empty() {
+            return Err(CacheError::OutOfPages { needed: 1, free: 0 });
         }
+        fork.pages.truncate(fork.pages.len() - usize::from(is_copied));
+        fork.pages.iter().for_each(|&page| self.owners[page] += 1);
+        if is_copied {
+            fork.pages.push(self.take());
+            fork.unwritten.freeze();
+        }
+        let (id, moves) = (SequenceId::new(), self.copy_of_last_page([self.get(sequence)?, &fork], prefix));
+        self.sequences.insert(id, fork);
+        Ok((id, moves))
+    }
+
+    /// Keeps the first `prefix` tokens, and then the `nodes`, which count from there.
+    pub fn keep(&mut self, sequence: SequenceId, prefix: usize, nodes: &[usize]) -> Result<Moves, CacheError> {
+        let (old, size) = (self.get(sequence)?.clone(), self.size);
+        let mut new = self.prefix(sequence, prefix)?;
+        let drafts = old.length - prefix;
+        if let Some(last) = nodes.last() {
+            if *last >= drafts || !nodes.is_sorted_by(|a, b| a < b) {
+                return Err(CacheError::InvalidBranch { sequence, drafts, nodes: nodes.into() });
+            }
+            self.check_window(sequence, prefix)?;
+            new = self.prefix(sequence, prefix + nodes.len())?;
+        }
+        if new.length == old.length {
+            return Ok(Moves::new());
+        }
+
+        // Nodes that lie where they belong write to no page. The others need pages that no fork shares.
+        let moved = prefix + nodes.iter().enumerate().take_while(|&(row, &node)| row == node).count()..new.length;
+        let written = if moved.is_empty() { 0 } else { new.pages.len() - (moved.start - new.first_key(size)) / size };
+        let shared: Vec<usize> =
+            (new.pages.len() - written..new.pages.len()).filter(|&slot| self.owners[new.pages[slot]] > 1).collect();
+        let dropped = &old.pages[new.pages.len()..];
+        let free = self.free.len() + dropped.iter().filter(|&&page| self.owners[page] == 1).count();
+        if shared.len() > free {
+            return Err(CacheError::OutOfPages { needed: shared.len(), free });
+        }
+        dropped.iter().for_each(|&page| self.give_up(page));
+        for slot in shared {
+            self.give_up(new.pages[slot]);
+            new.pages[slot] = self.take();
+        }
+
+        let mut moves = Moves::new();
+        if !moved.is_empty() {
+            moves = self.copy_of_last_page([&old, &new], moved.start);
+            moves
+                .extend(moved.clone().map(|row| [old.place(prefix + nodes[row - prefix], size), new.place(row, size)]));
+            moves.retain(|[from, to]| from != to);
+            new.unwritten = old.unwritten.of_prefix(prefix + nodes[nodes.len() - 1] + 1).moved_to(moved.start);
+        }
+        old.life.end(End::Changed);
+        self.sequences.insert(sequence, new);
+        Ok(moves)
     }
 }

@@ -1,14 +1,18 @@
 //! The pages of keys and values on the device, and writing into them in place.
 
-use super::{CacheError, KvCacheConfig};
+use super::{CacheError, KvCacheConfig, pages::Moves};
 use crate::{AttentionError, axes::as_batch, check::check_devices, plan::hardware};
 use burn::tensor::{DType, Device, Int, StreamId, Tensor, s};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::{
+    collections::BTreeSet,
+    sync::{Mutex, MutexGuard, PoisonError},
+};
 
 #[derive(Debug)]
 pub(super) struct Pools {
     pub device: Device,
     pub dtype: DType,
+    pub page_size: usize,
     /// The keys and the values of each layer, `[pages, heads, page size, head size]`.
     layers: Vec<Mutex<[Tensor<4>; 2]>>,
     is_cubecl: bool,
@@ -25,6 +29,7 @@ impl Pools {
         Ok(Self {
             device: device.clone(),
             dtype: config.dtype,
+            page_size: config.page_size,
             layers: (0..config.layers).map(|_| Mutex::new(sizes.map(pool))).collect(),
             is_cubecl,
             stream: Mutex::new(StreamId::current()),
@@ -79,17 +84,30 @@ impl Pools {
         Ok(())
     }
 
-    pub fn copy_page(&self, [from, to]: [usize; 2]) {
+    /// In all layers.
+    pub fn copy_rows(&self, moves: &Moves) {
+        if moves.is_empty() {
+            return;
+        }
         self.take_over();
+        let size = self.page_size;
+        let pages: Vec<usize> =
+            moves.iter().map(|[from, _]| from / size).collect::<BTreeSet<_>>().into_iter().collect();
+        let gathered = |[from, _]: &[usize; 2]| pages.partition_point(|&page| page < from / size) * size + from % size;
+        let lists = [moves.iter().map(gathered).collect(), moves.iter().map(|[_, to]| *to).collect(), pages];
+        let [rows, places, pages] = lists.map(|values: Vec<usize>| {
+            let values: Vec<i32> = values.into_iter().map(|value| value as i32).collect();
+            Tensor::<1, Int>::from_data(values.as_slice(), (&self.device, DType::I32))
+        });
         for layer in &self.layers {
             let mut pools = layer.lock().unwrap_or_else(PoisonError::into_inner);
-            let size = pools[0].dims()[2];
-            let ints = |range: std::ops::Range<usize>| {
-                Tensor::<1, Int>::arange(range.start as i64..range.end as i64, (&self.device, DType::I32))
-            };
             // A slice could be a view, and a backend that copies on write would then copy the pool.
-            let page = pools.each_ref().map(|pool| pool.clone().select(0, ints(from..from + 1)));
-            self.store(&mut pools, page, ints(to * size..(to + 1) * size));
+            let copies = pools.each_ref().map(|pool| {
+                let [_, heads, _, channels] = pool.dims();
+                let whole_pages = pool.clone().select(0, pages.clone()).swap_dims(0, 1);
+                whole_pages.reshape([1, heads, pages.dims()[0] * size, channels]).select(2, rows.clone())
+            });
+            self.store(&mut pools, copies, places.clone());
         }
     }
 

@@ -2,73 +2,18 @@
 
 use super::{
     CacheError, CachedKeys, SequenceId,
-    pages::{Growth, Life},
+    growth::Growth,
     pools::Pools,
+    sequence::{End, Life},
+    tables::{Room, Tables},
     writes::Writes,
 };
-use crate::{AttentionError, overwrite, placement::Placement};
-use burn::tensor::{DType, Device, Int, Tensor, TensorData};
-use burn_flash_attention_kernels::Sequences;
+use crate::{AttentionError, placement::Placement};
+use burn::tensor::{DType, Device, Int, Tensor};
 use std::{
     collections::BTreeSet,
     sync::{Arc, Mutex, MutexGuard, PoisonError},
 };
-
-/// The sizes of a step's tensors.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Room {
-    pub sequences: usize,
-    pub tokens: usize,
-    /// In a row of the block table.
-    pub pages: usize,
-    pub page_size: usize,
-}
-
-#[derive(Debug)]
-struct Tables {
-    offsets: Tensor<1, Int>,
-    lengths: Tensor<1, Int>,
-    /// Of each token, the row of the pools that it is written to.
-    places: Tensor<1, Int>,
-    positions: Tensor<1, Int>,
-    pages: Tensor<2, Int>,
-}
-
-impl Tables {
-    /// Spare sequences are empty, and spare tokens belong to none.
-    fn upload(growths: &[Growth], room: Room, device: &Device) -> Self {
-        let (mut offsets, mut lengths, mut pages) = (vec![0], Vec::new(), vec![0; room.sequences * room.pages]);
-        let (mut places, mut positions) = (Vec::new(), Vec::new());
-        for (growth, row) in growths.iter().zip(pages.chunks_mut(room.pages)) {
-            row.iter_mut().zip(&growth.pages).for_each(|(entry, &page)| *entry = page as i32);
-            let place =
-                |position: usize| growth.pages[position / room.page_size] * room.page_size + position % room.page_size;
-            places.extend(growth.tokens.clone().map(|position| place(position) as i32));
-            positions.extend(growth.tokens.clone().map(|position| position as i32));
-            offsets.push(places.len() as i32);
-            lengths.push(growth.tokens.end as i32);
-        }
-        let padded = |mut values: Vec<i32>, len: usize, spare: i32| {
-            values.resize(len, spare);
-            Tensor::from_data(TensorData::new(values, [len]), (device, DType::I32))
-        };
-        Self {
-            offsets: padded(offsets, room.sequences + 1, places.len() as i32),
-            lengths: padded(lengths, room.sequences, 0),
-            places: padded(places, room.tokens, -1),
-            positions: padded(positions, room.tokens, 0),
-            pages: Tensor::from_data(TensorData::new(pages, [room.sequences, room.pages]), (device, DType::I32)),
-        }
-    }
-
-    fn placement(&self) -> Placement {
-        Placement::new(Sequences::Cached {
-            query_offsets: Some(self.offsets.clone().into_dispatch()),
-            lengths: self.lengths.clone().into_dispatch(),
-            table: Some(self.pages.clone().into_dispatch()),
-        })
-    }
-}
 
 /// What the host knows of a batch.
 #[derive(Debug)]
@@ -92,21 +37,21 @@ impl Batch {
     fn of(growths: &[Growth], recorded: BTreeSet<usize>) -> Self {
         let growing = || growths.iter().filter(|growth| !growth.tokens.is_empty());
         let earlier =
-            growing().flat_map(|growth| growth.unwritten.iter().map(|writes| (growth.sequence, writes.clone())));
+            growing().flat_map(|growth| growth.grown.unwritten.iter().map(|writes| (growth.sequence, writes.clone())));
         Self {
-            members: growths.iter().map(|growth| (growth.sequence, growth.life.clone())).collect(),
-            tokens: super::tokens(growths),
+            members: growths.iter().map(|growth| (growth.sequence, growth.grown.life.clone())).collect(),
+            tokens: growths.iter().map(|growth| growth.tokens.len()).sum(),
             longest: [growing().map(|own| own.tokens.len()).max(), growing().map(|own| own.tokens.end).max()],
             shortest: growths.iter().map(|growth| growth.tokens.end).min(),
-            pages: growths.iter().flat_map(|growth| &growth.pages).max().map_or(0, |page| page + 1),
+            pages: growths.iter().flat_map(|growth| &growth.grown.pages).max().map_or(0, |page| page + 1),
             writes: Writes::new(recorded),
             earlier: earlier.collect(),
         }
     }
 
-    /// A freed sequence's pages may be another's by now.
-    fn freed(&self) -> Option<SequenceId> {
-        self.members.iter().find(|(_, life)| life.has_ended()).map(|&(sequence, _)| sequence)
+    /// A sequence whose pages may be another's by now.
+    fn ended(&self) -> Option<(SequenceId, End)> {
+        self.members.iter().find_map(|(sequence, life)| Some((*sequence, life.ended()?)))
     }
 }
 
@@ -135,7 +80,7 @@ impl Step {
     pub(super) fn new(pools: Arc<Pools>, growths: &[Growth], room: Room) -> Self {
         let tables = Tables::upload(growths, room, &pools.device);
         let state = State {
-            placement: tables.placement(),
+            placement: tables.placement(room),
             tables,
             batch: Batch::of(growths, BTreeSet::new()),
             recorded: BTreeSet::new(),
@@ -148,14 +93,9 @@ impl Step {
         let new = Tables::upload(growths, self.room, &self.pools.device);
         let mut state = self.state();
         if self.pools.shares_memory() {
-            let old = &state.tables;
-            overwrite(&old.offsets, new.offsets)?;
-            overwrite(&old.lengths, new.lengths)?;
-            overwrite(&old.places, new.places)?;
-            overwrite(&old.positions, new.positions)?;
-            overwrite(&old.pages, new.pages)?;
+            state.tables.overwrite(new)?;
         } else {
-            (state.placement, state.tables) = (new.placement(), new);
+            (state.placement, state.tables) = (new.placement(self.room), new);
         }
         state.batch = Batch::of(growths, state.recorded.clone());
         Ok(())
@@ -168,14 +108,23 @@ impl Step {
 
     fn live_state(&self) -> Result<MutexGuard<'_, State>, CacheError> {
         let state = self.state();
-        state.batch.freed().map_or(Ok(state), |sequence| Err(CacheError::UnknownSequence { sequence }))
+        match state.batch.ended() {
+            Some((sequence, End::Freed)) => Err(CacheError::UnknownSequence { sequence }),
+            Some((sequence, End::Changed)) => Err(AttentionError::OutdatedStep { sequence }.into()),
+            None => Ok(state),
+        }
     }
 
     /// Where the sequences lie now, for a call with the step's own `queries`, or with others if that is `None`.
     pub(super) fn placement(&self, queries: Option<usize>) -> Result<Placement, AttentionError> {
         let State { placement, batch, .. } = &*self.state();
-        if let Some(sequence) = batch.freed() {
-            return Err(AttentionError::FreedSequence { sequence });
+        match batch.ended() {
+            Some((sequence, End::Freed)) => return Err(AttentionError::FreedSequence { sequence }),
+            Some((sequence, End::Changed)) => return Err(AttentionError::OutdatedStep { sequence }),
+            None if queries.is_none() && self.room.window.is_some() => {
+                return Err(AttentionError::OtherQueriesInWindow);
+            }
+            None => (),
         }
         // A refilled step's spare tokens may be left out.
         match queries.filter(|queries| !(batch.tokens..=self.room.tokens).contains(queries)) {
@@ -236,7 +185,7 @@ impl Step {
     /// All keys of the batch's sequences in a layer, for a query for each token, packed as the tokens are.
     ///
     /// They follow the step: a call reads what the layer holds by then, for the batch that the step has by then. It is
-    /// refused before the layer's [`write`](Self::write), and after one of the sequences has been freed.
+    /// refused before the layer's [`write`](Self::write), and after one of the sequences has been freed or truncated.
     pub fn keys(&self, layer: usize) -> Result<CachedKeys, CacheError> {
         drop((self.live_state()?, self.pools.layer(layer)?));
         Ok(CachedKeys::of_step(self.clone(), layer))

@@ -38,12 +38,23 @@ impl Unwritten {
         self.0.push((first_token, writes));
     }
 
-    /// For a fork of the first `prefix` tokens. One that `is_copied` gets nothing that is written later.
-    pub fn of_prefix(&self, prefix: usize, is_copied: bool) -> Self {
-        let own = |(first, writes): &(usize, Writes)| {
-            (*first, if is_copied { Writes::new(writes.layers().clone()) } else { writes.clone() })
-        };
-        Self(self.0.iter().filter(|(first, _)| *first < prefix).map(own).collect())
+    pub fn of_prefix(&self, prefix: usize) -> Self {
+        Self(self.0.iter().filter(|(first, _)| *first < prefix).cloned().collect())
+    }
+
+    /// For tokens that are copied. The copy gets nothing that is written later.
+    pub fn freeze(&mut self) {
+        for (_, writes) in &mut self.0 {
+            let layers = writes.layers().clone();
+            *writes = Writes::new(layers);
+        }
+    }
+
+    /// For a sequence whose tokens from `position` on are copies of later ones.
+    pub fn moved_to(mut self, position: usize) -> Self {
+        self.freeze();
+        self.0.iter_mut().for_each(|(first, _)| *first = position.min(*first));
+        self
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Writes> {

@@ -12,7 +12,7 @@ use crate::{
     Attention, AttentionError,
     axes::batch_dims,
     dropout::Dropout,
-    placement::Placement,
+    placement::{Placement, Window},
     rule::{Builder, Expression, Program},
 };
 use burn::{
@@ -20,7 +20,7 @@ use burn::{
     tensor::{DType, Device, Tensor},
 };
 use burn_flash_attention_kernels::{
-    Arrangement, Band, Problem, Sequences,
+    Band, Problem, Sequences,
     rule::{Leaf, Node},
 };
 use cubecl::ir::{ElemType, FloatKind};
@@ -55,7 +55,15 @@ pub(crate) fn check<const Q: usize, const K: usize>(
     let dropout = Dropout::new(attention.dropout)?.filter(|_| is_training);
     let position_offsets = attention.position_offsets;
     let shard = position_offsets.map(|offsets| Shard::new(offsets, arrangement, [queries, keys])).transpose()?;
-    let program = compose(attention, arrangement, shard, dropout.map(|dropout| dropout.retain(&device)))?;
+    let shifts = match &placement.window {
+        Some(window) => window_shifts(attention, window)?,
+        None => shard.map(Shard::shifts).unwrap_or_default(),
+    };
+    let program = compose(
+        attention,
+        Builder::for_call(arrangement).shifting(shifts),
+        dropout.map(|dropout| dropout.retain(&device)),
+    )?;
     let inputs = [("q", device.clone()), ("k", k.device()), ("v", v.device())];
     let captures = program.captures.iter().map(|capture| (capture.name, Device::new(capture.tensor.device())));
     check_devices(&device, inputs.into_iter().chain(captures).chain(placement.devices()))?;
@@ -153,15 +161,17 @@ pub(crate) fn check_devices(
     Ok(())
 }
 
+/// Keys and queries move alike, so distances and the band stay as they are.
+fn window_shifts(attention: &Attention, window: &Window) -> Result<Vec<(Leaf, Expression)>, AttentionError> {
+    match attention.mask.as_ref().is_some_and(|mask| mask.is_within(window.size)) {
+        true => Ok([Leaf::Key, Leaf::Offset].map(|leaf| (leaf, window.first_key.clone())).into()),
+        false => Err(AttentionError::MaskBeyondWindow { window: window.size }),
+    }
+}
+
 /// Joins the mask, the scores, the bias, the sinks and dropout into one rule.
-fn compose(
-    attention: &Attention,
-    arrangement: Arrangement,
-    shard: Option<Shard>,
-    retain: Option<Expression>,
-) -> Result<Program, AttentionError> {
-    let mut builder = shard.into_iter().fold(Builder::for_call(arrangement), Builder::on_shard);
-    let mut rule = attention.mask.as_ref().map(|mask| mask.compose(&mut builder, shard)).unwrap_or_default();
+fn compose(attention: &Attention, mut builder: Builder, retain: Option<Expression>) -> Result<Program, AttentionError> {
+    let mut rule = attention.mask.as_ref().map(|mask| mask.compose(&mut builder)).unwrap_or_default();
     for score in attention.scores.iter().chain(&attention.biases) {
         rule.score = Some(builder.import(score.expression(), rule.score));
     }

@@ -7,10 +7,13 @@ pub use sparsity::Sparsity;
 
 use crate::{
     check::Shard,
-    rule::{Axis, BoolExpr, Builder, Expression, IntExpr, Lookup, Position, param},
+    rule::{Axis, BoolExpr, Builder, Expression, IntExpr, Lookup, Position},
 };
 use burn::tensor::{Bool, Int, Tensor};
-use burn_flash_attention_kernels::{Band, TableCache, rule::Rule};
+use burn_flash_attention_kernels::{
+    Band, TableCache,
+    rule::{Leaf, Rule},
+};
 use diagonals::Diagonals;
 use std::{
     ops::{BitAnd, BitOr, Not},
@@ -115,11 +118,16 @@ impl Mask {
         self.diagonals.band(shard)
     }
 
+    /// Whether its band keeps at most the last `keys` of a query, wherever the sequence starts.
+    pub(crate) fn is_within(&self, keys: usize) -> bool {
+        !self.diagonals.top_left && self.diagonals.farthest.is_some_and(|far| far < Diagonals::reach(keys))
+    }
+
     /// Adds all but the band to `builder`.
-    pub(crate) fn compose(&self, builder: &mut Builder, shard: Option<Shard>) -> Rule {
+    pub(crate) fn compose(&self, builder: &mut Builder) -> Rule {
         // The kernels count the keys that they may read from the call's first.
-        let own_limit = |limit: &Expression| match shard {
-            Some(shard) => Expression::of(|_| limit.inline::<IntExpr>().max(0) - param(shard.first_key)),
+        let own_limit = |limit: &Expression| match builder.shift(Leaf::Key) {
+            Some(first) => Expression::of(|_| limit.inline::<IntExpr>().max(0) - first.inline::<IntExpr>()),
             None => limit.clone(),
         };
         let [keep, key_limit] = [&self.rest, &self.key_limit.as_ref().map(own_limit)]

@@ -1,18 +1,14 @@
 //! Burn's transformer encoder, with fused attention.
 
 use super::{
-    MultiHeadAttention,
+    TransformerEncoderLayer, TransformerEncoderLayerAutoregressiveCache,
     masks::{Masks, mask_setters},
 };
-use crate::Attention;
+use crate::{Attention, Packing};
 use burn::{
     config::Config,
     module::{Initializer, Module},
-    nn::{
-        Dropout, LayerNorm,
-        activation::ActivationConfig,
-        transformer::{self as burns, PositionWiseFeedForward},
-    },
+    nn::{activation::ActivationConfig, transformer as burns},
     tensor::{Bool, Device, Tensor},
 };
 
@@ -60,7 +56,7 @@ impl TransformerEncoderConfig {
     }
 
     #[track_caller]
-    fn burns(&self) -> burns::TransformerEncoderConfig {
+    pub(super) fn burns(&self) -> burns::TransformerEncoderConfig {
         super::assert_divides(("n_heads", self.n_heads), ("d_model", self.d_model));
         burns::TransformerEncoderConfig::new(self.d_model, self.d_ff, self.n_heads, self.n_layers)
             .with_dropout(self.dropout)
@@ -73,7 +69,7 @@ impl TransformerEncoderConfig {
 }
 
 /// A transformer encoder that stands in for Burn's. It loads that module's records, and converts from a
-/// live one with `From`. It differs as [`MultiHeadAttention`] does. The [module](super) has an example.
+/// live one with `From`. It differs as [`MultiHeadAttention`](super::MultiHeadAttention) does. The [module](super) has an example.
 #[derive(Module, Debug)]
 #[non_exhaustive]
 pub struct TransformerEncoder {
@@ -129,77 +125,42 @@ impl TransformerEncoderInput {
     mask_setters!();
 }
 
+/// What [`TransformerEncoder::forward_autoregressive_inference`] has computed so far.
+#[derive(Debug, Clone)]
+pub struct TransformerEncoderAutoregressiveCache(Vec<TransformerEncoderLayerAutoregressiveCache>);
+
 impl TransformerEncoder {
     /// Runs all layers, which share the tile tables of the masks. The output is `[B, S, d_model]`.
     ///
     /// # Panics
     ///
-    /// Where [`MultiHeadAttention::forward`] does.
+    /// Where [`MultiHeadAttention::forward`](super::MultiHeadAttention::forward) does.
     pub fn forward(&self, input: TransformerEncoderInput) -> Tensor<3> {
         let attention = input.masks.into_attention();
-        self.layers.iter().fold(input.tensor, |x, layer| layer.attend(x, &attention))
-    }
-}
-
-/// One layer of a [`TransformerEncoder`].
-#[derive(Module, Debug)]
-#[non_exhaustive]
-pub struct TransformerEncoderLayer {
-    /// The attention.
-    pub mha: MultiHeadAttention,
-    /// The feed-forward network.
-    pub pwff: PositionWiseFeedForward,
-    /// The normalisation between the two.
-    pub norm_1: LayerNorm,
-    /// The normalisation at the layer's end, or at its start if `norm_first`.
-    pub norm_2: LayerNorm,
-    /// The dropout of what either adds to its input.
-    pub dropout: Dropout,
-    /// Whether each gets a normalised input, and not a normalised output.
-    pub norm_first: bool,
-}
-
-impl From<burns::TransformerEncoderLayer> for TransformerEncoderLayer {
-    fn from(layer: burns::TransformerEncoderLayer) -> Self {
-        let burns::TransformerEncoderLayer { mha, pwff, norm_1, norm_2, dropout, norm_first } = layer;
-        Self { mha: mha.into(), pwff, norm_1, norm_2, dropout, norm_first }
-    }
-}
-
-impl TransformerEncoderLayer {
-    /// A layer with new weights.
-    ///
-    /// # Panics
-    ///
-    /// Where [`TransformerEncoderConfig::init`] does.
-    #[track_caller]
-    pub fn new(config: &TransformerEncoderConfig, device: &Device) -> Self {
-        burns::TransformerEncoderLayer::new(&config.burns(), device).into()
+        self.layers.iter().fold(input.tensor, |x, layer| layer.forward_with(x, &attention))
     }
 
-    /// Runs the layer on `[B, S, d_model]`, with the masks of [`TransformerEncoderInput`].
-    ///
-    /// # Panics
-    ///
-    /// Where [`MultiHeadAttention::forward`] does.
-    pub fn forward(
+    /// Runs all layers on a pack, `[tokens, d_model]`, with no work on padding.
+    pub fn forward_packed(&self, x: Tensor<2>, packing: &Packing, attention: &Attention) -> Tensor<2> {
+        self.layers.iter().fold(x, |x, layer| layer.forward_packed(x, packing, attention))
+    }
+
+    /// Decodes as [`MultiHeadAttention::forward_cache`](super::MultiHeadAttention::forward_cache) does.
+    pub fn forward_autoregressive_inference(
         &self,
-        input: Tensor<3>,
-        mask_pad: Option<Tensor<2, Bool>>,
-        mask_attn: Option<Tensor<3, Bool>>,
+        input: TransformerEncoderInput,
+        cache: &mut TransformerEncoderAutoregressiveCache,
     ) -> Tensor<3> {
-        self.attend(input, &Masks { padding: mask_pad, pairs: mask_attn, attention: Attention::new() }.into_attention())
+        super::assert_cache_fits(cache.0.len(), self.layers.len());
+        let (attention, layers) = (input.masks.into_attention(), self.layers.iter().zip(&mut cache.0));
+        layers.fold(input.tensor, |x, (layer, cache)| layer.forward_autoregressive_with(x, &attention, cache))
     }
 
-    fn attend(&self, x: Tensor<3>, attention: &Attention) -> Tensor<3> {
-        let attend = |x: Tensor<3>| self.dropout.forward(self.mha.attend([x.clone(), x.clone(), x], attention));
-        let feed = |x: Tensor<3>| self.dropout.forward(self.pwff.forward(x));
-        if self.norm_first {
-            let x = x.clone() + attend(self.norm_2.forward(x));
-            x.clone() + feed(self.norm_1.forward(x))
-        } else {
-            let x = self.norm_1.forward(x.clone() + attend(x));
-            self.norm_2.forward(x.clone() + feed(x))
-        }
+    /// An empty cache for [`forward_autoregressive_inference`](Self::forward_autoregressive_inference).
+    pub fn new_autoregressive_cache(&self) -> TransformerEncoderAutoregressiveCache {
+        TransformerEncoderAutoregressiveCache(vec![
+            TransformerEncoderLayerAutoregressiveCache::empty();
+            self.layers.len()
+        ])
     }
 }

@@ -3,93 +3,16 @@
 use super::{overrides::with_dropout, projection::project, rotary::Rotation};
 use crate::{Attention, CacheError, Packing, Step, count::count_to};
 use burn::{
-    config::Config,
-    module::{Initializer, Module},
-    nn::{Dropout, DropoutConfig, Linear, LinearConfig},
-    tensor::{DType, Device, Int, Tensor},
+    module::Module,
+    nn::{Dropout, Linear, RmsNorm},
+    tensor::{Int, Tensor},
 };
-
-/// The settings of a [`GroupedQueryAttention`].
-#[derive(Config, Debug)]
-#[non_exhaustive]
-pub struct GroupedQueryAttentionConfig {
-    /// The channels of the input and the output.
-    pub d_model: usize,
-    /// The query heads.
-    pub n_heads: usize,
-    /// The key and value heads: a divisor of `n_heads`.
-    pub n_kv_heads: usize,
-    /// The channels of a head, if not `d_model / n_heads`. It must be even.
-    pub head_size: Option<usize>,
-    /// Pair `i` of a head turns by `rope_theta ^ (-2i / head_size)` radians for each position.
-    #[config(default = 10000.0)]
-    pub rope_theta: f64,
-    /// Those angles for each of the `head_size / 2` pairs, for a model that scales them.
-    pub rope_frequencies: Option<Vec<f64>>,
-    /// The probability that a weight is dropped in training. At 0, that of each call's [`Attention`] applies.
-    /// Otherwise this one does, and another is reported through `log`.
-    #[config(default = 0.0)]
-    pub dropout: f64,
-    /// Whether the projections to queries, keys and values have biases.
-    #[config(default = false)]
-    pub qkv_bias: bool,
-    /// Whether the output's projection has a bias.
-    #[config(default = false)]
-    pub output_bias: bool,
-    /// How the weights start.
-    #[config(default = "super::default_initializer()")]
-    pub initializer: Initializer,
-}
-
-impl GroupedQueryAttentionConfig {
-    /// A module with new weights.
-    ///
-    /// # Panics
-    ///
-    /// If a setting is not as its field says, or the dropout is not from 0 to below 1.
-    #[track_caller]
-    pub fn init(&self, device: &Device) -> GroupedQueryAttention {
-        super::assert_divides(("n_kv_heads", self.n_kv_heads), ("n_heads", self.n_heads));
-        if self.head_size.is_none() {
-            super::assert_divides(("n_heads", self.n_heads), ("d_model", self.d_model));
-        }
-        let head_size = self.head_size.unwrap_or(self.d_model / self.n_heads);
-        assert!(
-            head_size > 0 && head_size.is_multiple_of(2),
-            "the head size is {head_size}; rotary positions need an even one"
-        );
-        let plain =
-            || (0..head_size / 2).map(|pair| self.rope_theta.powf(-2.0 * pair as f64 / head_size as f64)).collect();
-        let frequencies: Vec<f64> = self.rope_frequencies.clone().unwrap_or_else(plain);
-        assert!(
-            frequencies.len() == head_size / 2 && frequencies.iter().all(|frequency| frequency.is_finite()),
-            "the rotary frequencies are {frequencies:?}; pass {} finite ones, or a positive `rope_theta`",
-            head_size / 2
-        );
-        let linear = |inputs, outputs, bias| {
-            LinearConfig::new(inputs, outputs).with_bias(bias).with_initializer(self.initializer.clone()).init(device)
-        };
-        let to_heads = |heads: usize| linear(self.d_model, heads * head_size, self.qkv_bias);
-        GroupedQueryAttention {
-            query: to_heads(self.n_heads),
-            key: to_heads(self.n_kv_heads),
-            value: to_heads(self.n_kv_heads),
-            output: linear(self.n_heads * head_size, self.d_model, self.output_bias),
-            dropout: DropoutConfig::new(self.dropout).init(),
-            frequencies: Tensor::from_data(frequencies.as_slice(), (device, DType::F32)),
-            d_model: self.d_model,
-            n_heads: self.n_heads,
-            n_kv_heads: self.n_kv_heads,
-            head_size,
-        }
-    }
-}
 
 /// Self-attention with grouped heads and rotary positions, on a batch, a pack or a cache.
 ///
 /// Each call takes the [`Attention`] that holds its mask and rules, so that layers can share one. It is
-/// causal only if that is. Channel `i` of a head turns with channel `i + head_size / 2`, as in Hugging Face's
-/// checkpoints of Llama.
+/// causal only if that is, and a model's own scale and sinks go there too. By default, channel `i` of a head turns with
+/// channel `i + head_size / 2`, as in Hugging Face's checkpoints of Llama.
 ///
 /// ```
 /// # use burn::tensor::{Device, Int, Tensor};
@@ -123,8 +46,13 @@ pub struct GroupedQueryAttention {
     pub output: Linear,
     /// The dropout of the weights, which happens inside the kernels.
     pub dropout: Dropout,
-    /// It follows from the settings, and is no part of a record.
-    frequencies: Tensor<1>,
+    /// The norm of each head of q, with `qk_norm`.
+    pub query_norm: Option<RmsNorm>,
+    /// The norm of each head of k, with `qk_norm`.
+    pub key_norm: Option<RmsNorm>,
+    /// They follow from the settings, and are no part of a record. `None` if nothing turns.
+    pub(super) frequencies: Option<Tensor<1>>,
+    pub(super) is_interleaved: bool,
     /// The channels of the input and the output.
     pub d_model: usize,
     /// The query heads.
@@ -143,9 +71,25 @@ impl GroupedQueryAttention {
     /// If `x` does not have `d_model` channels, or `attention` does not fit it.
     #[track_caller]
     pub fn forward(&self, x: Tensor<3>, attention: &Attention) -> Tensor<3> {
-        let [batch, length, channels] = x.dims();
-        super::assert_channels("input", &x.dims(), self.d_model);
+        let [batch, length, _] = x.dims();
+        super::assert_channels("input", &x.dims(), ("d_model", self.d_model));
         let positions = count_to(length, &x.device()).repeat_dim(0, batch);
+        self.forward_batch(x, positions, attention)
+    }
+
+    /// As [`forward`](Self::forward), with each token turned by its own position, `[B, S]`, as left padding needs it.
+    /// Masks and rules still count rows.
+    #[track_caller]
+    pub fn forward_at(&self, x: Tensor<3>, positions: Tensor<2, Int>, attention: &Attention) -> Tensor<3> {
+        let (shape, given) = (x.dims(), positions.dims());
+        super::assert_channels("input", &shape, ("d_model", self.d_model));
+        assert!(given == shape[..2], "the input has shape {shape:?}, but the positions have {given:?}");
+        self.forward_batch(x, positions.flatten(0, 1), attention)
+    }
+
+    #[track_caller]
+    fn forward_batch(&self, x: Tensor<3>, positions: Tensor<1, Int>, attention: &Attention) -> Tensor<3> {
+        let [batch, length, channels] = x.dims();
         let [q, k, v] = self.heads(x.reshape([batch * length, channels]), positions).map(|heads| {
             let [_, count, size] = heads.dims();
             heads.reshape([batch, length, count, size]).swap_dims(1, 2)
@@ -187,9 +131,23 @@ impl GroupedQueryAttention {
         layer: usize,
         attention: &Attention,
     ) -> Result<Tensor<2>, CacheError> {
+        self.forward_cached_at(x, step.positions(), step, layer, attention)
+    }
+
+    /// As [`forward_cached`](Self::forward_cached), with each token turned by its own position, `[tokens]`, and not by its
+    /// row in the cache. A tree of drafts needs that. Masks and rules still count rows.
+    #[track_caller]
+    pub fn forward_cached_at(
+        &self,
+        x: Tensor<2>,
+        positions: Tensor<1, Int>,
+        step: &Step,
+        layer: usize,
+        attention: &Attention,
+    ) -> Result<Tensor<2>, CacheError> {
         let (device, dtype) = (x.device(), x.dtype());
         let (cache_device, cache_dtype) = step.storage();
-        let heads = self.heads(x, step.positions().to_device(&device));
+        let heads = self.heads(x, positions.to_device(&device));
         if heads.iter().any(Tensor::is_tracked) {
             return Err(crate::AttentionError::GradientThroughCache { tensor: "the module or its input" }.into());
         }
@@ -208,18 +166,23 @@ impl GroupedQueryAttention {
     #[track_caller]
     fn heads(&self, x: Tensor<2>, positions: Tensor<1, Int>) -> [Tensor<3>; 3] {
         let [tokens, _] = x.dims();
-        super::assert_channels("input", &x.dims(), self.d_model);
+        super::assert_channels("input", &x.dims(), ("d_model", self.d_model));
         assert!(
             positions.dims() == [tokens],
             "the input has {tokens} tokens, but there are {} positions",
             positions.dims()[0]
         );
-        let rotation = Rotation::new(positions, self.frequencies.clone(), x.dtype());
+        let rotation =
+            self.frequencies.clone().map(|each| Rotation::new(positions, each, self.is_interleaved, x.dtype()));
         let to_heads =
             |projection: &Linear, heads: usize| project(projection, x.clone()).reshape([tokens, heads, self.head_size]);
+        let turned = |heads: Tensor<3>, norm: &Option<RmsNorm>| {
+            let normed = norm.iter().fold(heads, |heads, norm| norm.forward(heads));
+            rotation.iter().fold(normed, |heads, rotation| rotation.apply(heads))
+        };
         [
-            rotation.apply(to_heads(&self.query, self.n_heads)),
-            rotation.apply(to_heads(&self.key, self.n_kv_heads)),
+            turned(to_heads(&self.query, self.n_heads), &self.query_norm),
+            turned(to_heads(&self.key, self.n_kv_heads), &self.key_norm),
             to_heads(&self.value, self.n_kv_heads),
         ]
     }

@@ -1,7 +1,7 @@
 //! Ready modules.
 //!
-//! [`MultiHeadAttention`] and [`TransformerEncoder`] stand in for Burn's own: change the import, and load
-//! the same records. [`GroupedQueryAttention`] is the attention of a decoder such as Llama.
+//! [`MultiHeadAttention`], [`CrossAttention`], [`TransformerEncoder`] and [`TransformerDecoder`] stand in for Burn's own:
+//! change the import, and load the same records. [`GroupedQueryAttention`] is the attention of a decoder such as Llama.
 //!
 //! ```
 //! use burn::tensor::{Device, Tensor};
@@ -14,17 +14,32 @@
 //! assert_eq!(out.dims(), [2, 10, 32]);
 //! ```
 
+mod autoregressive;
+mod cross_attention;
+mod decoder;
+mod decoder_layer;
 mod encoder;
+mod encoder_layer;
 mod grouped_query;
+mod grouped_query_config;
+mod heads;
 mod masks;
 mod multi_head;
 mod overrides;
 mod projection;
+mod residual;
 mod rotary;
 
-pub use encoder::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput, TransformerEncoderLayer};
-pub use grouped_query::{GroupedQueryAttention, GroupedQueryAttentionConfig};
-pub use multi_head::{MhaInput, MhaOutput, MultiHeadAttention, MultiHeadAttentionConfig};
+pub use cross_attention::{CrossAttention, CrossAttentionCache, CrossAttentionConfig};
+pub use decoder::{TransformerDecoder, TransformerDecoderAutoregressiveCache, TransformerDecoderConfig};
+pub use decoder_layer::{TransformerDecoderInput, TransformerDecoderLayer, TransformerDecoderLayerAutoregressiveCache};
+pub use encoder::{
+    TransformerEncoder, TransformerEncoderAutoregressiveCache, TransformerEncoderConfig, TransformerEncoderInput,
+};
+pub use encoder_layer::{TransformerEncoderLayer, TransformerEncoderLayerAutoregressiveCache};
+pub use grouped_query::GroupedQueryAttention;
+pub use grouped_query_config::GroupedQueryAttentionConfig;
+pub use multi_head::{MhaCache, MhaInput, MhaOutput, MultiHeadAttention, MultiHeadAttentionConfig};
 
 use burn::module::Initializer;
 
@@ -47,10 +62,18 @@ fn assert_divides(part: (&str, usize), whole: (&str, usize)) {
 }
 
 #[track_caller]
-fn assert_channels(tensor: &str, shape: &[usize], d_model: usize) {
+fn assert_channels(tensor: &str, shape: &[usize], (setting, channels): (&str, usize)) {
     assert!(
-        shape.last() == Some(&d_model),
-        "the {tensor} has shape {shape:?}, but the module's `d_model` is {d_model}"
+        shape.last() == Some(&channels),
+        "the {tensor} has shape {shape:?}, but the module's `{setting}` is {channels}"
     );
     assert!(!shape.contains(&0), "the {tensor} has shape {shape:?}; pass at least one token");
+}
+
+#[track_caller]
+fn assert_cache_fits(cached: usize, layers: usize) {
+    assert!(
+        cached == layers,
+        "the cache is for {cached} layers, and the module has {layers}; take it from this module"
+    );
 }

@@ -1,9 +1,9 @@
 //! Burn's multi-head attention, fused.
 
 use super::{
+    autoregressive::{Keys, Outputs, from_row},
+    heads::{Heads, report_min_float},
     masks::{Masks, mask_setters},
-    overrides::{warn_once, with_dropout},
-    projection::project,
 };
 use crate::Attention;
 use burn::{
@@ -13,8 +13,7 @@ use burn::{
     tensor::{Bool, Device, Tensor},
 };
 
-/// Burn's default, which leaves a hidden key no weight either.
-const DEFAULT_MIN_FLOAT: f64 = -1.0e4;
+const NAME: &str = "`MultiHeadAttention`";
 
 /// The settings of a [`MultiHeadAttention`]. It has the fields and defaults of Burn's, and loads its files.
 #[derive(Config, Debug)]
@@ -77,9 +76,8 @@ impl MultiHeadAttentionConfig {
 /// Multi-head attention that stands in for Burn's. It loads that module's records, and converts from a
 /// live one with `From`.
 ///
-/// It differs in three ways. It returns no attention weights, since they are never stored. A query whose
-/// keys are all hidden attends to nothing, where Burn's takes the mean of the values. And it has no
-/// `forward_cache`: decode with [`GroupedQueryAttention`](super::GroupedQueryAttention).
+/// It differs in two ways. It returns no attention weights, since they are never stored. And a query whose
+/// keys are all hidden attends to nothing, where Burn's takes the mean of the values.
 ///
 /// ```
 /// # use burn::tensor::{Device, Tensor};
@@ -131,11 +129,7 @@ impl From<burn_nn::attention::MultiHeadAttention> for MultiHeadAttention {
             min_float,
             ..
         } = module;
-        if min_float > DEFAULT_MIN_FLOAT {
-            warn_once(format!(
-                "`MultiHeadAttention` gives a hidden key no weight, and not the `min_float` of {min_float}"
-            ));
-        }
+        report_min_float(NAME, min_float);
         Self { query, key, value, output, dropout, d_model, n_heads, d_k, quiet_softmax }
     }
 }
@@ -170,6 +164,26 @@ pub struct MhaOutput {
     pub context: Tensor<3>,
 }
 
+/// What [`MultiHeadAttention::forward_cache`] has computed so far.
+#[derive(Debug, Clone)]
+pub struct MhaCache {
+    keys: Keys,
+    outputs: Outputs,
+    is_cross: bool,
+}
+
+impl MhaCache {
+    /// For queries, keys and values that all grow.
+    pub fn autoregressive() -> Self {
+        Self { keys: Keys::default(), outputs: Outputs::default(), is_cross: false }
+    }
+
+    /// For queries that grow, and the keys and values of the first call.
+    pub fn autoregressive_cross_attention() -> Self {
+        Self { is_cross: true, ..Self::autoregressive() }
+    }
+}
+
 impl MultiHeadAttention {
     /// Attends.
     ///
@@ -179,27 +193,38 @@ impl MultiHeadAttention {
     /// quiet softmax and the input's `attention` has sinks.
     #[track_caller]
     pub fn forward(&self, input: MhaInput) -> MhaOutput {
-        MhaOutput { context: self.attend(input.tensors, &input.masks.into_attention()) }
+        let (heads, [query, key, value]) = (self.heads(), input.tensors);
+        MhaOutput { context: heads.attend(query, heads.keys([key, value]), &input.masks.into_attention()) }
     }
 
+    /// Decodes as Burn's module does. The input and its masks are the whole sequence so far, and so is the output, but
+    /// only the rows that `cache` lacks are computed. There may be several. Query `i` is at position `i`, whatever the
+    /// number of keys.
+    ///
+    /// Each call copies the keys so far. A [`KvCache`](crate::KvCache) does not, and takes sequences of different lengths.
+    ///
+    /// # Panics
+    ///
+    /// As [`forward`](Self::forward), and if the input does not lengthen what the cache holds.
     #[track_caller]
-    pub(super) fn attend(&self, [query, key, value]: [Tensor<3>; 3], attention: &Attention) -> Tensor<3> {
-        let (shape, device) = (query.dims(), query.device());
-        let [q, k, v] = [("query", query, &self.query), ("key", key, &self.key), ("value", value, &self.value)].map(
-            |(name, input, projection)| {
-                let [batch, length, _] = input.dims();
-                super::assert_channels(name, &input.dims(), self.d_model);
-                project(projection, input).reshape([batch, length, self.n_heads, self.d_k]).swap_dims(1, 2)
-            },
-        );
-        let mut attention = with_dropout(attention, "`MultiHeadAttention`", self.dropout.prob, &self.dropout);
-        if self.quiet_softmax {
-            assert!(
-                attention.sinks.is_none(),
-                "a quiet softmax is a sink of zero; turn it off to pass sinks of your own"
-            );
-            attention = attention.sinks(Tensor::zeros([self.n_heads], &device));
+    pub fn forward_cache(&self, input: MhaInput, cache: &mut MhaCache) -> MhaOutput {
+        let (heads, [query, key, value]) = (self.heads(), input.tensors);
+        let context = cache.outputs.extend(query, |new, first| {
+            let project = if cache.is_cross { Keys::fixed } else { Keys::extend };
+            let keys = project(&mut cache.keys, &heads, [key, value]);
+            heads.attend(new, keys, &from_row(&input.masks.into_attention(), first))
+        });
+        MhaOutput { context }
+    }
+
+    pub(super) fn heads(&self) -> Heads<'_> {
+        Heads {
+            name: NAME,
+            projections: [&self.query, &self.key, &self.value, &self.output],
+            key_setting: "d_model",
+            dropout: &self.dropout,
+            head_size: self.d_k,
+            quiet_softmax: self.quiet_softmax,
         }
-        project(&self.output, attention.forward(q, k, v).swap_dims(1, 2).reshape(shape))
     }
 }

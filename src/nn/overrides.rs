@@ -1,20 +1,7 @@
 //! Settings that a module does not follow, and saying so.
 
-use crate::Attention;
+use crate::{Attention, warning::warn_once};
 use burn::nn::Dropout;
-use std::sync::{Mutex, PoisonError};
-
-/// A rate that follows a schedule would otherwise be reported at every step.
-const MOST_WARNINGS: usize = 16;
-
-pub(super) fn warn_once(message: String) {
-    static SAID: Mutex<Vec<String>> = Mutex::new(Vec::new());
-    let mut said = SAID.lock().unwrap_or_else(PoisonError::into_inner);
-    if said.len() < MOST_WARNINGS && !said.contains(&message) {
-        log::warn!("{message}");
-        said.push(message);
-    }
-}
 
 /// `attention` with the dropout `rate` of the module `name`, unless that is frozen.
 pub(super) fn with_dropout(attention: &Attention, name: &str, rate: f64, module: &Dropout) -> Attention {

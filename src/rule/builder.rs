@@ -1,7 +1,7 @@
 //! A graph together with the scalars and tensors that it refers to.
 
 use super::{Capture, Expression};
-use crate::{AttentionError, check::Shard};
+use crate::AttentionError;
 use burn_flash_attention_kernels::{
     Arrangement,
     rule::{Binary, Graph, Id, Leaf, Node, Params, Rule},
@@ -25,8 +25,8 @@ pub(crate) struct Builder {
     fault: Option<AttentionError>,
     /// Leaves that are known to be zero. Without them, a token's row is the same in every batch entry.
     zeros: &'static [Leaf],
-    /// What a shard adds to each of these leaves.
-    shifts: Vec<(Leaf, i32)>,
+    /// What is added to each of these leaves.
+    shifts: HashMap<Leaf, Expression>,
     shifted: HashMap<Leaf, Id>,
 }
 
@@ -55,22 +55,19 @@ impl Builder {
         Self { zeros, ..Self::default() }
     }
 
-    /// Makes the rules that are imported see the positions of the whole sequence.
-    pub fn on_shard(self, shard: Shard) -> Self {
-        let shifts = [
-            (Leaf::Query, shard.first_query),
-            (Leaf::Key, shard.first_key),
-            (Leaf::Offset, -shard.surplus),
-            (Leaf::Distance, shard.added_distance()),
-        ];
-        Self { shifts: shifts.into(), ..self }
+    /// For a call that has only a part of a sequence. The rules that are imported see the positions of the whole.
+    pub fn shifting(self, shifts: impl IntoIterator<Item = (Leaf, Expression)>) -> Self {
+        Self { shifts: shifts.into_iter().collect(), ..self }
+    }
+
+    pub fn shift(&self, leaf: Leaf) -> Option<&Expression> {
+        self.shifts.get(&leaf)
     }
 
     fn leaf(&mut self, leaf: Leaf) -> Id {
         let own = self.add(Node::Leaf(leaf));
-        if let Some(number) = self.shifts.iter().position(|&(shifted, _)| shifted == leaf) {
-            let (_, shift) = self.shifts.swap_remove(number);
-            let shift = self.int_param(shift);
+        if let Some(shift) = self.shift(leaf).filter(|_| !self.shifted.contains_key(&leaf)).cloned() {
+            let shift = self.import(&shift, None);
             self.shifted.insert(leaf, self.graph.binary(Binary::Add, own, shift));
         }
         self.shifted.get(&leaf).copied().unwrap_or(own)

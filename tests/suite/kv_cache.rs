@@ -11,20 +11,20 @@ tests! {
     Host: freed_pages_are_handed_out_again, mistakes_are_named;
 }
 
-const SIZE: usize = 16;
+pub const SIZE: usize = 16;
 
-fn cache(pages: usize, dtype: DType, device: &Device) -> KvCache {
+pub fn cache(pages: usize, dtype: DType, device: &Device) -> KvCache {
     KvCacheConfig::new(2, 1, SIZE, pages).with_dtype(dtype).init(device).unwrap()
 }
 
 /// Tokens whose channels all hold one value.
-fn tokens(values: impl IntoIterator<Item = f64>, target: &Target) -> Tensor<3> {
+pub fn tokens(values: impl IntoIterator<Item = f64>, target: &Target) -> Tensor<3> {
     let values: Vec<f64> = values.into_iter().collect();
     Array::from_fn([values.len(), 1, SIZE], |[token, ..]| values[token]).tensor(&target.plain_device(), target.dtype())
 }
 
 /// Writes `values` to both layers. With q zero, each output is the mean of its sequence's values so far.
-fn means(target: &Target, step: &Step, values: Tensor<3>) -> Tensor<3> {
+pub fn means(target: &Target, step: &Step, values: Tensor<3>) -> Tensor<3> {
     let zeros = values.zeros_like();
     step.write(0, zeros.clone(), values.clone().neg()).unwrap();
     step.write(1, zeros.clone(), values).unwrap();
@@ -32,13 +32,13 @@ fn means(target: &Target, step: &Step, values: Tensor<3>) -> Tensor<3> {
 }
 
 #[track_caller]
-fn assert_means(got: Tensor<3>, expected: &[f64]) {
+pub fn assert_means(got: Tensor<3>, expected: &[f64]) {
     let dtype = got.dtype();
     assert_rounds_to(&Array::of(got).values, expected.iter().flat_map(|&mean| [mean; SIZE]), dtype);
 }
 
 /// Gives a sequence `count` tokens of one value.
-fn fill(target: &Target, cache: &mut KvCache, sequence: SequenceId, count: usize, value: f64) {
+pub fn fill(target: &Target, cache: &mut KvCache, sequence: SequenceId, count: usize, value: f64) {
     means(target, &cache.reserve(&[(sequence, count)]).unwrap(), tokens(vec![value; count], target));
 }
 

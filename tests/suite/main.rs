@@ -55,6 +55,7 @@ mod properties;
 mod random_rules;
 mod recovery;
 mod ring;
+mod rollback;
 mod scores;
 mod shards;
 mod shared_keys;
@@ -104,6 +105,7 @@ fn trials() -> Vec<Trial> {
         cached::tests,
         kv_cache::tests,
         cache_misuse::tests,
+        rollback::tests,
         recovery::tests,
         properties::pages::tests,
         properties::plans::tests,

@@ -66,7 +66,7 @@ fn tree_attention(target: &Target) {
     }
 }
 
-/// The way that the catalogue gives for keeping rejected nodes out of a cache.
+/// A tree that is kept out of the cache.
 fn tree_beside_a_cache(target: &Target) {
     let (parents, prefix, device) = ([None, Some(0), Some(0), Some(1), None], 70, target.plain_device());
     let case = Case::cross([1, 2, 5, 16], [1, prefix + 5, 16], target.dtype());

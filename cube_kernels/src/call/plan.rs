@@ -90,6 +90,12 @@ impl Plan {
         }
     }
 
+    /// Whether a call with work to do has fallen to the portable engine on a card with tensor cores.
+    pub fn is_fallback(&self) -> bool {
+        self.engine() == Engine::Portable
+            && self.because.as_ref().is_some_and(|(_, unfit)| !matches!(unfit, Unfit::Device(_) | Unfit::NoKeys))
+    }
+
     /// The most that a cube of any of the kernels takes, in bytes.
     pub fn shared_memory(&self) -> usize {
         match &self.shapes {

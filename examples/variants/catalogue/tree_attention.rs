@@ -6,12 +6,12 @@ use burn_flash_attention::{Mask, lookup};
 ///
 /// `parents` has `None` for a root. One mask serves any number of keys before the tree.
 ///
-/// A node's position is the length of the prefix plus its depth, not its row: rotate its q and k by that. `at.position`
-/// and `at.distance` count rows, so a window or ALiBi must look the depths up instead.
+/// A node's position is the length of the prefix plus its depth, not its row: rotate its q and k by that, as
+/// `GroupedQueryAttention::forward_cached_at` does. `at.position` and `at.distance` count rows, so a window or ALiBi must
+/// look the depths up instead.
 ///
-/// The accepted branch is scattered among the rejected nodes, so the tree's keys must not stay in a cache. Keep them
-/// apart: attend to the prefix with `forward_cached_with_lse` and to the tree alone with this mask, join the two with
-/// `merge_packed`, and then append only the accepted nodes, root first.
+/// Reserve a token for each node. Once you know the accepted branch, `KvCache::keep_branch` moves its keys up behind the
+/// prefix, in all layers, and drops the other nodes.
 ///
 /// # Panics
 ///

@@ -25,6 +25,11 @@ const CARDS: [(u32, usize); 6] = [(80, 163), (86, 99), (89, 99), (90, 227), (100
 /// Does a test's work if this process is its child.
 pub fn run_if_child() -> bool {
     let Ok(work) = env::var(CHILD) else { return false };
+    // It listens to the log itself.
+    if work == "fallbacks" {
+        passes::print_fallbacks();
+        return true;
+    }
     first_calls::report_compilations();
     match work.split(' ').collect::<Vec<_>>()[..] {
         ["plans", capability, kib] => plans::check(capability.parse().unwrap(), kib.parse::<usize>().unwrap() << 10),

@@ -2,11 +2,13 @@
 
 use super::{child, output_of, trial};
 use crate::{
-    harness::{as_batch, as_pack},
+    harness::{as_batch, as_pack, warnings},
     large_rule::LargeRule,
 };
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
-use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Packing, Score, lookup, param, rule::Position, sum};
+use burn_flash_attention::{
+    Attention, CachedKeys, Engine, Mask, Packing, Precision, Score, lookup, param, rule::Position, sum,
+};
 use libtest_mimic::Trial;
 
 pub const ALL_RESULTS: &str = "out lse dq dk dv";
@@ -107,6 +109,29 @@ pub fn decode_in_turn(names: [&str; 2]) {
     let _ = device.sync();
 }
 
+/// Prints what is logged by calls on tensor cores, by those that fall to the portable engine, and by one that asks for it.
+pub fn print_fallbacks() {
+    let device = Device::default();
+    let attend = |attention: Attention, size: usize, dtype: DType| {
+        let x = Tensor::<4>::empty([1, 1, 64, size], (&device, dtype));
+        attention.forward(x.clone(), x.clone(), x).try_into_data().unwrap();
+    };
+    let heard = warnings(|| {
+        attend(Attention::new(), 64, DType::F32);
+        attend(Attention::new().engine(Engine::Portable), 320, DType::BF16);
+        (0..2).for_each(|_| attend(Attention::new(), 512, DType::BF16));
+        attend(Attention::new().precision(Precision::Exact), 64, DType::F32);
+    });
+    println!("{}", heard.join("\n"));
+    let _ = device.sync();
+}
+
+fn fallback_is_reported_once() {
+    let [heard, _] = output_of(&mut child(89, "fallbacks"));
+    let lines: Vec<_> = heard.lines().collect();
+    assert!(matches!(lines[..], [wide, exact] if wide.contains("not 512") && exact.contains("no exact")), "{heard}");
+}
+
 fn failed_launch_is_no_result(engine: &str) {
     let own = |pass: &str| format!("attention_{engine}_{pass}");
     let still_readable = [
@@ -137,5 +162,5 @@ pub fn trials() -> Vec<Trial> {
     let trials = ["hopper", "ampere"].map(|engine| {
         trial(&format!("failed_launch_is_no_result::{engine}"), move || failed_launch_is_no_result(engine))
     });
-    trials.into()
+    trials.into_iter().chain([trial("fallback_is_reported_once", fallback_is_reported_once)]).collect()
 }

@@ -2,24 +2,33 @@
 
 use super::check;
 use crate::harness::{Array, Target};
-use burn::tensor::DType;
-use burn_flash_attention::{Attention, CacheError, KvCache, KvCacheConfig, SequenceId};
+use burn::tensor::{Tensor, capture};
+use burn_flash_attention::{Attention, CacheError, KvCache, KvCacheConfig, Mask, Score, SequenceId, Step, overwrite};
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::TestCaseResult};
-use std::collections::HashSet;
+use std::{
+    collections::{BTreeMap, HashSet},
+    ops::Range,
+};
 
 tests! {
     Host: cache_equals_its_model;
+    FusedCaches: cache_in_a_graph_equals_its_model;
 }
 
-const PAGES: usize = 7;
+const PAGES: usize = 9;
 const PAGE_SIZE: usize = 16;
+const CHANNELS: usize = 8;
+/// The most sequences of a batch, and the most tokens.
+const ROOM: [usize; 2] = [4, 136];
 
 #[derive(Debug, Clone)]
 enum Operation {
     Open,
     Free(Index),
-    /// A sequence, and the end of the prefix.
-    Fork(Index, Index),
+    /// A sequence, and how far the end of the prefix lies before its own.
+    Fork(Index, usize),
+    /// The same, and which of the tokens after the prefix stay. With none it truncates.
+    Keep(Index, usize, Vec<bool>),
     /// So many tokens for each of the first sequences.
     Reserve(Vec<usize>),
 }
@@ -28,102 +37,207 @@ enum Operation {
 struct Sequence {
     id: SequenceId,
     values: Vec<f64>,
-    /// The model's own names for them.
-    pages: Vec<usize>,
+    /// The model's own names for them, by their place in the sequence.
+    pages: BTreeMap<usize, usize>,
+    /// The first position that the window has to keep.
+    oldest: usize,
 }
 
-struct Model<'a> {
-    target: &'a Target,
-    cache: KvCache,
+#[derive(Clone)]
+struct Model {
+    window: usize,
+    slack: usize,
     sequences: Vec<Sequence>,
-    /// Makes each value and each name of a page new.
+    /// Makes each name of a page new, and each value unlike its neighbours.
     serial: usize,
 }
 
-impl Model<'_> {
+impl Model {
     fn next(&mut self) -> usize {
         self.serial += 1;
         self.serial
     }
 
-    fn free_pages(&self) -> usize {
-        PAGES - self.sequences.iter().flat_map(|sequence| &sequence.pages).collect::<HashSet<_>>().len()
+    fn pages(&self) -> impl Iterator<Item = usize> {
+        self.sequences.iter().flat_map(|sequence| sequence.pages.values().copied())
     }
 
-    fn fork(&mut self, parent: Sequence, prefix: usize) -> TestCaseResult {
-        let is_copied = !prefix.is_multiple_of(PAGE_SIZE);
-        let forked = self.cache.fork(parent.id, prefix);
-        prop_assert_eq!(forked.is_err(), is_copied && self.free_pages() == 0);
-        if let Ok(id) = forked {
-            let pages =
-                parent.pages[..prefix / PAGE_SIZE].iter().copied().chain(is_copied.then(|| self.next())).collect();
-            self.sequences.push(Sequence { id, values: parent.values[..prefix].into(), pages });
-        }
-        Ok(())
+    fn used_pages(&self) -> usize {
+        self.pages().collect::<HashSet<_>>().len()
     }
 
-    /// Every query is zero, and so gives the mean of all its sequence's values.
-    fn reserve(&mut self, counts: &[usize]) -> TestCaseResult {
-        let growing = || self.sequences.iter().zip(counts.iter().copied());
-        let batch: Vec<_> = growing().map(|(sequence, count)| (sequence.id, count)).collect();
-        let more = |(own, count): (&Sequence, usize)| (own.values.len() + count).div_ceil(PAGE_SIZE) - own.pages.len();
-        let (needed, free) = (growing().map(more).sum::<usize>(), self.free_pages());
-        let step = match self.cache.reserve(&batch) {
-            Err(CacheError::OutOfPages { needed: said, .. }) if said == needed && needed > free => return Ok(()),
-            step => step?,
-        };
-        prop_assert!(needed <= free);
-        let (mut new, mut means) = (Vec::new(), Vec::new());
-        for (number, &(_, count)) in batch.iter().enumerate() {
-            let mut own = self.sequences[number].clone();
-            own.values.extend((0..count).map(|_| self.next() as f64));
-            own.pages.resize_with(own.values.len().div_ceil(PAGE_SIZE), || self.next());
-            new.extend(&own.values[own.values.len() - count..]);
-            means.extend(vec![own.values.iter().sum::<f64>() / own.values.len() as f64; count]);
-            self.sequences[number] = own;
-        }
-        let values =
-            Array { shape: vec![new.len(), 1, 1], values: new }.tensor(&self.target.plain_device(), DType::F32);
-        step.write(0, values.zeros_like(), values.clone())?;
-        let got = Array::of(Attention::new().try_forward_cached(values.zeros_like(), &step.keys(0)?)?).values;
-        prop_assert!(
-            got.iter().zip(&means).all(|(got, mean)| (got / mean - 1.0).abs() < 1e-5),
-            "{got:?}, not {means:?}"
-        );
-        Ok(())
+    fn seen(&self, position: usize) -> Range<usize> {
+        (position + 1).saturating_sub(self.window)..position + 1
     }
 
-    fn apply(&mut self, operation: Operation) -> TestCaseResult {
-        match operation {
-            Operation::Free(which) if !self.sequences.is_empty() => {
-                self.cache.free(self.sequences.remove(which.index(self.sequences.len())).id)?;
+    /// Gives a sequence pages of its own for `rows`.
+    fn write(&mut self, number: usize, rows: Range<usize>) {
+        for slot in rows.map(|row| row / PAGE_SIZE) {
+            let page = self.sequences[number].pages.get(&slot).copied();
+            if self.pages().filter(|&other| Some(other) == page).count() != 1 {
+                let own = self.next();
+                self.sequences[number].pages.insert(slot, own);
             }
-            Operation::Fork(which, prefix) if !self.sequences.is_empty() => {
-                let parent = which.get(&self.sequences).clone();
-                let prefix = prefix.index(parent.values.len() + 1);
-                self.fork(parent, prefix)?;
+        }
+    }
+
+    /// `false` if the window has lost keys that this needs.
+    fn keep(&mut self, number: usize, prefix: usize, nodes: &[usize]) -> bool {
+        let is_emptied = prefix + nodes.len() == 0;
+        let is_at_hand = is_emptied || self.seen(prefix).start >= self.sequences[number].oldest;
+        let own = &mut self.sequences[number];
+        own.values = (0..prefix).chain(nodes.iter().map(|node| prefix + node)).map(|row| own.values[row]).collect();
+        own.pages.retain(|slot, _| slot * PAGE_SIZE < own.values.len());
+        own.oldest *= usize::from(!is_emptied);
+        let in_place = nodes.iter().enumerate().filter(|&(row, &node)| row == node).count();
+        self.write(number, prefix + in_place..prefix + nodes.len());
+        is_at_hand
+    }
+
+    /// Gives the new values, and the output for each.
+    fn grow(&mut self, counts: &[usize]) -> [Vec<f64>; 2] {
+        let growing = || counts.iter().copied().enumerate().filter(|&(_, count)| count > 0);
+        for (number, _) in growing() {
+            let needed = self.seen(self.sequences[number].values.len()).start.saturating_sub(self.slack);
+            let own = &mut self.sequences[number];
+            own.oldest = own.oldest.max(needed);
+            own.pages.retain(|slot, _| (slot + 1) * PAGE_SIZE > own.oldest);
+        }
+        let (mut new, mut outputs) = (Vec::new(), Vec::new());
+        for (number, count) in growing() {
+            let first = self.sequences[number].values.len();
+            self.write(number, first..first + count);
+            for position in first..first + count {
+                let value = (self.next() * 37 % 101 + 1) as f64;
+                self.sequences[number].values.push(value);
+                let weighted = |key: usize| (key + position + 1) as f64;
+                let sum: f64 = self.seen(position).map(|key| weighted(key) * self.sequences[number].values[key]).sum();
+                new.push(value);
+                outputs.push(sum / self.seen(position).map(weighted).sum::<f64>());
             }
-            Operation::Reserve(counts) => self.reserve(&counts)?,
-            _ => self.sequences.push(Sequence { id: self.cache.open(), values: Vec::new(), pages: Vec::new() }),
         }
-        prop_assert_eq!(self.cache.free_pages(), self.free_pages());
-        for sequence in &self.sequences {
-            prop_assert_eq!(self.cache.length(sequence.id)?, sequence.values.len());
-        }
-        Ok(())
+        [new, outputs]
     }
 }
 
-fn cache_equals_its_model(target: &Target) {
+/// Reserves a batch, and gives the outputs for its values.
+type Serve<'a> = dyn FnMut(&mut KvCache, &[(SequenceId, usize)], Vec<f64>) -> Result<Array, CacheError> + 'a;
+
+fn apply(model: &mut Model, cache: &mut KvCache, serve: &mut Serve<'_>, operation: Operation) -> TestCaseResult {
+    let (mut after, count) = (model.clone(), model.sequences.len());
+    let choose = |which: Index, back: usize| {
+        let Sequence { id, values, .. } = which.get(&model.sequences);
+        (which.index(count), *id, values.len().saturating_sub(back))
+    };
+    let (is_at_hand, outcome) = match operation {
+        Operation::Free(which) if count > 0 => (true, cache.free(after.sequences.remove(which.index(count)).id)),
+        Operation::Fork(which, back) if count > 0 => {
+            let (number, id, prefix) = choose(which, back);
+            after.sequences.push(model.sequences[number].clone());
+            let is_at_hand = after.keep(count, prefix, &[]);
+            after.write(count, prefix - prefix % PAGE_SIZE..prefix);
+            (is_at_hand, cache.fork(id, prefix).map(|fork| after.sequences[count].id = fork))
+        }
+        Operation::Keep(which, back, stays) if count > 0 => {
+            let (number, id, prefix) = choose(which, back);
+            let drafts = model.sequences[number].values.len() - prefix;
+            let nodes: Vec<usize> = (0..drafts.min(stays.len())).filter(|&node| stays[node]).collect();
+            let outcome =
+                if nodes.is_empty() { cache.truncate(id, prefix) } else { cache.keep_branch(id, prefix, &nodes) };
+            (after.keep(number, prefix, &nodes), outcome)
+        }
+        Operation::Reserve(mut counts) => {
+            counts.truncate(count);
+            let batch: Vec<_> = model.sequences.iter().map(|sequence| sequence.id).zip(counts.clone()).collect();
+            let [new, expected] = after.grow(&counts);
+            let outcome = serve(cache, &batch, new);
+            for (got, expected) in outcome.iter().flat_map(|got| got.values.chunks(CHANNELS)).zip(expected) {
+                prop_assert!(got.iter().all(|got| (got / expected - 1.0).abs() < 2e-3), "{got:?}, not {expected}");
+            }
+            (true, outcome.map(drop))
+        }
+        _ => {
+            after.sequences.push(Sequence { id: cache.open(), values: Vec::new(), pages: BTreeMap::new(), oldest: 0 });
+            (true, Ok(()))
+        }
+    };
+    match outcome {
+        Err(CacheError::BeyondWindow { .. }) => prop_assert!(!is_at_hand),
+        Err(CacheError::OutOfPages { needed, free, .. }) => prop_assert_eq!(after.used_pages() + free, PAGES + needed),
+        outcome => {
+            outcome?;
+            prop_assert!(is_at_hand && after.used_pages() <= PAGES);
+            *model = after;
+        }
+    }
+    prop_assert_eq!(cache.free_pages(), PAGES - model.used_pages());
+    for sequence in &model.sequences {
+        prop_assert_eq!(cache.length(sequence.id)?, sequence.values.len());
+    }
+    Ok(())
+}
+
+/// A window and its slack, and operations.
+fn histories() -> impl Strategy<Value = (Option<(usize, usize)>, Vec<Operation>)> {
+    let back = || prop_oneof![0..6usize, 10..40usize, Just(usize::MAX)];
     let operation = prop_oneof![
         1 => Just(Operation::Open),
         2 => any::<Index>().prop_map(Operation::Free),
-        2 => any::<(Index, Index)>().prop_map(|(which, prefix)| Operation::Fork(which, prefix)),
-        4 => vec(prop_oneof![0..3usize, 14..35usize], 0..5).prop_map(Operation::Reserve),
+        3 => (any::<Index>(), back()).prop_map(|(which, back)| Operation::Fork(which, back)),
+        2 => (any::<Index>(), back()).prop_map(|(which, back)| Operation::Keep(which, back, Vec::new())),
+        2 => (any::<Index>(), back(), vec(any::<bool>(), 40)).prop_map(|(which, back, stays)| Operation::Keep(which, back, stays)),
+        7 => vec(prop_oneof![0..3usize, 14..35usize], 0..=ROOM[0]).prop_map(Operation::Reserve),
     ];
-    check(200, vec(operation, 1..30), |operations| {
-        let cache = KvCacheConfig::new(1, 1, 1, PAGES).init(&target.device)?;
-        let mut model = Model { target, cache, sequences: Vec::new(), serial: 0 };
-        operations.into_iter().try_for_each(|operation| model.apply(operation))
+    (proptest::option::of((1..40usize, prop_oneof![Just(0), 0..20usize])), vec(operation, 20..40))
+}
+
+fn start(target: &Target, window: Option<(usize, usize)>) -> (Model, KvCache) {
+    let config = KvCacheConfig::new(2, 1, CHANNELS, PAGES).with_dtype(target.dtype());
+    let config = config.with_window(window.map(|(size, _)| size)).with_window_slack(window.map(|(_, slack)| slack));
+    let (window, slack) = window.unwrap_or((usize::MAX, 0));
+    (Model { window, slack, sequences: Vec::new(), serial: 0 }, config.init(&target.device).unwrap())
+}
+
+fn tokens(target: &Target, values: &[f64]) -> Tensor<3> {
+    Array::from_fn([values.len(), 1, CHANNELS], |[token, ..]| values[token])
+        .tensor(&target.plain_device(), target.dtype())
+}
+
+/// A key's weight shows its position and the query's.
+fn attend(target: &Target, window: usize, step: &Step, values: Tensor<3>) -> Tensor<3> {
+    let weights = Score::from_fn(|_, at| (at.kv + at.position + 1).float().ln());
+    step.write(0, values.clone(), values.zeros_like()).unwrap();
+    step.write(1, values.zeros_like(), values.clone()).unwrap();
+    let attention = target.forced(Attention::new().mask(Mask::last_keys(window)).score(weights));
+    attention.forward_cached(values.zeros_like(), &step.keys(1).unwrap())
+}
+
+fn cache_equals_its_model(target: &Target) {
+    check(300, histories(), |(window, operations)| {
+        let (mut model, mut cache) = start(target, window);
+        let window = model.window;
+        let mut serve = |cache: &mut KvCache, batch: &[_], values: Vec<f64>| {
+            Ok(Array::of(attend(target, window, &cache.reserve(batch)?, tokens(target, &values))))
+        };
+        operations.into_iter().try_for_each(|operation| apply(&mut model, &mut cache, &mut serve, operation))
+    });
+}
+
+fn cache_in_a_graph_equals_its_model(target: &Target) {
+    check(target.size(8, 40), histories(), |(window, operations)| {
+        let (mut model, mut cache) = start(target, window);
+        let largest: Vec<_> =
+            (0..ROOM[0]).map(|number| (cache.open(), if number == 0 { ROOM[1] } else { 0 })).collect();
+        let (step, input, window) = (cache.reserve(&largest)?, tokens(target, &[0.0; ROOM[1]]), model.window);
+        let mut graph = capture(&target.plain_device(), || attend(target, window, &step, input.clone()));
+        largest.into_iter().try_for_each(|(sequence, _)| cache.free(sequence))?;
+        let mut serve = |cache: &mut KvCache, batch: &[_], mut values: Vec<f64>| {
+            cache.reserve_into(&step, batch)?;
+            values.resize(ROOM[1], f64::NAN);
+            overwrite(&input, tokens(target, &values))?;
+            // SAFETY: the tensors that the graph reads are alive, and nothing else uses the device.
+            Ok(Array::of(unsafe { graph.replay() }.clone()))
+        };
+        operations.into_iter().try_for_each(|operation| apply(&mut model, &mut cache, &mut serve, operation))
     });
 }
