@@ -112,7 +112,7 @@ sanitized_cases=(
   "packed::wrong_offsets,packed::tokens_outside,packed::empty_sequences,packed::nan_stays"
   "cached::wrong_lengths,cached::nan_in_unused,cached::mixed_batches,kv_cache::refilled"
   "cached::group_and_head_sizes,cached::huge_scores"
-  "cached::more_splits"
+  "cached::more_splits,rollback::window_equals,rollback::branch_moves"
   "sums::second_dot,sums::sum_in_a_mask,shards::backward_without,inspection::largest_scores_of"
 )
 

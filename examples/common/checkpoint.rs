@@ -1,5 +1,7 @@
 //! A Hugging Face checkpoint, from the hub or from a folder.
 
+#![allow(dead_code)] // each program that includes this file needs a part of it
+
 use burn::{
     module::Module,
     store::{FloatCastAdapter, KeyRemapper, ModuleAdapter, ModuleSnapshot, PyTorchToBurnAdapter, SafetensorsStore},
@@ -55,8 +57,16 @@ impl Checkpoint {
     }
 
     pub fn json<T: DeserializeOwned>(&self, file: &str) -> Result<T, String> {
-        let text = fs::read_to_string(self.file(file)?).map_err(|error| format!("cannot read {file}: {error}"))?;
-        serde_json::from_str(&text).map_err(|error| format!("cannot use {file}: {error}"))
+        parse(file, &read(&self.file(file)?)?)
+    }
+
+    /// `None` if the model lacks the file.
+    pub fn optional_text(&self, file: &str) -> Result<Option<String>, String> {
+        self.file(file).ok().map(|path| read(&path)).transpose()
+    }
+
+    pub fn optional_json<T: DeserializeOwned>(&self, file: &str) -> Result<Option<T>, String> {
+        self.optional_text(file)?.map(|text| parse(file, &text)).transpose()
     }
 
     /// It neither pads nor truncates, whatever its file says.
@@ -112,6 +122,19 @@ impl Checkpoint {
             None => Ok(()),
         }
     }
+}
+
+fn read(path: &Path) -> Result<String, String> {
+    fs::read_to_string(path).map_err(|error| format!("cannot read {}: {error}", path.display()))
+}
+
+fn parse<T: DeserializeOwned>(file: &str, text: &str) -> Result<T, String> {
+    serde_json::from_str(text).map_err(|error| format!("cannot use {file}: {error}"))
+}
+
+pub fn encode(tokenizer: &Tokenizer, text: &str, adds_special_tokens: bool) -> Result<Vec<u32>, String> {
+    let encoding = tokenizer.encode(text, adds_special_tokens).map_err(|error| error.to_string())?;
+    Ok(encoding.get_ids().into())
 }
 
 /// For a mirror of the hub that leaves out the headers by which hf-hub files a download.

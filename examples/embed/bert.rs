@@ -8,6 +8,7 @@ use burn::{
 };
 use burn_flash_attention::nn::{TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput};
 use serde::Deserialize;
+use tokenizers::{Encoding, TruncationParams};
 
 /// From Hugging Face's names to those of Burn's encoder.
 const RENAMES: [(&str, &str); 10] = [
@@ -72,6 +73,18 @@ impl Bert {
         };
         checkpoint.load(&mut model, DType::F32, &RENAMES, &["position_ids", "pooler.", "cls."])?;
         Ok(model)
+    }
+
+    /// Cuts each text to the length that the model was trained for, as sentence-transformers does. A text that was cut has
+    /// an overflow.
+    pub fn encode(&self, checkpoint: &Checkpoint, texts: Vec<String>) -> Result<Vec<Encoding>, String> {
+        let settings: serde_json::Value = checkpoint.optional_json("sentence_bert_config.json")?.unwrap_or_default();
+        let trained = settings["max_seq_length"].as_u64().map_or(usize::MAX, |length| length as usize);
+        let max_length = trained.min(self.position_embeddings.weight.dims()[0]);
+        let (mut tokenizer, truncation) =
+            (checkpoint.tokenizer()?, TruncationParams { max_length, ..Default::default() });
+        tokenizer.with_truncation(Some(truncation)).map_err(|error| error.to_string())?;
+        tokenizer.encode_batch(texts, true).map_err(|error| error.to_string())
     }
 
     /// The mean over each text's tokens, scaled to length one: `[texts, width]`.

@@ -38,8 +38,11 @@ fn run(arguments: Arguments) -> Result<(), Box<dyn Error>> {
     let device = device::choose_for_whole_model()?;
     eprintln!("device: {}", device::name(&device));
     let checkpoint = Checkpoint::open(&arguments.model)?;
-    let (model, tokenizer) = (Bert::load(&checkpoint, &device)?, checkpoint.tokenizer()?);
-    let encodings = tokenizer.encode_batch(arguments.sentences.clone(), true).map_err(|error| error.to_string())?;
+    let model = Bert::load(&checkpoint, &device)?;
+    let encodings = model.encode(&checkpoint, arguments.sentences.clone())?;
+    for (number, encoding) in (1..).zip(&encodings).filter(|(_, encoding)| !encoding.get_overflowing().is_empty()) {
+        eprintln!("note: only the first {} tokens of text {number} count", encoding.len());
+    }
     let texts: Vec<_> = encodings.iter().map(|encoding| encoding.get_ids().to_vec()).collect();
 
     let values: Vec<f32> = model.embed(&texts, &device)?.try_into_vec_as()?;

@@ -1,10 +1,16 @@
-//! A Llama-family model that decodes through a paged cache.
+//! A Llama-like model that decodes through a paged cache.
 
-use super::{checkpoint::Checkpoint, config::LlamaConfig};
+use super::{
+    checkpoint::Checkpoint,
+    config::{Family, LlamaConfig},
+};
 use burn::{
     module::Module,
     nn::{Embedding, EmbeddingConfig, Linear, LinearConfig, RmsNorm, RmsNormConfig},
-    tensor::{DType, Device, Int, Tensor, activation::silu},
+    tensor::{
+        DType, Device, Int, Tensor,
+        activation::{gelu_approximate, silu},
+    },
 };
 use burn_flash_attention::{
     Attention, CacheError, Step,
@@ -12,12 +18,14 @@ use burn_flash_attention::{
 };
 
 /// From Hugging Face's names to those below.
-const RENAMES: [(&str, &str); 6] = [
+pub const RENAMES: [(&str, &str); 8] = [
     (r"^model\.", ""),
     ("q_proj", "query"),
     ("k_proj", "key"),
     ("v_proj", "value"),
     ("o_proj", "output"),
+    ("q_norm", "query_norm"),
+    ("k_norm", "key_norm"),
     (r"mlp\.", ""),
 ];
 
@@ -28,63 +36,112 @@ pub struct Llama {
     norm: RmsNorm,
     /// `None` if the embedding serves.
     lm_head: Option<Linear>,
+    embedding_scale: f64,
 }
 
 #[derive(Module, Debug)]
 struct Layer {
     input_layernorm: RmsNorm,
     self_attn: GroupedQueryAttention,
+    /// Gemma normalises the attention's output with it, and the others the feed-forward network's input.
     post_attention_layernorm: RmsNorm,
+    /// Only Gemma has these two.
+    pre_feedforward_layernorm: Option<RmsNorm>,
+    post_feedforward_layernorm: Option<RmsNorm>,
     gate_proj: Linear,
     up_proj: Linear,
     down_proj: Linear,
 }
 
-impl Llama {
-    pub fn load(checkpoint: &Checkpoint, config: &LlamaConfig, dtype: DType, device: &Device) -> Result<Self, String> {
+impl Layer {
+    fn new(config: &LlamaConfig, number: usize, device: &Device) -> Result<Self, String> {
         let (width, inner) = (config.hidden_size, config.intermediate_size);
         let attention = GroupedQueryAttentionConfig::new(width, config.num_attention_heads, config.key_heads())
             .with_head_size(Some(config.head_size()))
-            .with_rope_frequencies(Some(config.rope_frequencies()?))
-            .with_qkv_bias(config.attention_bias)
-            .with_output_bias(config.attention_bias);
-        let norm = || RmsNormConfig::new(width).with_epsilon(config.rms_norm_eps).init(device);
-        let linear = |inputs, outputs, bias| LinearConfig::new(inputs, outputs).with_bias(bias).init(device);
-        let layer = |_| Layer {
-            input_layernorm: norm(),
+            .with_rope_frequencies(Some(config.rope_frequencies(number)?))
+            .with_qk_norm(matches!(config.family, Family::Qwen3 | Family::Gemma3).then_some(config.rms_norm_eps))
+            .with_qkv_bias(config.attention_bias || config.family == Family::Qwen2)
+            .with_output_bias(config.attention_bias && config.family != Family::Qwen2);
+        let linear = |inputs, outputs| LinearConfig::new(inputs, outputs).with_bias(config.mlp_bias).init(device);
+        Ok(Self {
+            input_layernorm: norm(config, device),
             self_attn: attention.init(device),
-            post_attention_layernorm: norm(),
-            gate_proj: linear(width, inner, config.mlp_bias),
-            up_proj: linear(width, inner, config.mlp_bias),
-            down_proj: linear(inner, width, config.mlp_bias),
+            post_attention_layernorm: norm(config, device),
+            pre_feedforward_layernorm: config.is_gemma().then(|| norm(config, device)),
+            post_feedforward_layernorm: config.is_gemma().then(|| norm(config, device)),
+            gate_proj: linear(width, inner),
+            up_proj: linear(width, inner),
+            down_proj: linear(inner, width),
+        })
+    }
+
+    fn norms(&mut self) -> impl Iterator<Item = &mut RmsNorm> {
+        let optional = [
+            &mut self.pre_feedforward_layernorm,
+            &mut self.post_feedforward_layernorm,
+            &mut self.self_attn.query_norm,
+            &mut self.self_attn.key_norm,
+        ];
+        optional.into_iter().flatten().chain([&mut self.input_layernorm, &mut self.post_attention_layernorm])
+    }
+
+    /// From the layer's input and what its attention has made of that.
+    fn finish(&self, x: Tensor<2>, attended: Tensor<2>) -> Tensor<2> {
+        let feed = |x: Tensor<2>, activation: fn(Tensor<2>) -> Tensor<2>| {
+            self.down_proj.forward(activation(self.gate_proj.forward(x.clone())) * self.up_proj.forward(x))
         };
+        match (&self.pre_feedforward_layernorm, &self.post_feedforward_layernorm) {
+            (Some(before), Some(after)) => {
+                let x = x + self.post_attention_layernorm.forward(attended);
+                x.clone() + after.forward(feed(before.forward(x), gelu_approximate))
+            }
+            _ => {
+                let x = x + attended;
+                x.clone() + feed(self.post_attention_layernorm.forward(x), silu)
+            }
+        }
+    }
+}
+
+fn norm(config: &LlamaConfig, device: &Device) -> RmsNorm {
+    RmsNormConfig::new(config.hidden_size).with_epsilon(config.rms_norm_eps).init(device)
+}
+
+impl Llama {
+    pub fn load(checkpoint: &Checkpoint, config: &LlamaConfig, dtype: DType, device: &Device) -> Result<Self, String> {
+        let (width, layer) = (config.hidden_size, |number| Layer::new(config, number, device));
         let mut model = Self {
             embed_tokens: EmbeddingConfig::new(config.vocab_size, width).init(device),
-            layers: (0..config.num_hidden_layers).map(layer).collect(),
-            norm: norm(),
-            lm_head: (!config.tie_word_embeddings).then(|| linear(width, config.vocab_size, false)),
+            layers: (0..config.num_hidden_layers).map(layer).collect::<Result<_, _>>()?,
+            norm: norm(config, device),
+            lm_head: (!config.is_tied())
+                .then(|| LinearConfig::new(width, config.vocab_size).with_bias(false).init(device)),
+            embedding_scale: if config.is_gemma() { (width as f64).sqrt() } else { 1.0 },
         };
         checkpoint.load(&mut model, dtype, &RENAMES, &["rotary_emb", "lm_head"])?;
+        // Gemma stores a norm's gain less one.
+        if config.is_gemma() {
+            for norm in model.layers.iter_mut().flat_map(Layer::norms).chain([&mut model.norm]) {
+                norm.gamma = norm.gamma.clone().map(|gain| gain + 1.0);
+            }
+        }
         Ok(model)
     }
 
-    /// Adds the packed `tokens` of a step to the cache. Gives the logits of what follows those in `rows`.
+    /// Adds the packed `tokens` of a step to the cache, with an attention for each layer. Gives the logits of what
+    /// follows those in `rows`.
     pub fn forward(
         &self,
         tokens: Tensor<1, Int>,
         rows: Tensor<1, Int>,
         step: &Step,
-        attention: &Attention,
+        attentions: &[Attention],
     ) -> Result<Tensor<2>, CacheError> {
         let embedding = self.embed_tokens.weight.val();
-        let mut x = embedding.clone().select(0, tokens);
-        for (number, layer) in self.layers.iter().enumerate() {
-            x = x.clone()
-                + layer.self_attn.forward_cached(layer.input_layernorm.forward(x), step, number, attention)?;
-            let normed = layer.post_attention_layernorm.forward(x.clone());
-            x = x + layer
-                .down_proj
-                .forward(silu(layer.gate_proj.forward(normed.clone())) * layer.up_proj.forward(normed));
+        let mut x = embedding.clone().select(0, tokens) * self.embedding_scale;
+        for (number, (layer, attention)) in self.layers.iter().zip(attentions).enumerate() {
+            let normed = layer.input_layernorm.forward(x.clone());
+            x = layer.finish(x, layer.self_attn.forward_cached(normed, step, number, attention)?);
         }
         let last = self.norm.forward(x.select(0, rows));
         Ok(match &self.lm_head {

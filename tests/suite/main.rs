@@ -59,6 +59,8 @@ mod rollback;
 mod scores;
 mod shards;
 mod shared_keys;
+mod stand_ins;
+mod stored_files;
 mod structure;
 mod sums;
 mod sweep;
@@ -114,8 +116,12 @@ fn trials() -> Vec<Trial> {
         sweep::tests,
         endurance::tests,
         modules::tests,
+        stand_ins::tests,
+        stored_files::tests,
         training::tests,
         pretrained::tests,
+        pretrained::families::tests,
+        pretrained::text::tests,
         errors::tests,
         structure::tests,
     ];

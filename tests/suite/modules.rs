@@ -22,16 +22,16 @@ tests! {
     Models: multi_head_equals_burns, encoder_equals_burns, grouped_query_on_a_batch_a_pack_and_a_cache;
     All: grouped_query_takes_the_dropout_of_its_attention;
     Host: configs_and_records_go_both_ways, dropout_follows_the_training_flag, overridden_settings_are_reported, row_with_no_key_gives_the_bias,
-        biases_of_many_rows_learn_as_burns, rotary_positions_turn_the_halves, cache_of_another_type, mistakes_are_named;
+        biases_of_many_rows_learn_as_burns, rotary_positions_turn_the_halves, positions_of_its_own, tree_of_drafts, cache_of_another_type, mistakes_are_named;
 }
 
-const WIDTH: usize = 16;
+pub const WIDTH: usize = 16;
 
-fn input<const D: usize>(shape: [usize; D], seed: u64, device: &Device) -> Tensor<D> {
+pub fn input<const D: usize>(shape: [usize; D], seed: u64, device: &Device) -> Tensor<D> {
     Array::random(&shape, seed).tensor(device, DType::F32)
 }
 
-fn hidden<const D: usize>(
+pub fn hidden<const D: usize>(
     shape: [usize; D],
     is_hidden: impl Fn([usize; D]) -> bool,
     device: &Device,
@@ -41,13 +41,13 @@ fn hidden<const D: usize>(
 }
 
 /// The output, and the gradients of all weights.
-fn results(module: &impl Module, out: Tensor<3>) -> [Array; 2] {
+pub fn results(module: &impl Module, out: Tensor<3>) -> [Array; 2] {
     let gradients = (out.clone() * input(out.dims(), 9, &out.device())).backward();
     [Array::of(out), gradients_of(module, &gradients)]
 }
 
 #[track_caller]
-fn assert_results_agree(target: &Target, got: [Array; 2], expected: [Array; 2]) {
+pub fn assert_results_agree(target: &Target, got: [Array; 2], expected: [Array; 2]) {
     got.iter().zip(&expected).for_each(|(got, expected)| assert_models_agree(target, got, expected));
 }
 
@@ -189,7 +189,7 @@ fn row_with_no_key_gives_the_bias(target: &Target) {
     assert_eq!(Array::of(out.context).values, Array::of(module.output.bias.unwrap().val()).values);
 }
 
-fn causal() -> Attention {
+pub fn causal() -> Attention {
     Attention::new().mask(Mask::causal())
 }
 
@@ -238,6 +238,45 @@ fn rotary_positions_turn_the_halves(target: &Target) {
     );
 }
 
+/// Only the differences of positions count, and without rotation none does.
+fn positions_of_its_own(target: &Target) {
+    let (device, config) = (target.plain_device(), GroupedQueryAttentionConfig::new(WIDTH, 2, 1));
+    let (module, x) = (config.init(&device), input([2, 4, WIDTH], 1, &device));
+    let still = copy_into(config.with_rotary_size(Some(0)).init(&device), &module);
+    let at = |positions: [[i32; 4]; 2]| {
+        Array::of(module.forward_at(x.clone(), Tensor::from_data(positions, &device), &causal()))
+    };
+    assert_models_agree(target, &at([[0, 1, 2, 3], [7, 8, 9, 10]]), &Array::of(module.forward(x.clone(), &causal())));
+    assert_models_agree(target, &at([[0; 4], [5; 4]]), &Array::of(still.forward(x.clone(), &causal())));
+    assert!(relative_error(&at([[0; 4]; 2]), &at([[0, 1, 2, 3]; 2])) > 1e-3);
+}
+
+/// Each node gets what its own branch would, and so does the token after the accepted one.
+fn tree_of_drafts(target: &Target) {
+    let device = target.plain_device();
+    let module = GroupedQueryAttentionConfig::new(WIDTH, 2, 1).with_qk_norm(Some(1e-6)).init(&device);
+    let x = input([20, WIDTH], 1, &device);
+    let rows = |rows: Vec<i64>| x.clone().select(0, vector(rows, DType::I32, &device));
+    let last_of = |branch: &[i64]| {
+        let text = rows((0..14).chain(branch.iter().copied()).collect());
+        module.forward(text.unsqueeze(), &causal()).narrow(1, 13 + branch.len(), 1).squeeze_dim::<2>(0)
+    };
+    let mut cache = KvCacheConfig::new(1, 1, 8, 2).init(&device).unwrap();
+    let sequence = cache.open();
+    module.forward_cached(rows((0..14).collect()), &cache.reserve(&[(sequence, 14)]).unwrap(), 0, &causal()).unwrap();
+
+    let tree =
+        Attention::new().mask(crate::catalogue::tree_attention(&[None, None, Some(0), Some(1), Some(3)], &device));
+    let (step, depths) = (cache.reserve(&[(sequence, 5)]).unwrap(), vector([14, 14, 15, 15, 16], DType::I32, &device));
+    let got = module.forward_cached_at(rows((14..19).collect()), depths, &step, 0, &tree).unwrap();
+    let branches: [&[i64]; 5] = [&[14], &[15], &[14, 16], &[15, 17], &[15, 17, 18]];
+    assert_models_agree(target, &Array::of(got), &Array::of(Tensor::cat(branches.map(last_of).into(), 0)));
+
+    cache.keep_branch(sequence, 14, &[1, 3, 4]).unwrap();
+    let got = module.forward_cached(rows(vec![19]), &cache.reserve(&[(sequence, 1)]).unwrap(), 0, &causal()).unwrap();
+    assert_models_agree(target, &Array::of(got), &Array::of(last_of(&[15, 17, 18, 19])));
+}
+
 fn cache_of_another_type(target: &Target) {
     let device = target.plain_device();
     let (module, x) = (GroupedQueryAttentionConfig::new(WIDTH, 2, 1).init(&device), input([6, WIDTH], 1, &device));
@@ -259,6 +298,8 @@ fn mistakes_are_named(target: &Target) {
     let mut cache = KvCacheConfig::new(1, 1, 8, 1).init(device).unwrap();
     let prompt = [(cache.open(), 2)];
     let step = cache.reserve(&prompt).unwrap();
+    let keys = input([1, 2, WIDTH], 1, device);
+    let plain = || GroupedQueryAttentionConfig::new(WIDTH, 2, 1);
     let messages = [
         (panic_message(|| grouped.forward(Tensor::empty([2, 0, WIDTH], device), &causal())), "pass at least one token"),
         (panic_message(|| MultiHeadAttentionConfig::new(10, 4).init(device)), "`n_heads` is 4 and `d_model` is 10"),
@@ -268,12 +309,26 @@ fn mistakes_are_named(target: &Target) {
             "`n_kv_heads` is 3 and `n_heads` is 4",
         ),
         (panic_message(|| GroupedQueryAttentionConfig::new(12, 4, 2).init(device)), "the head size is 3"),
+        (panic_message(|| plain().with_rotary_size(Some(10)).init(device)), "10 channels would turn"),
+        (panic_message(|| plain().with_qk_norm(Some(0.0)).init(device)), "`qk_norm` is 0"),
+        (
+            panic_message(|| plain().with_rotary_size(Some(0)).with_rotary_interleaved(Some(true)).init(device)),
+            "leave one out",
+        ),
+        (
+            panic_message(|| {
+                grouped.forward_at(input([2, 3, WIDTH], 1, device), Tensor::zeros([3, 2], device), &causal())
+            }),
+            "the positions have [3, 2]",
+        ),
         (
             panic_message(|| GroupedQueryAttentionConfig::new(8, 2, 2).with_rope_theta(-1.0).init(device)),
             "a positive `rope_theta`",
         ),
         (
-            panic_message(|| multi_head.forward(MhaInput::self_attn(input([1, 2, 8], 1, device)))),
+            panic_message(|| {
+                multi_head.forward(MhaInput::new(input([1, 2, 8], 1, device), keys.clone(), keys.clone()))
+            }),
             "the query has shape [1, 2, 8], but the module's `d_model` is 16",
         ),
         (

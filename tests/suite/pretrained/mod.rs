@@ -2,6 +2,8 @@
 
 #[path = "../../../examples/embed/bert.rs"]
 mod bert;
+#[path = "../../../examples/generate/chat.rs"]
+mod chat;
 #[path = "../../../examples/common/checkpoint.rs"]
 mod checkpoint;
 #[path = "../../../examples/generate/config.rs"]
@@ -10,18 +12,38 @@ mod config;
 mod generator;
 #[path = "../../../examples/generate/llama.rs"]
 mod llama;
+#[path = "../../../examples/generate/printer.rs"]
+mod printer;
+#[path = "../../../examples/generate/rope.rs"]
+mod rope;
+#[path = "../../../examples/generate/sampler.rs"]
+mod sampler;
+#[path = "../../../examples/serve/server.rs"]
+mod server;
+#[path = "../../../examples/translate/t5.rs"]
+mod t5;
+#[path = "../../../examples/translate/translator.rs"]
+mod translator;
 
-use crate::harness::{Array, Target, launched};
+pub mod families;
+pub mod text;
+
+use crate::{
+    catalogue,
+    harness::{Array, Target, launched},
+};
 use bert::Bert;
 use burn::tensor::{DType, Device};
+use chat::Template;
 use checkpoint::Checkpoint;
 use config::LlamaConfig;
-use generator::Generator;
+use generator::{Generator, greedy};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use translator::Translator;
 
 tests! {
-    Pretrained: greedy_tokens;
+    Pretrained: greedy_tokens, chat_template, translations;
     PretrainedWhole: embeddings;
     Host: scaled_rotary_positions, checkpoints_that_are_refused;
 }
@@ -32,9 +54,14 @@ struct Expected {
     decoder: String,
     prompts: Vec<String>,
     continuations: Vec<Vec<u32>>,
+    chat: [String; 2],
+    chat_prompt: Vec<u32>,
     encoder: String,
     sentences: Vec<String>,
     embeddings: Vec<Vec<f64>>,
+    translator: String,
+    sources: Vec<String>,
+    translations: Vec<Vec<u32>>,
 }
 
 fn expected() -> Expected {
@@ -57,17 +84,35 @@ fn greedy_tokens(target: &Target) {
     let Expected { decoder, prompts, continuations, .. } = expected();
     let checkpoint = Checkpoint::open(&decoder).unwrap();
     let generator = Generator::load(&checkpoint, DType::F32, [Device::flex(), target.plain_device()]).unwrap();
-    let (texts, kernels) = launched(target, || generator.generate(&encode(&checkpoint, prompts), 32).unwrap());
+    let (texts, kernels) =
+        launched(target, || generator.generate(&encode(&checkpoint, prompts), 32, greedy, |_| Ok(())).unwrap());
     assert_eq!(texts, continuations);
     assert_eq!(kernels.contains(&"attention_portable_forward"), target.engine.is_some());
+}
+
+fn chat_template(_: &Target) {
+    let Expected { decoder, chat: [system, user], chat_prompt, .. } = expected();
+    let checkpoint = Checkpoint::open(&decoder).unwrap();
+    let text = Template::load(&checkpoint).unwrap().unwrap().apply(Some(&system), &user).unwrap();
+    assert_eq!(checkpoint::encode(&checkpoint.tokenizer().unwrap(), &text, false), Ok(chat_prompt));
+}
+
+/// The first ends early.
+fn translations(target: &Target) {
+    let Expected { translator, sources, translations, .. } = expected();
+    let checkpoint = Checkpoint::open(&translator).unwrap();
+    let model = Translator::load(&checkpoint, [Device::flex(), target.plain_device()]).unwrap();
+    assert_eq!(model.translate(&encode(&checkpoint, sources), 32).unwrap(), translations);
 }
 
 fn embeddings(target: &Target) {
     let (Expected { encoder, sentences, embeddings, .. }, device) = (expected(), target.plain_device());
     let checkpoint = Checkpoint::open(&encoder).unwrap();
-    let got =
-        Array::of(Bert::load(&checkpoint, &device).unwrap().embed(&encode(&checkpoint, sentences), &device).unwrap());
-    assert_eq!(got.shape, [3, 384]);
+    let model = Bert::load(&checkpoint, &device).unwrap();
+    let texts: Vec<_> =
+        model.encode(&checkpoint, sentences).unwrap().iter().map(|text| text.get_ids().into()).collect();
+    let got = Array::of(model.embed(&texts, &device).unwrap());
+    assert_eq!((&got.shape[..], texts[3].len()), (&[4, 384][..], 256));
     for (text, expected) in embeddings.iter().enumerate() {
         let cosine: f64 = got.part(&[text]).iter().zip(expected).map(|(got, expected)| got * expected).sum();
         assert!((0.9999..1.0001).contains(&cosine), "text {text} has a cosine of {cosine}");
@@ -89,7 +134,7 @@ fn scaled_rotary_positions(_: &Target) {
         "rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 5.0,
         "original_max_position_embeddings": 200.0 * std::f64::consts::TAU,
     });
-    let got = LlamaConfig::parse(llama_with("rope_scaling", scaling)).unwrap().rope_frequencies().unwrap();
+    let got = LlamaConfig::parse(llama_with("rope_scaling", scaling)).unwrap().rope_frequencies(0).unwrap();
     for (got, expected) in got.into_iter().zip([1.0, 0.01 * (0.25 + 0.75 / 8.0), 0.0001 / 8.0]) {
         assert!((got / expected - 1.0).abs() < 1e-9, "{got} is not {expected}");
     }
@@ -101,6 +146,8 @@ fn checkpoints_that_are_refused(_: &Target) {
         (llama_with("hidden_act", json!("gelu")), "activation is gelu"),
         (llama_with("rope_scaling", json!({"type": "yarn", "factor": 4.0})), "rotary positions by `yarn`"),
         (llama_with("vocab_size", json!("many")), "cannot use config.json"),
+        (llama_with("final_logit_softcapping", json!(30.0)), "sets `final_logit_softcapping`"),
+        (llama_with("layer_types", json!([])), "1 layers, but 0 `layer_types`"),
         (llama_with("unknown", json!(0)), "has no model.safetensors"),
     ];
     for (config, expected) in refused {
