@@ -17,7 +17,7 @@ pub fn weights(
     device: &Device,
 ) -> Result<Vec<f32>, Box<dyn Error>> {
     // Every dot product is zero.
-    let [q, k] = [queries, keys].map(|length| Tensor::zeros([1, 1, length, 1], device));
+    let [q, k] = [queries, keys].map(|length| Tensor::zeros([1, 1, length, 64], device));
     Ok(attention.weights(q, k).try_into_vec_as()?)
 }
 

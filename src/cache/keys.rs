@@ -112,7 +112,7 @@ impl CachedKeys {
                 }
                 pools.clone()
             }
-            Pools::Layer(step, layer) => step.written_pools(*layer)?,
+            Pools::Layer(step, layer) => step.written_pools(*layer, matches!(self.layout, Layout::Requeried(..)))?,
         };
         Ok((pools, placement))
     }

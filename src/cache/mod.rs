@@ -17,6 +17,7 @@ pub use keys::CachedKeys;
 pub use sequence::SequenceId;
 pub use step::Step;
 
+use crate::AttentionError;
 use growth::Reservation;
 use pages::Pages;
 use pools::Pools;
@@ -149,6 +150,11 @@ impl KvCache {
     fn plan_into(&self, step: &Step, batch: &[(SequenceId, usize)]) -> Result<Reservation, CacheError> {
         if !Arc::ptr_eq(&step.pools, &self.pools) {
             return Err(CacheError::ForeignStep);
+        }
+        // The refill would refuse too, but by then another cache might have grown.
+        if self.pools.is_capturing() {
+            let reason = "a graph is being captured; refill its step between the replays".into();
+            return Err(AttentionError::CannotOverwrite { reason }.into());
         }
         let reservation = self.pages.plan(batch)?;
         let sizes =

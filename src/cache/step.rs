@@ -6,7 +6,7 @@ use super::{
     pools::Pools,
     sequence::{End, Life},
     tables::{Room, Tables},
-    writes::Writes,
+    writes::{Writer, Writes},
 };
 use crate::{AttentionError, placement::Placement};
 use burn::tensor::{DType, Device, Int, Tensor};
@@ -28,23 +28,27 @@ struct Batch {
     pages: usize,
     /// Of its own tokens.
     writes: Writes,
-    /// Those of the sequences' earlier tokens that some layer lacked.
-    earlier: Vec<(SequenceId, Writes)>,
+    _writer: Writer,
+    /// Those of the sequences' earlier tokens that some layer lacked, and whether the sequence has new tokens.
+    earlier: Vec<(SequenceId, Writes, bool)>,
 }
 
 impl Batch {
     /// `recorded` are the layers that a graph will write.
     fn of(growths: &[Growth], recorded: BTreeSet<usize>) -> Self {
         let growing = || growths.iter().filter(|growth| !growth.tokens.is_empty());
-        let earlier =
-            growing().flat_map(|growth| growth.grown.unwritten.iter().map(|writes| (growth.sequence, writes.clone())));
+        let earlier = growths.iter().flat_map(|Growth { sequence, grown, tokens, .. }| {
+            grown.unwritten.iter().map(|writes| (*sequence, writes.clone(), !tokens.is_empty()))
+        });
+        let (writes, _writer) = Writes::new(recorded);
         Self {
             members: growths.iter().map(|growth| (growth.sequence, growth.grown.life.clone())).collect(),
             tokens: growths.iter().map(|growth| growth.tokens.len()).sum(),
             longest: [growing().map(|own| own.tokens.len()).max(), growing().map(|own| own.tokens.end).max()],
             shortest: growths.iter().map(|growth| growth.tokens.end).min(),
             pages: growths.iter().flat_map(|growth| &growth.grown.pages).max().map_or(0, |page| page + 1),
-            writes: Writes::new(recorded),
+            writes,
+            _writer,
             earlier: earlier.collect(),
         }
     }
@@ -135,14 +139,16 @@ impl Step {
         }
     }
 
-    /// The keys and values of `layer` as they are now. The layer exists.
-    pub(super) fn written_pools(&self, layer: usize) -> Result<[Tensor<4>; 2], AttentionError> {
+    /// The keys and values of `layer` as they are now. The layer exists. A sequence with no new token is read
+    /// only by `other_queries` than the step's own.
+    pub(super) fn written_pools(&self, layer: usize, other_queries: bool) -> Result<[Tensor<4>; 2], AttentionError> {
         let State { batch, .. } = &*self.state();
         if batch.tokens > 0 && !batch.writes.layers().contains(&layer) {
             return Err(AttentionError::UnwrittenLayer { layer });
         }
-        match batch.earlier.iter().find(|(_, writes)| !writes.layers().contains(&layer)) {
-            Some(&(sequence, _)) => Err(AttentionError::UnwrittenTokens { sequence, layer }),
+        let mut read = batch.earlier.iter().filter(|&&(.., is_growing)| is_growing || other_queries);
+        match read.find(|(_, writes, _)| !writes.layers().contains(&layer)) {
+            Some(&(sequence, ..)) => Err(AttentionError::UnwrittenTokens { sequence, layer }),
             None => Ok(self.pools.layer(layer).expect("`keys` has found it").clone()),
         }
     }

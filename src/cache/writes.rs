@@ -2,20 +2,31 @@
 
 use std::{
     collections::BTreeSet,
-    sync::{Arc, Mutex, MutexGuard, PoisonError},
+    sync::{Arc, Mutex, MutexGuard, PoisonError, Weak},
 };
 
 /// The layers that the tokens of one reservation have been written to. Clones are the same record.
 #[derive(Debug, Clone)]
-pub(super) struct Writes(Arc<Mutex<BTreeSet<usize>>>);
+pub(super) struct Writes {
+    layers: Arc<Mutex<BTreeSet<usize>>>,
+    writer: Weak<()>,
+}
+
+/// A step holds this for as long as it can add to a record.
+pub(super) type Writer = Arc<()>;
 
 impl Writes {
-    pub fn new(layers: BTreeSet<usize>) -> Self {
-        Self(Arc::new(Mutex::new(layers)))
+    pub fn new(layers: BTreeSet<usize>) -> (Self, Writer) {
+        let writer = Writer::default();
+        (Self { layers: Arc::new(Mutex::new(layers)), writer: Arc::downgrade(&writer) }, writer)
     }
 
     pub fn layers(&self) -> MutexGuard<'_, BTreeSet<usize>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
+        self.layers.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn is_final(&self) -> bool {
+        self.writer.strong_count() == 0
     }
 }
 
@@ -25,12 +36,12 @@ pub(super) struct Unwritten(Vec<(usize, Writes)>);
 
 impl Unwritten {
     /// Forgets the reservations that all `layers` hold. It also forgets those that lack no layer but what the one before
-    /// them lacks, or the list would grow with every step of a model that leaves a layer unused.
+    /// them lacks for good, or the list would grow with every step of a model that leaves a layer unused.
     pub fn prune(&mut self, layers: usize) {
         self.0.retain(|(_, writes)| writes.layers().len() < layers);
         self.0.dedup_by(|(_, later), (_, earlier)| {
-            let earlier = earlier.layers().clone();
-            earlier.is_subset(&later.layers())
+            let (is_final, earlier) = (earlier.is_final(), earlier.layers().clone());
+            is_final && earlier.is_subset(&later.layers())
         });
     }
 
@@ -46,7 +57,7 @@ impl Unwritten {
     pub fn freeze(&mut self) {
         for (_, writes) in &mut self.0 {
             let layers = writes.layers().clone();
-            *writes = Writes::new(layers);
+            (*writes, _) = Writes::new(layers);
         }
     }
 

@@ -181,11 +181,16 @@ impl Fused<'_> {
     ) -> [Tensor<4>; 3] {
         let lse = lse.cast(real_dtype(q.dtype()));
         let (call, inputs, [_, backward]) = self.start(q, [k, v]);
-        // With a maximum of zero, the log-sum is the whole log-sum-exp. It is infinite for a row with no key.
-        let log_sum = (lse.clone() * call.normalizer_units()[1])
-            .mask_fill(lse.clone().equal_elem(f64::NEG_INFINITY), f64::INFINITY);
+        // A rule's scores may be huge, as under an additive mask, and only the maximum is subtracted from them exactly.
+        // Without a rule the maximum is a product, which a scale of zero would not let us find.
+        let (is_empty, zeros) = (lse.clone().equal_elem(f64::NEG_INFINITY), lse.zeros_like());
+        let (max, log_sum) = match call.rule.score {
+            Some(_) => (lse.clone().mask_fill(is_empty.clone(), 0.0), zeros),
+            None => (zeros, lse.clone() * call.normalizer_units()[1]),
+        };
+        let log_sum = log_sum.mask_fill(is_empty, f64::INFINITY);
         // The kernels read it as flat memory, and Burn may pad the rows of any other shape.
-        let normalizer: Tensor<1> = Tensor::stack::<4>(vec![log_sum.zeros_like(), log_sum], 3).flatten(0, 3);
+        let normalizer: Tensor<1> = Tensor::stack::<4>(vec![max, log_sum], 3).flatten(0, 3);
         let lower = |tensor: DispatchTensor| unwrap(tensor.kind).into_plain();
         let saved =
             Outputs { out: out.into_dispatch(), lse: lse.into_dispatch(), normalizer: normalizer.into_dispatch() };

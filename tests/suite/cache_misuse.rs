@@ -6,7 +6,7 @@ use burn_flash_attention::{Attention, AttentionError, CachedKeys, KvCache, KvCac
 
 tests! {
     Caches: keys_of_a_freed_sequence, keys_follow_their_step, keys_that_were_never_written, queries_that_do_not_fit,
-        earlier_tokens_that_were_never_written, pools_that_do_not_fit,
+        earlier_tokens_that_were_never_written, skipped_step_among_several, other_queries_on_unwritten_tokens, pools_that_do_not_fit,
         tensors_shorter_than_a_sequence;
 }
 
@@ -101,6 +101,28 @@ fn earlier_tokens_that_were_never_written(target: &Target) {
     write(target, &late, &[2.0]);
     assert_rounds_to(&means(target, Attention::new(), 1, &own).unwrap(), [3.0], target.dtype());
     assert_refused(means(target, Attention::new(), 1, &forked), &format!("{fork} has earlier tokens"));
+}
+
+fn skipped_step_among_several(target: &Target) {
+    let mut cache = cache(target);
+    let sequence = cache.open();
+    let [first, skipped, last] = [(); 3].map(|()| cache.reserve(&[(sequence, 1)]).unwrap());
+    [&first, &last].into_iter().for_each(|step| write(target, step, &[1.0]));
+    assert_refused(means(target, Attention::new(), 1, &last.keys(0).unwrap()), "has earlier tokens");
+    write(target, &skipped, &[4.0]);
+    assert_rounds_to(&means(target, Attention::new(), 1, &last.keys(0).unwrap()).unwrap(), [2.0], target.dtype());
+}
+
+/// As cross attention reads a cache: through a step that adds nothing.
+fn other_queries_on_unwritten_tokens(target: &Target) {
+    let mut cache = cache(target);
+    let sequence = cache.open();
+    let _ = written(target, &mut cache, &[(sequence, 2)], &[1.0, 3.0]);
+    let (step, offsets) =
+        (cache.reserve(&[(sequence, 0)]).unwrap(), vector([0, 1], DType::I32, &target.plain_device()));
+    let read = |layer| means(target, Attention::new(), 1, &step.keys(layer).unwrap().query_offsets(offsets.clone()));
+    assert_rounds_to(&read(0).unwrap(), [2.0], target.dtype());
+    assert_refused(read(1), "has earlier tokens");
 }
 
 fn pools_that_do_not_fit(target: &Target) {

@@ -10,7 +10,7 @@ use std::ops::Range;
 
 tests! {
     All: bands, rules_see_the_whole_sequence, tensors_of_the_whole_sequence, backward_without_a_graph,
-        backward_of_nothing, calls_that_are_refused;
+        backward_under_an_additive_mask, backward_of_nothing, calls_that_are_refused;
     Engines: offsets_keep_the_loop_bounds;
 }
 
@@ -47,8 +47,10 @@ fn case(target: &Target) -> Case {
     Case::cross([2, 2, LENGTH, 16], [1, LENGTH, 16], target.dtype())
 }
 
+type Keep = fn(At) -> bool;
+
 fn bands(target: &Target) {
-    let masks: [(Mask, fn(At) -> bool); 4] = [
+    let masks: [(Mask, Keep); 4] = [
         (Mask::causal(), |at| at.kv <= at.q),
         (Mask::causal_top_left(), |at| at.kv <= at.q),
         (Mask::window(40, 9), |at| (-9..=40).contains(&(at.q - at.kv))),
@@ -131,6 +133,22 @@ fn backward_without_a_graph(target: &Target) {
         let [dq, dk, dv] = [0, 1, 2].map(|input| parts.iter().map(move |part| part[input].clone().cast(DType::F32)));
         let gradients = [dq.reduce(Tensor::add).unwrap(), Tensor::cat(dk.collect(), 2), Tensor::cat(dv.collect(), 2)];
         case.assert_meets(&Results::new(Array::of(out), Array::of(lse), gradients.map(Array::of)), &meaning);
+    }
+}
+
+/// The bias hides every key from the padded queries, whose outputs have no gradient.
+fn backward_under_an_additive_mask(target: &Target) {
+    let device = target.plain_device();
+    let mut case = Case::new([1, 1, 70, 16], target.dtype());
+    (60..70).for_each(|query| case.out_gradient.part_mut(&[0, 0, query]).fill(0.0));
+    for hidden in [-1e10, f32::MIN.into()] {
+        let bias = Array::from_fn([1, 1, 70, 1], |[_, _, query, _]| if query < 60 { 0.0 } else { hidden });
+        let attention = target.forced(Attention::new().bias(bias.tensor(&device, DType::F32)));
+        let [q, k, v, incoming] =
+            [&case.q, &case.k, &case.v, &case.out_gradient].map(|array| array.tensor(&device, case.dtype));
+        let merged = attention.forward_with_lse(q.clone(), k.clone(), v.clone());
+        let [q, k, v] = attention.backward_shard(q, k, v, merged, incoming).unwrap().map(Array::of);
+        case.assert_meets(&Results { q, k, v, ..case.run(target, &Attention::new()) }, &Meaning::full());
     }
 }
 

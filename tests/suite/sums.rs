@@ -5,7 +5,7 @@ use burn::tensor::DType;
 use burn_flash_attention::{Attention, Mask, Score, lookup, sum};
 
 tests! {
-    All: second_dot_product, terms_of_the_score, one_sum_after_another, sum_in_a_mask;
+    All: second_dot_product, terms_of_the_score, one_sum_after_another, sum_in_an_index, sum_in_a_mask;
     Caches: sum_in_a_cache;
 }
 
@@ -64,6 +64,23 @@ fn one_sum_after_another(target: &Target) {
         let mean = total(4, read, |i| read.at(0, &[at.q, i])) / 4.0;
         let spread = total(4, read, |i| (read.at(0, &[at.kv, i]) - mean).powi(2)) / 4.0;
         total(3, read, |i| read.step(score + spread * f64::from(i) / 4.0).sin()) + score
+    });
+    case.verify_learned(target, build, &meaning);
+}
+
+/// Tensor cores add this gradient by diagonals, and find its bucket with a loop inside the gradient's own.
+fn sum_in_an_index(target: &Target) {
+    let case = Case::new([1, 1, 70, 16], target.dtype()).learning_random(&[5, 4]);
+    let build = |learned: &Learned<'_>| {
+        let table = lookup(learned.get::<2>(0));
+        Attention::new().score(Score::from_fn(|score, at| {
+            let bucket = sum(4, |i| at.distance.ge(i * 9 - 10).float()).int();
+            score + sum(4, |i| table.at((bucket, i)) * (i + 1).float() / 4.0)
+        }))
+    };
+    let meaning = Meaning::full().scoring(|score, at, read| {
+        let bucket = (0..4).filter(|i| at.distance >= i * 9 - 10).count() as i32;
+        score + total(4, read, |i| read.at(0, &[bucket, i]) * f64::from(i + 1) / 4.0)
     });
     case.verify_learned(target, build, &meaning);
 }

@@ -62,6 +62,11 @@ fn cost(graph: &Graph, id: Id) -> usize {
     }
 }
 
+fn term_cost(graph: &Graph, sum: Id) -> usize {
+    let inside = graph.reachable([sum]).into_iter().filter(|&id| graph.depends(id).on(Depends::INDEX));
+    inside.map(|id| cost(graph, id)).sum()
+}
+
 /// Whether a node has been emitted for a place, and so costs nothing more.
 type IsEmitted<'a> = &'a dyn Fn(Id, Offsets) -> bool;
 
@@ -77,7 +82,14 @@ impl Bound {
         };
         let adds = learned.iter().filter(|_| wanted == Use::Gradients).map(|learned| learned.load);
         let adds = adds.filter(|&load| rule.graph.depends(load).within_tile() != Depends::NOTHING);
-        self.cost_of(&rule.graph.reachable(roots), places, is_emitted)
+        let nodes = rule.graph.reachable(roots);
+        // These sums get a loop for each place, and their terms share nothing.
+        let is_apart = |id: Id| wanted == Use::Keep || rule.graph.depends(id).on(Depends::SCORE);
+        let repeated = nodes.iter().filter(|&&id| matches!(rule.graph.node(id), Node::Sum(..)) && is_apart(id));
+        self.cost_of(&nodes, places, is_emitted)
+            + repeated
+                .map(|&sum| term_cost(&rule.graph, sum) * (self.copies(sum, places).len().max(1) - 1))
+                .sum::<usize>()
             + adds.map(|load| ADD_COST * self.copies(load, places).len()).sum::<usize>()
     }
 

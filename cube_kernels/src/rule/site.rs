@@ -177,7 +177,10 @@ impl SiteExpand {
         outside.into_iter().for_each(|id| self.emit_at(scope, id, places));
         let indices = RangeExpand::new(0u32.into(), self.__expand_unknown_method(scope, count as usize));
         for_expand(scope, indices, false, |scope, index| {
-            body(scope, &self.clone().with(scope, Leaf::Index(count), i32::__expand_cast_from::<u32>(scope, index)))
+            let site = self.clone().with(scope, Leaf::Index(count), i32::__expand_cast_from::<u32>(scope, index));
+            // A gradient's loop may ask for a sum at a place of its own, and sums of one length share their index node.
+            site.emitted.borrow_mut().retain(|&(id, _), _| !self.graph().depends(id).on(Depends::INDEX));
+            body(scope, &site)
         });
     }
 
