@@ -25,7 +25,7 @@ pub struct GroupedQueryAttentionConfig {
     pub rope_theta: f64,
     /// Those angles for each of the `rotary_size / 2` pairs, for a model that scales them.
     pub rope_frequencies: Option<Vec<f64>>,
-    /// The probability that a weight is dropped in training. At 0, that of each call's [`Attention`] applies.
+    /// The probability that a weight is dropped in training. At 0, that of each call's [`Attention`](crate::Attention) applies.
     /// Otherwise this one does, and another is reported through `log`.
     #[config(default = 0.0)]
     pub dropout: f64,

@@ -18,6 +18,7 @@ pub trait Config: Copy + Eq + Hash + Debug + Send + Sync + 'static {}
 impl<T: Copy + Eq + Hash + Debug + Send + Sync + 'static> Config for T {}
 
 /// What this crate's own compiler and launch need to know of a kernel, beyond what CubeCL's would.
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub trait OwnKernel: CubeKernel {
     /// Tells it from every other kernel, and is the same in every process.
     fn digest(&self) -> u128;
