@@ -62,6 +62,6 @@ pub(crate) fn draw_seed(program: &mut Program) {
     if let Some(seed) = program.captures.last_mut().filter(|_| program.rule.retain.is_some()) {
         let words = Distribution::Uniform(0.0, f64::from(1 << SEED_BITS));
         let drawn = Tensor::<1, Int>::random([SEED_WORDS], words, (&Device::new(seed.tensor.device()), DType::I32));
-        *seed = Arc::new(Capture { tensor: drawn.into_dispatch(), ..**seed });
+        *seed = Arc::new(Capture { tensor: drawn.into_dispatch(), name: seed.name, axes: Vec::new() });
     }
 }

@@ -174,6 +174,11 @@ pub enum AttentionError {
     #[non_exhaustive]
     InvalidSoftcap { cap: f64 },
 
+    /// The blocks of a mask are empty.
+    #[error("the blocks of `Mask::blocks` have a size of 0; pass the queries and keys that one block holds")]
+    #[non_exhaustive]
+    EmptyBlocks {},
+
     /// The dropout is no probability.
     #[error("the dropout is {probability:?}; pass a probability from 0 to 1")]
     #[non_exhaustive]

@@ -11,6 +11,7 @@ mod large_rule;
 mod python;
 mod report;
 mod sequences;
+mod shapes;
 mod timing;
 
 use burn::tensor::{Device, DeviceType};
@@ -23,6 +24,10 @@ use timing::Tensors;
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Suite {
+    /// The shapes of real models, each beside its fastest peer.
+    Models,
+    /// Shapes of every kind, drawn from `--seed`, each beside its fastest peer.
+    Random,
     /// Full and causal attention, beside cuDNN and FlashAttention-2; also with the Ampere engine forced.
     Dense,
     /// f32 beside PyTorch's memory-efficient attention, and dropout beside FlashAttention-2's.
@@ -49,6 +54,12 @@ struct Options {
     /// Run only the cases whose names contain this.
     #[arg(long, default_value = "")]
     filter: String,
+    /// The seed of the random suite.
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// How many shapes the random suite draws.
+    #[arg(long, default_value_t = 200)]
+    count: usize,
     /// Time only this crate.
     #[arg(long)]
     no_peers: bool,
@@ -58,6 +69,9 @@ struct Options {
     /// The compile suite starts this program again for each of its cases.
     #[arg(long, hide = true)]
     compile_case: Option<String>,
+    /// So do the suites of shapes.
+    #[arg(long, hide = true)]
+    prepare: Vec<shapes::Shape>,
     /// `cargo bench` passes this.
     #[arg(long, hide = true)]
     bench: bool,
@@ -83,10 +97,7 @@ fn time_ours(cases: &[Case], sides: Ours<'_>, device: &Device, times: &mut Times
 
 fn time_peers(python: &str, cases: &[Line], times: &mut Times) -> Result<(), String> {
     let arguments = [times.suite].into_iter().chain(cases.iter().map(|case| case.name.as_str()));
-    python::run(python, include_str!("../peers.py"), arguments, |line| match line.split(',').collect::<Vec<_>>()[..] {
-        [_, case, pass, who, ms] if let Ok(ms) = ms.parse() => times.record(case, pass, who, ms),
-        _ => eprintln!("{line}"),
-    })
+    python::run(python, include_str!("../peers.py"), arguments, |line| times.read(line))
 }
 
 /// Adds the peers to our `times`, and prints a table for each of `ours`.
@@ -110,6 +121,10 @@ fn run(options: &Options) -> Result<(), String> {
     if let Some(case) = &options.compile_case {
         return compiling::measure(case, &device);
     }
+    if !options.prepare.is_empty() {
+        shapes::prepare(&options.prepare, &device);
+        return Ok(());
+    }
     let wanted = |suite| options.suites.is_empty() || options.suites.contains(&suite);
     eprintln!("{}", device.identity().map_or("an unknown card".into(), |card| card.name));
     let mut has_run = false;
@@ -119,6 +134,18 @@ fn run(options: &Options) -> Result<(), String> {
     }
     if wanted(Suite::Compile) {
         has_run |= compiling::print_table(&options.filter)?;
+    }
+
+    let of_shapes = [
+        (Suite::Models, "models", shapes::models()),
+        (Suite::Random, "random", shapes::draw(options.seed, options.count)),
+    ];
+    for (suite, name, mut cases) in of_shapes {
+        cases.retain(|case| wanted(suite) && case.to_string().contains(&options.filter));
+        if !cases.is_empty() {
+            shapes::run(name, &cases, (!options.no_peers).then_some(&options.python), &device)?;
+            has_run = true;
+        }
     }
 
     let both = [("ours", None), ("ours-ampere", Some(Engine::Ampere))];

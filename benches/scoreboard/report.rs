@@ -24,12 +24,20 @@ impl Times {
 
     /// Keeps a measurement, and prints it as a CSV row.
     pub fn record(&mut self, case: &str, pass: &str, who: &str, ms: f64) {
-        println!("{},{case},{pass},{who},{ms:.4}", self.suite);
+        println!("{},{case},{pass},{who},{ms:.5}", self.suite);
         self.ms.insert([case, pass, who].map(String::from), ms);
     }
 
-    fn get(&self, case: &Line, pass: &str, who: &str) -> Option<f64> {
-        self.ms.get(&[&case.name, pass, who].map(String::from)).copied()
+    /// Keeps a CSV row that a peer has printed, and passes any other line on.
+    pub fn read(&mut self, line: &str) {
+        match line.split(',').collect::<Vec<_>>()[..] {
+            [.., case, pass, who, ms] if let Ok(ms) = ms.parse() => self.record(case, pass, who, ms),
+            _ => eprintln!("{line}"),
+        }
+    }
+
+    pub fn get(&self, case: &str, pass: &str, who: &str) -> Option<f64> {
+        self.ms.get(&[case, pass, who].map(String::from)).copied()
     }
 
     /// Prints a Markdown table: our rate, and how many times faster than each peer that is.
@@ -41,7 +49,8 @@ impl Times {
                 [None].into_iter().chain(peers.iter().copied().map(Some)).map(move |peer| (pass, work, peer))
             })
         };
-        let ratio = |case: &Line, pass, peer| Some(self.get(case, pass, peer)? / self.get(case, pass, ours)?);
+        let ratio =
+            |case: &Line, pass, peer| Some(self.get(&case.name, pass, peer)? / self.get(&case.name, pass, ours)?);
         let line = |first: &str, cell: Cell<'_>| {
             let cells: Vec<_> =
                 columns().map(|(pass, work, peer)| cell(pass, work, peer).unwrap_or_default()).collect();
@@ -54,8 +63,10 @@ impl Times {
         line("---", &|_, _, _| Some("---:".into()));
         for case in cases {
             line(&case.name, &|pass, work, peer| match peer {
-                Some(peer) => Some(format!("{:.2}x", self.get(case, pass, peer)? / self.get(case, pass, ours)?)),
-                None => Some(format!("{:.digits$}", case.work * work / self.get(case, pass, ours)? / 1e9)),
+                Some(peer) => {
+                    Some(format!("{:.2}x", self.get(&case.name, pass, peer)? / self.get(&case.name, pass, ours)?))
+                }
+                None => Some(format!("{:.digits$}", case.work * work / self.get(&case.name, pass, ours)? / 1e9)),
             });
         }
         let means: HashMap<_, _> = columns()

@@ -30,7 +30,7 @@ pub use geometry::CELL;
 pub use in_place::{Refusal, append, overwrite};
 pub use launch::{DeviceTensor, SetupError};
 pub use problem::{
-    Arrangement, Band, Gradients, Incoming, Inputs, MAX_LENGTH, Outline, Outputs, Precision, Problem, Sequences,
+    Arrangement, Band, Bias, Gradients, Incoming, Inputs, MAX_LENGTH, Outline, Outputs, Precision, Problem, Sequences,
 };
 pub use schedule::ScheduleCache;
 

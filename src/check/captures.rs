@@ -5,7 +5,24 @@ use crate::{
     rule::{Axis, Capture, Program},
 };
 use burn::{backend::TensorMetadata, tensor::DType};
-use burn_flash_attention_kernels::Arrangement;
+use burn_flash_attention_kernels::{Arrangement, Bias};
+use cubecl::ir::{ElemType, FloatKind};
+
+pub(super) fn float_type(dtype: DType) -> ElemType {
+    ElemType::Float(match dtype {
+        DType::BF16 => FloatKind::BF16,
+        DType::F16 => FloatKind::F16,
+        DType::F64 => FloatKind::F64,
+        _ => FloatKind::F32,
+    })
+}
+
+/// The tensor that has an element for each of the scores of so many queries and keys, if the score rule reads one.
+pub(super) fn bias(program: &Program, arrangement: Arrangement, lengths: [usize; 2]) -> Option<Bias> {
+    let tensor = &program.captures[program.rule.pairwise_load()?.0].tensor;
+    let (shape, dtype) = (tensor.shape(), float_type(tensor.dtype()));
+    (arrangement == Arrangement::Dense && shape[2..] == lengths).then_some(Bias { dtype, is_shared: shape[0] == 1 })
+}
 
 /// `sizes` is `[heads, queries, keys]`. Only the device may know the number of `sequences`. The tensors of a shard
 /// are those of its whole sequence.
@@ -29,6 +46,9 @@ pub(super) fn check_coverage(
         for (kind, &found) in capture.axes.iter().zip(shape.iter()) {
             let (axis, needed) = match kind {
                 Axis::Queries if found != 1 => ("queries", queries),
+                Axis::QueryBlocks(size) if found != 1 => {
+                    ("blocks of queries", queries.map(|count| count.div_ceil(*size)))
+                }
                 Axis::Keys if found != 1 => ("keys", keys),
                 Axis::Tokens => ("keys", tokens),
                 _ => continue,
@@ -60,6 +80,8 @@ fn check_capture(
         Axis::Batch => sequences,
         Axis::Heads => Some(heads),
         Axis::Queries => is_whole.then_some(queries),
+        Axis::QueryBlocks(size) => is_whole.then(|| queries.div_ceil(*size)),
+        Axis::Any => None,
         Axis::Keys => is_whole.then_some(keys),
         Axis::Tokens => (is_whole || (is_packed && found[0] == 1)).then_some(keys),
     };

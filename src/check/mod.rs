@@ -20,10 +20,10 @@ use burn::{
     tensor::{DType, Device, Tensor},
 };
 use burn_flash_attention_kernels::{
-    Band, Problem, Sequences,
+    Arrangement, Band, Problem, Sequences,
     rule::{Leaf, Node},
 };
-use cubecl::ir::{ElemType, FloatKind};
+use cubecl::ir::ElemType;
 
 /// A call that every backend can run.
 #[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
@@ -69,6 +69,13 @@ pub(crate) fn check<const Q: usize, const K: usize>(
     check_devices(&device, inputs.into_iter().chain(captures).chain(placement.devices()))?;
 
     let band = attention.mask.as_ref().map_or(Band::ALL, |mask| mask.band(shard));
+    let equal_share = match (&placement.sequences, arrangement) {
+        (Sequences::Cached { query_offsets: None, .. }, Arrangement::Cached(sequences)) => {
+            queries.checked_div(sequences)
+        }
+        _ => None,
+    };
+    let longest_queries = placement.longest[0].or(equal_share);
     let problem = Problem {
         arrangement,
         is_paged: matches!(placement.sequences, Sequences::Cached { table: Some(_), .. }),
@@ -76,6 +83,7 @@ pub(crate) fn check<const Q: usize, const K: usize>(
         heads,
         key_heads,
         queries,
+        longest_queries: longest_queries.unwrap_or(queries),
         keys,
         head_size,
         value_size,
@@ -84,6 +92,7 @@ pub(crate) fn check<const Q: usize, const K: usize>(
         position_offsets,
         band,
         precision: attention.precision,
+        bias: captures::bias(&program, arrangement, [queries, keys]),
         survivor_scale: dropout.map_or(1.0, Dropout::survivor_scale),
         is_deterministic: attention.is_deterministic,
     };
@@ -98,10 +107,9 @@ pub(crate) fn check<const Q: usize, const K: usize>(
         let [queries, keys] = [first_query + queries, first_key + keys];
         captures::check_coverage(&program, [queries, keys, queries.max(keys)].map(Some))?;
     }
-    if let Sequences::Cached { query_offsets, .. } = &placement.sequences {
-        let equal_share = queries.checked_div(problem.sequences()).filter(|_| query_offsets.is_none());
-        let [longest_queries, longest_keys] = placement.longest;
-        captures::check_coverage(&program, [longest_queries.or(equal_share), longest_keys, longest_keys])?;
+    if let Sequences::Cached { .. } = &placement.sequences {
+        let [_, longest_keys] = placement.longest;
+        captures::check_coverage(&program, [longest_queries, longest_keys, longest_keys])?;
         check_untracked([q.is_tracked(), k.is_tracked(), v.is_tracked()], &program)?;
     }
     Ok(Checked { problem, program, is_backward: false })
@@ -121,12 +129,7 @@ fn check_dtypes(q: DType, k: DType, v: DType) -> Result<ElemType, AttentionError
     if q != k || k != v {
         return Err(AttentionError::DtypeMismatch { q, k, v });
     }
-    Ok(ElemType::Float(match q {
-        DType::BF16 => FloatKind::BF16,
-        DType::F16 => FloatKind::F16,
-        DType::F64 => FloatKind::F64,
-        _ => FloatKind::F32,
-    }))
+    Ok(captures::float_type(q))
 }
 
 /// A gradient that stopped at the cache would go unnoticed.

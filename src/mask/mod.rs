@@ -1,5 +1,6 @@
 //! Rules that say which keys a query sees.
 
+mod blocks;
 mod diagonals;
 mod sparsity;
 

@@ -19,9 +19,13 @@ pub(crate) enum Axis {
     Batch,
     Heads,
     Queries,
+    /// The blocks of so many queries.
+    QueryBlocks(usize),
     Keys,
     /// The keys, of which the queries are the last. It does not broadcast.
     Tokens,
+    /// None.
+    Any,
 }
 
 /// A tensor that a rule reads.
@@ -31,7 +35,7 @@ pub(crate) struct Capture {
     /// What errors call it.
     pub name: &'static str,
     /// Empty if any shape will do.
-    pub axes: &'static [Axis],
+    pub axes: Vec<Axis>,
 }
 
 /// The kinds of tensor that a rule can read: [`Float`], [`Int`] and [`Bool`].
@@ -118,8 +122,11 @@ impl<K: Element> Lookup<K> {
         self.load(K::PART, indices.into_list())
     }
 
-    pub(crate) fn shaped<const D: usize>(tensor: Tensor<D, K>, name: &'static str, axes: &'static [Axis]) -> Self {
-        Self { capture: Arc::new(Capture { tensor: tensor.into_dispatch(), name, axes }), kind: PhantomData }
+    pub(crate) fn shaped<const D: usize>(tensor: Tensor<D, K>, name: &'static str, axes: &[Axis]) -> Self {
+        Self {
+            capture: Arc::new(Capture { tensor: tensor.into_dispatch(), name, axes: axes.to_vec() }),
+            kind: PhantomData,
+        }
     }
 
     /// A tensor with an element for each score.

@@ -10,14 +10,24 @@ const MOST_ELEMENTS: usize = 1 << 27;
 const MOST_BIAS_ELEMENTS: usize = 1 << 26;
 const LARGEST_BATCH: usize = 2048;
 
-const KINDS: [Kind; 8] = [Kind::Train, Kind::Train, Kind::Train, Kind::Pack, Kind::Infer, Kind::Infer, Kind::Cache, Kind::Cache];
+const KINDS: [Kind; 8] =
+    [Kind::Train, Kind::Train, Kind::Train, Kind::Pack, Kind::Infer, Kind::Infer, Kind::Cache, Kind::Cache];
 const KEY_HEADS: [usize; 9] = [1, 2, 4, 8, 8, 12, 16, 20, 32];
 const GROUPS: [usize; 10] = [1, 1, 1, 1, 2, 4, 4, 7, 8, 16];
 const MOST_HEADS: usize = 64;
 const SIZES: [usize; 14] = [32, 40, 64, 64, 64, 72, 80, 96, 128, 128, 128, 128, 192, 256];
 const FLOATS: [Float; 7] = [Float::Bf16, Float::Bf16, Float::Bf16, Float::Bf16, Float::F16, Float::F16, Float::F32];
-const BATCH_RULES: [Rule; 9] =
-    [Rule::None, Rule::None, Rule::None, Rule::Causal, Rule::Causal, Rule::Causal, Rule::Window, Rule::Padding, Rule::Bias];
+const BATCH_RULES: [Rule; 9] = [
+    Rule::None,
+    Rule::None,
+    Rule::None,
+    Rule::Causal,
+    Rule::Causal,
+    Rule::Causal,
+    Rule::Window,
+    Rule::Padding,
+    Rule::Bias,
+];
 
 /// Each doubling is equally likely.
 fn up_to(most: usize, rng: &mut StdRng) -> usize {
@@ -69,7 +79,10 @@ pub fn draw(seed: u64, count: usize) -> Vec<Shape> {
     let rng = &mut StdRng::seed_from_u64(seed);
     let one = |number: usize| {
         let kind = pick(&KINDS, rng);
-        std::iter::repeat_with(|| attempt(format!("s{seed}-{number:03}"), kind, rng)).flatten().next().expect("it is endless")
+        std::iter::repeat_with(|| attempt(format!("s{seed}-{number:03}"), kind, rng))
+            .flatten()
+            .next()
+            .expect("it is endless")
     };
     (0..count).map(one).collect()
 }

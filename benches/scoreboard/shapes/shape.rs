@@ -89,7 +89,8 @@ impl FromStr for Shape {
         let [name, kind, ref numbers @ .., float, rule] = line.split(',').collect::<Vec<_>>()[..] else {
             return Err(format!("`{line}` is not a line of models.csv"));
         };
-        let numbers: Option<Vec<usize>> = numbers.iter().map(|text| text.parse().ok().filter(|&size| size > 0)).collect();
+        let numbers: Option<Vec<usize>> =
+            numbers.iter().map(|text| text.parse().ok().filter(|&size| size > 0)).collect();
         let Some(&[batch, heads, key_heads, queries, keys, size, value_size]) = numbers.as_deref() else {
             return Err(format!("`{line}` needs seven positive sizes"));
         };

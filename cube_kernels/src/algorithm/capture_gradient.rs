@@ -3,7 +3,7 @@
 //! Scores that are known to read one element are summed inside the tile: a row, a column, a diagonal
 //! or all of it, as the indices say. Each unit then keeps a running sum for as long as the element
 //! stays the same, across tiles too, and only a change of element costs an atomic add. Where one element
-//! serves a whole head, the units' sums meet only at the end.
+//! serves a whole head, the units' sums meet only at the end. Where each score has its own, as in a bias, it is added at once.
 
 // `intrinsic!` calls only the expansions of the running sums, and not the items that `#[cube]` keeps beside them.
 #![allow(dead_code)]
@@ -14,7 +14,7 @@ use super::{
 };
 use crate::{
     launch::{Buffer, Real, real},
-    rule::{Depends, Id, LearnedLoad, Node, Offsets, Site, SiteExpand, Use},
+    rule::{Depends, Id, Leaf, LearnedLoad, Node, Offsets, Site, SiteExpand, Use},
     tile::Fragment,
 };
 use cubecl::{intrinsic, prelude::*};
@@ -138,10 +138,14 @@ impl CaptureGradients {
                     if is_uniform(site, load) {
                         return terms.into_iter().for_each(|(_, term)| sum.__expand_add_own_method(scope, term));
                     }
+                    let (gradient, is_pairwise) = (site.gradient(load), is_pairwise(site, load));
                     for (at, value, owned) in reduce::<L>(scope, site.graph().depends(load), terms, fragment) {
                         let (offset, owned) =
                             (site.gradient_offset(scope, load, at), both::expand(scope, owned, self.active));
-                        sum.__expand_add_method(scope, site.gradient(load), offset, value, owned);
+                        match is_pairwise {
+                            true => add_at_once::expand(scope, gradient, offset, value, owned),
+                            false => sum.__expand_add_method(scope, gradient, offset, value, owned),
+                        }
                     }
                 };
                 match site.graph().loop_count(load) {
@@ -173,6 +177,22 @@ impl CaptureGradients {
 /// Whether all the scores of a head read the same element.
 fn is_uniform(site: &SiteExpand, load: Id) -> bool {
     site.graph().depends(load).within_tile() == Depends::NOTHING && site.graph().loop_count(load).is_none()
+}
+
+/// Whether one of a load's indices is the query, and one the key.
+fn is_pairwise(site: &SiteExpand, load: Id) -> bool {
+    let indices = site.graph().node(load).operands();
+    [Leaf::Query, Leaf::Key]
+        .into_iter()
+        .all(|leaf| indices.iter().any(|&index| *site.graph().node(index) == Node::Leaf(leaf)))
+}
+
+#[cube]
+fn add_at_once(gradient: &Buffer, offset: usize, value: Real, owned: bool) {
+    let is_zero = value == real(0.0);
+    if owned && !is_zero {
+        gradient.accumulate(offset, value);
+    }
 }
 
 /// What each score adds to the element that it read, with its row and column offsets.

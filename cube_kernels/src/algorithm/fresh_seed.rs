@@ -5,20 +5,9 @@
 
 use crate::{
     geometry::Job,
-    launch::{Binding, Buffer, DeviceTensor, Spec},
-    schedule::COUNTER,
+    launch::{Binding, Buffer, Spec, StreamWords},
 };
 use cubecl::prelude::*;
-use cubecl_common::device::ServiceId;
-use cubecl_environment::stream::StreamId;
-use std::{
-    collections::HashMap,
-    sync::{LazyLock, Mutex, PoisonError},
-};
-
-/// They are never freed, since a graph does not say when it is dropped. A recording cannot wait for
-/// another stream, so each stream has its own.
-static COUNTERS: LazyLock<Mutex<HashMap<(ServiceId, StreamId), DeviceTensor>>> = LazyLock::new(Mutex::default);
 
 #[derive(CubeType, CubeLaunch)]
 struct Args {
@@ -39,13 +28,8 @@ pub fn refresh_seed(job: Job<'_>) {
     if rule.retain.is_none() || !launcher.client.is_capturing() || !launcher.executes() {
         return;
     }
-    let mut counters = COUNTERS.lock().unwrap_or_else(PoisonError::into_inner);
-    // A capture begins with warm-up runs, so a counter is cleared in one of those and not in the graph.
-    let stream = (launcher.client.service_id(), StreamId::current());
-    if counters.get(&stream).is_some_and(|counter| !launcher.has_written([counter])) {
-        counters.remove(&stream);
-    }
-    let counter = counters.entry(stream).or_insert_with(|| launcher.zeros(&[1], COUNTER));
+    static REPLAYS: StreamWords = StreamWords::new();
+    let counter = &REPLAYS.get(launcher, 1);
     for (_, seed) in
         job.inputs.captures.iter().enumerate().filter(|&(number, _)| !rule.reads([rule.retain], number).is_empty())
     {

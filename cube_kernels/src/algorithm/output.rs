@@ -11,6 +11,10 @@ use cubecl::prelude::*;
 #[derive(Clone, Copy)]
 pub struct Targets<'a> {
     pub out: &'a DeviceTensor,
+    /// Its rows have room for a multiple of this many channels.
+    pub row_multiple: usize,
+    /// The logarithm of e, in the base of the normalizer.
+    pub log_e: f64,
     /// The log-sum-exp and the normalizer, if they are wanted.
     pub lse: Option<[&'a DeviceTensor; 2]>,
 }
@@ -25,7 +29,7 @@ pub struct Output {
 }
 
 impl Output {
-    pub fn bind(job: Job<'_>, Targets { out, lse }: Targets<'_>) -> OutputLaunch {
+    pub fn bind(job: Job<'_>, Targets { out, lse, .. }: Targets<'_>) -> OutputLaunch {
         let unwanted = || [(); 2].map(|()| Binding::untouched(Binding::write(out), job.problem.real()));
         let (wants_lse, [lse, normalizer]) =
             (lse.is_some().into(), lse.map_or_else(unwanted, |t| t.map(Binding::write)));

@@ -106,7 +106,7 @@ pub struct Weights {
 impl Weights {
     pub fn recompute<L: Lanes>(rows: &Rows, columns: Columns, products: &Array<Real>, saved: &Normalizers) -> Weights {
         let fragment = comptime!(rows.fragment);
-        let rule = Scores::new(rows, columns, products, comptime!(Use::ScoreAndSlope));
+        let rule = Scores::new(rows, columns, products, &Sequence::<Real>::new(), comptime!(Use::ScoreAndSlope));
         let site = &rule.site;
         let mut scaled = Array::<Real>::new(comptime!(fragment.len()));
         let mut values = Array::<Real>::new(comptime!(fragment.len()));
@@ -114,7 +114,7 @@ impl Weights {
         // A branch after the rule would hold every slope in a register across it.
         let mut visible = Visible::everything(fragment);
         if site.has_slope() {
-            if columns.partial {
+            if columns.step.partial {
                 rows.mask(columns, &mut visible);
             }
         }
@@ -142,7 +142,7 @@ impl Weights {
         }
         let has_slope = site.has_slope();
         if comptime!(!has_slope) {
-            if columns.partial {
+            if columns.step.partial {
                 rows.hide(columns, &mut values, real(1.0), real(0.0));
             }
         }

@@ -5,9 +5,10 @@ use super::{
     rounds::{Round, Rounds, rounds_for},
 };
 use crate::{
-    geometry::{Bounds, KernelParams, RowRange},
+    geometry::{Bounds, CELL, KernelParams, RowRange},
     launch::{Real, real},
     rule::{Site, Use},
+    schedule::{MatrixBits, Step},
     tile::Fragment,
 };
 use cubecl::prelude::*;
@@ -66,18 +67,17 @@ pub struct Columns {
     pub own: i32,
     /// Columns before this one belong to another step.
     pub first: i32,
-    /// Whether the mask may hide anything here.
-    pub partial: bool,
+    pub step: Step,
 }
 
 #[cube]
 impl Columns {
     /// Of a tile that starts where `range` does.
-    pub fn of(range: RowRange, own: i32, partial: bool) -> Columns {
+    pub fn of(range: RowRange, own: i32, step: Step) -> Columns {
         Columns {
             own,
             first: if comptime!(range.may_start_early) { max(range.first, 0i32) } else { range.first },
-            partial,
+            step,
         }
     }
 }
@@ -89,6 +89,7 @@ pub struct Rows {
     /// The unit's first row.
     own: i32,
     bounds: Bounds,
+    bits: MatrixBits,
     pub scale: Scale,
     #[cube(comptime)]
     pub fragment: Fragment,
@@ -157,6 +158,7 @@ impl Rows {
         params: &KernelParams,
         site: &Site,
         bounds: Bounds,
+        bits: MatrixBits,
         own: i32,
         #[comptime] fragment: Fragment,
     ) -> Rows {
@@ -164,6 +166,7 @@ impl Rows {
             site: site.hoisted(own, fragment.transposed, fragment.rows, fragment.row_step),
             own,
             bounds,
+            bits,
             scale: Scale::new::<L>(params, site.has_score()),
             fragment,
         }
@@ -186,8 +189,6 @@ impl Rows {
     /// Applies the whole mask: the ends of the sequences, the band and the mask rule.
     pub fn mask(&self, columns: Columns, visible: &mut Visible) {
         let fragment = comptime!(self.fragment);
-        let site = self.site(columns);
-        let (has_keep, rounds) = (site.has_keep(), rounds_for(&site, comptime!(Use::Keep), fragment));
         #[unroll]
         for r in 0..fragment.rows {
             let row = self.own + comptime!(fragment.row_offset(r));
@@ -198,25 +199,54 @@ impl Rows {
                 (columns_before(first - columns.own, fragment), columns_before(end - columns.own, fragment));
             #[unroll]
             for word in 0..visible.words_per_row {
-                let base = comptime!(word * 32);
-                let mut bits = low_bits(reached - comptime!(base as i32))
-                    & (low_bits(skipped - comptime!(base as i32)) ^ u32::MAX);
-                if comptime!(has_keep && !rounds.is_loop()) {
-                    #[unroll]
-                    for bit in 0..comptime!((fragment.columns - base).min(32)) {
-                        bits &= select(
-                            site.keep(comptime!(fragment.offsets(r, base + bit))),
-                            u32::MAX,
-                            comptime!(!(1u32 << bit)),
-                        );
-                    }
-                }
-                visible.words[comptime!(r * visible.words_per_row + word)] = bits;
+                let base = comptime!(word as i32 * 32);
+                visible.words[comptime!(r * visible.words_per_row + word)] =
+                    low_bits(reached - base) & (low_bits(skipped - base) ^ u32::MAX);
             }
         }
+        if self.bits.is_bound() {
+            self.look_up(columns, visible);
+        }
+        if self.site.has_keep() {
+            if columns.step.evaluates {
+                self.evaluate(columns, visible);
+            }
+        }
+    }
+
+    /// Hides what the mask's bits do. The unit's rows lie in one cell, and its columns in one word or in whole words.
+    fn look_up(&self, columns: Columns, visible: &mut Visible) {
+        let (fragment, transposed) = (comptime!(self.fragment), comptime!(self.fragment.transposed));
+        #[unroll]
+        for byte in 0..comptime!(fragment.columns.div_ceil(8)) {
+            let (column, place) = (columns.own + comptime!(byte as i32 * 32), comptime!(byte as u32 * 8));
+            let cell = self.bits.cell(self.own, columns.own + comptime!((byte * 32 / CELL * CELL) as i32), transposed);
+            #[unroll]
+            for r in 0..fragment.rows {
+                let bits = self.bits.row(cell, self.own + comptime!(fragment.row_offset(r)), column, transposed);
+                // The product gathers the unit's two columns of each eight into the top byte.
+                let hidden = ((bits ^ u32::MAX) & 0x0303_0303u32) * 0x0104_1040u32 >> 24u32;
+                visible.words[r] &= (hidden << place) ^ u32::MAX;
+            }
+        }
+    }
+
+    /// Hides what the mask rule does not keep.
+    fn evaluate(&self, columns: Columns, visible: &mut Visible) {
+        let (fragment, site) = (comptime!(self.fragment), self.site(columns));
+        let rounds = rounds_for(&site, comptime!(Use::Keep), fragment);
         if comptime!(rounds.is_loop()) {
             for number in 0..site.unknown(comptime!(rounds.count())) {
                 visible.apply(&self.round(columns, number, rounds), rounds);
+            }
+        } else {
+            #[unroll]
+            for r in 0..fragment.rows {
+                #[unroll]
+                for c in 0..fragment.columns {
+                    visible.words[comptime!(r * visible.words_per_row + c / 32)] &=
+                        select(site.keep(comptime!(fragment.offsets(r, c))), u32::MAX, comptime!(!(1u32 << (c % 32))));
+                }
             }
         }
     }

@@ -28,8 +28,20 @@ pub(super) struct Scores {
 
 #[cube]
 impl Scores {
-    pub fn new(rows: &Rows, columns: Columns, products: &Array<Real>, #[comptime] wanted: Use) -> Scores {
+    /// `bias` has an element for each of the `products`, or is empty if the rule reads its own.
+    pub fn new(
+        rows: &Rows,
+        columns: Columns,
+        products: &Array<Real>,
+        bias: &Sequence<Real>,
+        #[comptime] wanted: Use,
+    ) -> Scores {
         let (fragment, site, scale) = (comptime!(rows.fragment), rows.site(columns), rows.scale.whole);
+        #[unroll]
+        for i in 0..bias.len() {
+            let (r, c) = (comptime!(i / 2 % fragment.rows), comptime!(i / (2 * fragment.rows) * 2 + i % 2));
+            site.set_bias(bias[i], comptime!(fragment.offsets(r, c)));
+        }
         let rounds = rounds_for(&site, wanted, fragment);
         let has_slope = site.has_slope();
         let (each, wants_slopes) = (comptime!(rounds.each), comptime!(has_slope && wanted == Use::ScoreAndSlope));

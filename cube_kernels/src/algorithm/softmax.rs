@@ -106,10 +106,10 @@ impl Softmax {
         factors
     }
 
-    /// Turns one step's dot products into weights, in place.
-    pub fn step<L: Lanes>(&mut self, rows: &Rows, columns: Columns, scores: &mut Array<Real>) {
+    /// Turns one step's dot products into weights, in place. `bias` is as in [`Scores::new`].
+    pub fn step<L: Lanes>(&mut self, rows: &Rows, columns: Columns, scores: &mut Array<Real>, bias: &Sequence<Real>) {
         let fragment = comptime!(self.fragment);
-        let rule = Scores::new(rows, columns, &*scores, comptime!(Use::Score));
+        let rule = Scores::new(rows, columns, &*scores, bias, comptime!(Use::Score));
         let site = &rule.site;
         if site.has_score() {
             #[unroll]
@@ -121,7 +121,7 @@ impl Softmax {
                 }
             }
         }
-        if columns.partial || rows.scale.sign != real(1.0) {
+        if columns.step.partial || rows.scale.sign != real(1.0) {
             rows.hide(columns, scores, rows.scale.sign, real(f64::NEG_INFINITY));
         }
         let shifts = self.raise_maxima::<L>(rows.scale, scores);

@@ -1,11 +1,14 @@
 //! Turning classified cells into the block lists of one kernel.
 
-use super::classify::{Cells, HIDES, KEEPS};
+use super::{
+    append::{append_kept, close_list},
+    classify::Cells,
+};
 use crate::{
     geometry::{Bounds, CELL, Job, KernelParams, Tiling},
     launch::{Binding, DeviceTensor, Spec},
     rule::Exact,
-    schedule::{BlockLists, Steps, WorkItem},
+    schedule::{BlockLists, MaskBits, Steps, WorkItem},
 };
 use cubecl::{ir::IntKind, prelude::*};
 
@@ -35,8 +38,7 @@ fn tile_class(cells: &Cells, matrix: usize, bounds: Bounds, tile: i32, #[comptim
     class
 }
 
-/// One cube for each list. Its units classify consecutive tiles together, and each then counts the
-/// entries ahead of its own.
+/// One cube for each list.
 #[cube]
 fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
     let (tiling, units) = (comptime!(config.0), comptime!(config.1));
@@ -48,7 +50,6 @@ fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
         let bounds = Bounds::new(segment, &args.params.site::<Exact>(segment, head), tile, tiling);
         let band = Steps::of_band(bounds, tiling);
         let list = args.lists.start(WorkItem::whole(segment, head, tile), tiling);
-        let mut listed = Shared::<[u32]>::new_slice(units);
         let mut count = 0u32;
         for first in range_stepped(0i32, band.count, comptime!(units as i32)) {
             let step = band.in_band(first + UNIT_POS as i32);
@@ -56,23 +57,9 @@ fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
             if first + (UNIT_POS as i32) < band.count {
                 class = tile_class(&args.cells, matrix, bounds, step.tile, tiling);
             }
-            listed[UNIT_POS as usize] = class & KEEPS;
-            sync_cube();
-            let mut ahead = count;
-            #[unroll]
-            for unit in 0..units {
-                count += listed[unit];
-                ahead += select(unit < UNIT_POS as usize, listed[unit], 0u32);
-            }
-            if class & KEEPS != 0 {
-                let entry = step.tile * 2 + select(step.partial || class & HIDES != 0, 1i32, 0i32);
-                args.lists.entries.store::<i32>(list + 1 + ahead as usize, entry);
-            }
-            sync_cube();
+            count = append_kept(&args.lists, list, count, step, class, units);
         }
-        if UNIT_POS == 0 {
-            args.lists.entries.store::<u32>(list, count);
-        }
+        close_list(&args.lists, list, count);
     }
 }
 
@@ -82,7 +69,10 @@ pub(super) fn list_tiles(job: Job<'_>, cells: &DeviceTensor, tiling: Tiling) -> 
     launcher.address([cells, &lists]);
     let units = launcher.hardware.units_per_cube(64);
     let spec = Spec { name: "attention_list_tiles", units, cubes: cells.shape[0] * cells.shape[1] * down };
-    let (cells, bound) = (Cells::bind(Binding::read(cells), cells), BlockLists::bind(Binding::write(&lists), &lists));
+    let (cells, bound) = (
+        Cells::bind(Binding::read(cells), cells),
+        BlockLists::bind(Binding::write(&lists), &lists, MaskBits::bind(None)),
+    );
     let args = ArgsLaunch { params: job.params(), cells, lists: bound, tiles: down };
     launcher.launch::<Args, (Tiling, usize)>(spec, kernel::expand, args, (tiling, units));
     lists

@@ -4,9 +4,12 @@
 //! turned into a list of tiles for each row of tiles that a kernel owns. In a pack, tiles lie where
 //! their sequences do, so each kernel's lists are made straight from the mask.
 
+mod append;
 mod cache;
 mod classify;
 mod list;
 mod packed_list;
+mod patch;
+mod split_list;
 
 pub use cache::TableCache;

@@ -1,16 +1,19 @@
 //! The block lists of one kernel, in a pack.
 
-use super::classify::{HIDES, KEEPS, PATCHES, cell_class};
+use super::{
+    append::{append_kept, close_list},
+    patch::{PATCHES, UNKNOWN, bounded_class, evaluated_class, union},
+};
 use crate::{
     geometry::{Bounds, CELL, Job, KernelParams, Segment, Tiling},
     launch::{Binding, DeviceTensor, Spec},
     rule::{Exact, Site},
-    schedule::{BlockLists, Schedule, Steps, WorkItem, WorkList, has_list},
+    schedule::{BlockLists, CLASS_BITS, EVALUATES, HIDES, MaskBits, Schedule, Steps, WorkItem, WorkList, has_list},
 };
 use cubecl::{ir::IntKind, prelude::*};
 
-/// A class has two bits, so a word holds those of this many tiles.
-const TILES_PER_WORD: i32 = 16;
+/// In the class of a tile: the bounds have left one of its cells open.
+const OPEN: u32 = 1 << CLASS_BITS;
 
 #[derive(CubeType, CubeLaunch)]
 struct Args {
@@ -21,62 +24,63 @@ struct Args {
     heads: usize,
 }
 
-/// This unit's share of the class of one tile. Cells that reach past the tile, or before the sequence,
-/// can only make it seem to keep or to hide more than it does, and either is safe.
+/// The class of one tile by the rule's bounds, or this unit's share of it pair by pair if it `evaluates`. Cells that
+/// reach past the tile, or before the sequence, can only make it seem to keep or to hide more, and either is safe.
 #[cube]
-fn tile_class(segment: Segment, site: &Site, bounds: Bounds, tile: i32, #[comptime] config: (Tiling, usize)) -> u32 {
+fn tile_class(
+    segment: Segment,
+    site: &Site,
+    bounds: Bounds,
+    tile: i32,
+    #[comptime] evaluates: bool,
+    #[comptime] config: (Tiling, usize),
+) -> u32 {
     let (tiling, cell) = (comptime!(config.0), comptime!(CELL as i32));
     let first_column = bounds.first_column(tile, tiling);
     let end_column = min(first_column + comptime!(tiling.columns as i32), bounds.end_column);
     let mut class = 0u32;
     for row in range_stepped(max(bounds.first_row, 0i32), bounds.end_row, cell) {
         for column in range_stepped(max(first_column, 0i32), end_column, cell) {
-            class |= if comptime!(tiling.transposed) {
-                cell_class(segment, site, column, row, comptime!(config.1))
-            } else {
-                cell_class(segment, site, row, column, comptime!(config.1))
-            };
+            let first = if comptime!(tiling.transposed) { (column, row) } else { (row, column) };
+            let bounded = bounded_class(segment, site, first, cell, cell);
+            if comptime!(!evaluates) {
+                class |= select(bounded == UNKNOWN, OPEN, bounded);
+            } else if bounded == UNKNOWN {
+                class |= evaluated_class(segment, site, first, comptime!(config.1));
+            }
         }
     }
     class
 }
 
+/// Each unit bounds one tile, and all evaluate those that are left open.
 #[cube]
 fn list(args: &Args, item: WorkItem, #[comptime] config: (Tiling, usize)) {
-    let (tiling, units) = (comptime!(config.0), comptime!(config.1));
-    let site = args.params.site::<Exact>(item.segment, item.head);
-    let bounds = Bounds::new(item.segment, &site, item.tile, tiling);
-    let band = Steps::of_band(bounds, tiling);
-    let start = args.lists.start(item, tiling);
-    let mut shares = Shared::<[u32]>::new_slice(units);
-    let mut count = 0usize;
-    for first in range_stepped(0i32, band.count, TILES_PER_WORD) {
-        let tiles = min(band.count - first, TILES_PER_WORD);
-        let mut classes = 0u32;
+    let (tiling, units, segment) = (comptime!(config.0), comptime!(config.1), item.segment);
+    let site = args.params.site::<Exact>(segment, item.head);
+    let bounds = Bounds::new(segment, &site, item.tile, tiling);
+    let (band, start) = (Steps::of_band(bounds, tiling), args.lists.start(item, tiling));
+    let mut classes = Shared::<[u32]>::new_slice(units);
+    let mut count = 0u32;
+    for first in range_stepped(0i32, band.count, comptime!(units as i32)) {
+        let (step, tiles) = (band.in_band(first + UNIT_POS as i32), min(band.count - first, comptime!(units as i32)));
+        let mut class = 0u32;
+        if (UNIT_POS as i32) < tiles {
+            class = tile_class(segment, &site, bounds, step.tile, false, config);
+        }
+        classes[UNIT_POS as usize] = class;
+        sync_cube();
         for index in 0..tiles {
-            classes |=
-                tile_class(item.segment, &site, bounds, band.in_band(first + index).tile, config) << (index as u32 * 2);
-        }
-        shares[UNIT_POS as usize] = classes;
-        sync_cube();
-        if UNIT_POS == 0 {
-            for unit in 1..units {
-                classes |= shares[unit];
-            }
-            for index in 0..tiles {
-                let (step, class) = (band.in_band(first + index), classes >> (index as u32 * 2));
-                if class & KEEPS != 0 {
-                    count += 1;
-                    let entry = step.tile * 2 + select(step.partial || class & HIDES != 0, 1i32, 0i32);
-                    args.lists.entries.store::<i32>(start + count, entry);
-                }
+            if workgroup_uniform_load(&classes[index as usize]) & OPEN != 0 {
+                let evaluated =
+                    union(tile_class(segment, &site, bounds, band.in_band(first + index).tile, true, config), units);
+                class |= select(UNIT_POS as i32 == index, evaluated, 0u32);
             }
         }
-        sync_cube();
+        count =
+            append_kept(&args.lists, start, count, step, class | select(class & HIDES != 0, EVALUATES, 0u32), units);
     }
-    if UNIT_POS == 0 {
-        args.lists.entries.store::<u32>(start, count as u32);
-    }
+    close_list(&args.lists, start, count);
 }
 
 #[cube]
@@ -96,7 +100,7 @@ pub(super) fn list_packed_tiles(job: Job<'_>, schedule: &Schedule, heads: usize,
     launcher.address([&lists]);
     let units = launcher.hardware.units_per_cube(PATCHES);
     let spec = Spec { name: "attention_list_packed_tiles", units, cubes: heads * schedule.likely_entries };
-    let bound = BlockLists::bind(Binding::write(&lists), &lists);
+    let bound = BlockLists::bind(Binding::write(&lists), &lists, MaskBits::bind(None));
     let args = ArgsLaunch { params: job.params(), list: WorkList::bind(Some(schedule)), lists: bound, heads };
     launcher.launch::<Args, (Tiling, usize)>(spec, kernel::expand, args, (tiling, units));
     lists

@@ -6,6 +6,7 @@ mod needs;
 mod passes;
 mod plan;
 mod summation;
+mod tensor_cores;
 
 pub use ahead::{Compiling, compile_ahead};
 pub use arguments::Call;

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     algorithm::{Targets, refresh_seed, sum_sink_gradient},
     engine::{BackwardTensors, OCTET, Pass, readable},
-    geometry::Job,
+    geometry::{Job, Tier},
     launch::{DeviceTensor, Launcher},
     problem::{Gradients, Incoming, Inputs, Outputs},
     rule::{Node, Rule},
@@ -68,8 +68,14 @@ impl Call {
         // Without keys, the captures of these expressions may have no element to read.
         let without_pairs = || Arc::new(Rule { score: None, keep: None, retain: None, ..Rule::clone(&self.rule) });
         let rule = &if self.problem.keys > 0 { self.rule.clone() } else { without_pairs() };
-        let job = Job { launcher, problem: &self.problem, rule, rule_params: &self.params, inputs, gradients };
-        body(Pass { job, tables: &self.tables, schedules: self.schedules.as_deref() })
+        let tier = if let Shapes::TensorCores(kernels) = &self.plan.shapes { kernels.tier() } else { Tier::Long(0) };
+        let job = Job { launcher, problem: &self.problem, rule, rule_params: &self.params, inputs, gradients, tier };
+        body(Pass {
+            job,
+            tables: &self.tables,
+            schedules: self.schedules.as_deref(),
+            takes_bits: self.plan.engine() != Engine::Portable,
+        })
     }
 
     /// The tensor-core engines store whole octets of channels.
@@ -99,14 +105,12 @@ fn attend(
     if call.problem.row_shape().contains(&0) {
         return out;
     }
-    let targets = Targets { out: &out, lse };
+    let targets = Targets { out: &out, row_multiple: call.row_multiple(), log_e: call.normalizer_units()[1], lse };
     launcher.address(inputs.iter().chain([&out]).chain(lse.into_iter().flatten()));
     call.pass(launcher, inputs, &[], |pass| {
         refresh_seed(pass.job);
         match &call.plan.shapes {
-            Shapes::Hopper(plan) => plan.forward(pass, targets),
-            Shapes::Ampere(plan) => plan.forward(pass, targets),
-            Shapes::AmpereDecode(plan) => plan.forward(pass, targets),
+            Shapes::TensorCores(kernels) => kernels.forward(pass, targets),
             Shapes::Portable(plan) => plan.forward(pass, targets),
         }
     });
@@ -150,9 +154,7 @@ pub(super) fn differentiate(
     let tensors = BackwardTensors { saved, incoming, gradients: &gradients, deltas: &deltas };
     call.pass(launcher, inputs, &by_capture, |pass| {
         match &call.plan.shapes {
-            Shapes::Hopper(plan) => plan.backward(pass, &tensors),
-            Shapes::Ampere(plan) => plan.backward(pass, &tensors),
-            Shapes::AmpereDecode(_) => unreachable!("a cache has no backward pass"),
+            Shapes::TensorCores(kernels) => kernels.backward(pass, &tensors),
             Shapes::Portable(plan) => plan.backward(pass, &tensors),
         }
         if let Some(&Node::Load { capture, .. }) = call.rule.sink.map(|sink| call.rule.graph.node(sink))

@@ -1,12 +1,11 @@
 //! From a problem and a device to the kernels that will run.
 //!
-//! A plan is a pure function, and it is final: nothing is tuned or changed at a launch. No choice depends on a length,
-//! so a new length compiles nothing. The exceptions are a call with no keys, and a cache, which has one kernel for many
-//! queries and one for few, whose loads are smaller for very many sequences or for a single one.
+//! A plan is a pure function, and it is final: nothing is tuned or changed at a launch. Lengths are run-time values, so
+//! they only sort a call into one of a few classes, which `docs/architecture.md` lists.
 
+use super::tensor_cores::{OnHopper, TensorCores};
 use crate::{
-    engine::{AmperePlan, DecodeTiles, HopperPlan, Kernels, Operands, PortablePlan, Unfit},
-    geometry::Tiling,
+    engine::{PortablePlan, Unfit},
     problem::{Hardware, HopperSupport, Problem},
     rule::Rule,
 };
@@ -30,12 +29,10 @@ impl fmt::Display for Engine {
     }
 }
 
-/// An engine, and the shapes of its kernels.
+/// The shapes of a call's kernels.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) enum Shapes {
-    Hopper(HopperPlan),
-    Ampere(AmperePlan),
-    AmpereDecode(DecodeTiles),
+    TensorCores(Box<TensorCores>),
     Portable(PortablePlan),
 }
 
@@ -48,32 +45,37 @@ pub struct Plan {
 }
 
 impl Plan {
-    /// The fastest engine that fits.
+    /// The fastest engine that fits, for each pass.
     pub fn fastest(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Self {
-        let mut because = None;
-        for engine in [Engine::Hopper, Engine::Ampere] {
-            match Self::forced(problem, rule, hardware, engine) {
-                Ok(_) if engine == Engine::Hopper && hardware.hopper == HopperSupport::Slow => {
-                    because = Some((engine, Unfit::NoCudaFeature));
-                }
-                Ok(plan) => return Self { because: plan.because.or(because), ..plan },
-                Err(unfit) => because = Some((engine, unfit)),
-            }
+        let unfit = match Self::on_tensor_cores(problem, rule, hardware, OnHopper::WhereFaster) {
+            Ok(_) if hardware.hopper == HopperSupport::Slow => Unfit::NoCudaFeature,
+            Ok(plan) => return plan,
+            Err(unfit) => unfit,
+        };
+        match Self::forced(problem, rule, hardware, Engine::Ampere) {
+            Ok(plan) => Self { because: plan.because.or(Some((Engine::Hopper, unfit))), ..plan },
+            Err(unfit) => Self { because: Some((Engine::Ampere, unfit)), ..Self::portable(problem, hardware) },
         }
-        Self { because, ..Self::portable(problem, hardware) }
     }
 
-    /// The plan of one engine. A call with no keys is left to the portable one, which only has to write zeros.
+    /// The plan of one engine.
     pub fn forced(problem: &Problem, rule: &Rule, hardware: &Hardware, engine: Engine) -> Result<Self, Unfit> {
-        let shapes = match engine {
-            Engine::Hopper => Shapes::Hopper(HopperPlan::hopper(problem, rule, hardware)?),
-            Engine::Ampere if DecodeTiles::suit(problem) => Shapes::AmpereDecode(DecodeTiles::new(problem, hardware)?),
-            Engine::Ampere => Shapes::Ampere(AmperePlan::ampere(problem, rule, hardware)?),
-            Engine::Portable => return Ok(Self::portable(problem, hardware)),
+        match engine {
+            Engine::Hopper => Self::on_tensor_cores(problem, rule, hardware, OnHopper::Both),
+            Engine::Ampere => Self::on_tensor_cores(problem, rule, hardware, OnHopper::Neither),
+            Engine::Portable => Ok(Self::portable(problem, hardware)),
+        }
+    }
+
+    /// A call with no keys is left to the portable engine, which only has to write zeros.
+    fn on_tensor_cores(problem: &Problem, rule: &Rule, hardware: &Hardware, hopper: OnHopper) -> Result<Self, Unfit> {
+        let plan = Self {
+            shapes: Shapes::TensorCores(TensorCores::new(problem, rule, hardware, hopper)?.into()),
+            because: None,
         };
         Ok(match problem.keys {
-            0 => Self { because: Some((engine, Unfit::NoKeys)), ..Self::portable(problem, hardware) },
-            _ => Self { shapes, because: None },
+            0 => Self { because: Some((plan.engine(), Unfit::NoKeys)), ..Self::portable(problem, hardware) },
+            _ => plan,
         })
     }
 
@@ -81,11 +83,11 @@ impl Plan {
         Self { shapes: Shapes::Portable(PortablePlan::new(problem, hardware)), because: None }
     }
 
-    /// The engine that runs.
+    /// The engine that runs the forward pass.
     pub fn engine(&self) -> Engine {
-        match self.shapes {
-            Shapes::Hopper(_) => Engine::Hopper,
-            Shapes::Ampere(_) | Shapes::AmpereDecode(_) => Engine::Ampere,
+        match &self.shapes {
+            Shapes::TensorCores(kernels) if kernels.is_forward_on_hopper() => Engine::Hopper,
+            Shapes::TensorCores(_) => Engine::Ampere,
             Shapes::Portable(_) => Engine::Portable,
         }
     }
@@ -99,43 +101,18 @@ impl Plan {
     /// The most that a cube of any of the kernels takes, in bytes.
     pub fn shared_memory(&self) -> usize {
         match &self.shapes {
-            Shapes::Hopper(Kernels { forward, backward }) => {
-                backward.iter().map(|tiles| tiles.layout().bytes).fold(forward.layout().bytes, usize::max)
-            }
-            Shapes::Ampere(Kernels { forward, backward }) => {
-                backward.iter().map(|shape| shape.layout().bytes).fold(forward.forward_layout().1, usize::max)
-            }
-            Shapes::AmpereDecode(decode) => decode.layout().2,
+            Shapes::TensorCores(kernels) => kernels.shared_memory(),
             Shapes::Portable(plan) => plan.shared_bytes(),
         }
     }
 }
 
-/// The operands and tiles of a tensor-core engine, as queries by keys.
-fn describe(Operands { k, v, .. }: Operands, forward: Tiling, backward: Option<Tiling>) -> String {
-    let rest = match backward {
-        Some(Tiling { rows, columns, .. }) => format!("forward and {columns} x {rows} backward"),
-        None => "that hold the query heads of one key head".into(),
-    };
-    let (format, Tiling { rows, columns, .. }) = (k.format.name(), forward);
-    format!(" in {format}, heads {} and {} wide, tiles of {rows} x {columns} {rest}", k.channels, v.channels)
-}
-
 impl fmt::Display for Plan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let tiles = match &self.shapes {
-            Shapes::Hopper(Kernels { forward, backward }) => {
-                describe(forward.operands, forward.tiling(), backward.first().map(|tiles| tiles.tiling()))
-            }
-            Shapes::Ampere(Kernels { forward, backward }) => {
-                describe(forward.operands, forward.tiling(false), backward.first().map(|shape| shape.tiling()))
-            }
-            Shapes::AmpereDecode(DecodeTiles { tiles, warps }) => {
-                format!("{}, for each of {warps} decoding warps", describe(tiles.operands, tiles.tiling(false), None))
-            }
-            Shapes::Portable(_) => String::new(),
-        };
-        write!(f, "{} engine{tiles}", self.engine())?;
+        write!(f, "{} engine", self.engine())?;
+        if let Shapes::TensorCores(kernels) = &self.shapes {
+            write!(f, " {kernels}")?;
+        }
         match &self.because {
             Some((faster, unfit)) => write!(f, ", since {faster} does not fit: {unfit}"),
             None => Ok(()),

@@ -6,8 +6,8 @@ mod hopper;
 mod portable;
 mod tensor_core;
 
-pub use ampere::{AmperePlan, DecodeTiles};
+pub use ampere::{DecodeTiles, SHORT, WarpBackward, WarpTiles, fitted};
 pub use common::{BackwardTensors, Pass, Unfit};
-pub use hopper::HopperPlan;
+pub use hopper::{BackwardTiles, ForwardTiles};
 pub use portable::PortablePlan;
-pub use tensor_core::{Kernels, OCTET, Operands, readable};
+pub use tensor_core::{BackwardKind, OCTET, Operands, readable};

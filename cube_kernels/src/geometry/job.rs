@@ -9,6 +9,16 @@ use crate::{
 use cubecl::prelude::InputScalar;
 use std::sync::Arc;
 
+/// The sequences of a pack that a launch takes. Only the device knows their lengths, so a pack that seems to have many
+/// short ones gets two launches, with tiles to suit.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Tier {
+    /// Those with some keys, and at most so many queries and keys.
+    Short(usize),
+    /// All the others, and the tokens outside every sequence.
+    Long(usize),
+}
+
 /// The host side of [`KernelParams`].
 #[derive(Clone, Copy)]
 pub struct Job<'a> {
@@ -19,6 +29,7 @@ pub struct Job<'a> {
     pub inputs: &'a Inputs<DeviceTensor>,
     /// By capture number, where a capture's gradient is summed; empty if none is.
     pub gradients: &'a [Option<DeviceTensor>],
+    pub tier: Tier,
 }
 
 impl Job<'_> {

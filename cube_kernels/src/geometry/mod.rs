@@ -12,7 +12,7 @@ mod tiling;
 
 pub use bounds::Bounds;
 pub use indices::Indices;
-pub use job::Job;
+pub use job::{Job, Tier};
 pub use pages::Pages;
 pub use params::KernelParams;
 pub use segment::{KeySource, NO_SEQUENCE, RowRange, Segment};

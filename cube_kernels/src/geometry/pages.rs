@@ -14,7 +14,7 @@ pub struct Pages {
     last_column: i32,
     last_page: i32,
     /// A page has two to this power rows.
-    bits: u32,
+    pub bits: u32,
 }
 
 impl Pages {

@@ -63,12 +63,6 @@ impl KernelParams {
         Site::new::<M>(&self.rule, segment.number, head, segment.keys - segment.queries, origin)
     }
 
-    /// The query heads that meet the rows of `head`: the first, and one past the last.
-    pub fn query_heads(&self, head: i32, #[comptime] transposed: bool) -> (i32, i32) {
-        let count = if transposed { self.group } else { 1i32.runtime() };
-        (head * count, head * count + count)
-    }
-
     /// The head of the columns that belong to query head `head`.
     pub fn column_head(&self, head: i32, #[comptime] transposed: bool) -> i32 {
         if transposed { head } else { (head as u32 / self.group as u32) as i32 }

@@ -15,15 +15,17 @@ pub struct Tiling {
     /// Rows are keys and columns are queries.
     pub transposed: bool,
     /// PackGQA: a tile holds the queries of all query heads of one key head, so that their keys are read once.
-    /// It is then made of *slots*, each of which is this many consecutive queries of one head. One unit holds a slot,
-    /// so a rule still sees one head and queries at fixed offsets.
+    /// It is then made of *slots*, each of which is this many consecutive queries of one head. A unit's rows lie in one
+    /// slot, so a rule still sees one head and queries at fixed offsets.
     pub slot_queries: Option<usize>,
+    /// A tile's steps may be split among several cubes, whose results are then merged.
+    pub is_split: bool,
 }
 
 impl Tiling {
     /// Tiles of one head.
     pub fn new(rows: usize, columns: usize, transposed: bool) -> Self {
-        Self { rows, columns, transposed, slot_queries: None }
+        Self { rows, columns, transposed, slot_queries: None, is_split: false }
     }
 
     pub fn packs_gqa(self) -> bool {
@@ -39,13 +41,30 @@ impl Tiling {
     /// Whether the spare rows go into the first tile, which a causal mask makes the shortest. Tiles
     /// of a power of two stay where they are, in line with the columns.
     pub fn pads_in_front(self) -> bool {
-        !self.transposed && !self.rows.is_power_of_two()
+        !self.transposed && !self.packs_gqa() && !self.rows.is_power_of_two() && self.rows % CELL == 0
+    }
+
+    /// The heads that have tiles of their own.
+    pub fn heads(self, problem: &Problem) -> usize {
+        if self.transposed || self.packs_gqa() { problem.key_heads } else { problem.heads }
+    }
+
+    /// The rows and the columns of so many queries and keys.
+    pub fn orient(self, queries: usize, keys: usize) -> (usize, usize) {
+        if self.transposed { (keys, queries) } else { (queries, keys) }
+    }
+
+    /// The tiles that one of those heads has in a sequence.
+    pub fn tiles(self, problem: &Problem, queries: usize, keys: usize) -> usize {
+        match self.slot_queries {
+            Some(each) => (queries.div_ceil(each) * problem.group()).div_ceil(self.slots().1),
+            None => self.orient(queries, keys).0.div_ceil(self.rows),
+        }
     }
 
     /// The number of tiles down and across.
     pub fn counts(self, problem: &Problem) -> (usize, usize) {
-        let (rows, columns) =
-            if self.transposed { (problem.keys, problem.queries) } else { (problem.queries, problem.keys) };
-        (rows.div_ceil(self.rows), columns.div_ceil(self.columns))
+        let (queries, keys) = (problem.queries, problem.keys);
+        (self.tiles(problem, queries, keys), self.orient(queries, keys).1.div_ceil(self.columns))
     }
 }

@@ -53,7 +53,12 @@ impl Binding {
         Self::new(tensor, Access::Atomic)
     }
 
-    /// For counters that a launch leaves as it found them, and scratch memory. It is said to only read them: if it
+    /// As [`Self::restored`], for memory whose contents do not outlast a launch, as a buffer of `dtype`.
+    pub fn scratch(memory: &DeviceTensor, dtype: ElemType) -> Self {
+        Self(Some((memory.handle.clone(), dtype, Access::Read)))
+    }
+
+    /// For counters that a launch leaves as it found them. It is said to only read them: if it
     /// failed, CubeCL would otherwise fail every later launch that has them.
     pub fn restored(counters: &DeviceTensor) -> Self {
         Self::read(counters)
@@ -133,6 +138,11 @@ impl LaunchArg for Buffer {
 impl Buffer {
     pub fn is_bound(&self) -> comptime_type!(bool) {
         intrinsic!(|_| self.0.is_some())
+    }
+
+    /// The same buffer, for a struct to hold.
+    pub fn alias(&self) -> Buffer {
+        intrinsic!(|_| *self)
     }
 
     pub fn element(&self) -> comptime_type!(ElemType) {

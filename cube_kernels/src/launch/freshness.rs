@@ -60,10 +60,10 @@ pub struct Freshness {
 }
 
 impl Freshness {
-    /// Whether the cache may be used and filled. A replayed graph must see the tensors as they are then, and what is
-    /// being recorded has not run. So a cache is given up at its first recording.
+    /// Whether the cache may be used and filled. After its first capture it serves captures alone, each of which builds
+    /// what it needs from the tensors as they are at each replay.
     pub fn may_keep(&self, launcher: &Launcher<'_>) -> bool {
-        let is_recording = launcher.client.is_capturing();
-        !(self.is_recorded.fetch_or(is_recording, Ordering::Relaxed) || is_recording)
+        let is_capturing = launcher.client.is_capturing();
+        !self.is_recorded.fetch_or(is_capturing, Ordering::Relaxed) || is_capturing
     }
 }

@@ -19,6 +19,17 @@ pub struct Spec {
     pub cubes: usize,
 }
 
+/// What becomes of a stream's launches.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub enum Phase {
+    /// They run.
+    Eager,
+    /// They run, and a graph is about to be recorded.
+    WarmUp,
+    /// They go into the graph with this number.
+    Recording(u64),
+}
+
 /// Allocates and launches for one pass.
 pub struct Launcher<'a> {
     pub client: &'a Client,
@@ -53,6 +64,15 @@ impl<'a> Launcher<'a> {
     /// may be kept.
     pub fn executes(&self) -> bool {
         self.rehearsed.is_none() && !dry_run::launch_mode().is_skipped()
+    }
+
+    /// `None` in a capture that CubeCL launches, of which nothing more is known. In any other it waits for the device's
+    /// thread.
+    pub fn phase(&self) -> Option<Phase> {
+        match self.client.is_capturing() {
+            true => Some(self.card?.recording(self.client).ok()?.map_or(Phase::WarmUp, Phase::Recording)),
+            false => Some(Phase::Eager),
+        }
     }
 
     /// False if a launch that was to write one of `tensors` has failed. It waits for the device's thread.

@@ -1,6 +1,9 @@
 //! Tensors that launches build once, and later calls use again.
 
-use super::{launcher::Launcher, tensor::DeviceTensor};
+use super::{
+    launcher::{Launcher, Phase},
+    tensor::DeviceTensor,
+};
 use cubecl_common::device::ServiceId;
 use cubecl_environment::stream::StreamId;
 use std::sync::{Mutex, PoisonError};
@@ -26,6 +29,7 @@ struct Entry<K, V> {
     value: V,
     /// Its launches are known to have been accepted.
     is_written: bool,
+    phase: Phase,
 }
 
 /// Keeps the `KEPT` values that each stream has used last.
@@ -42,7 +46,13 @@ type Recent<T> = Vec<T>;
 
 impl<K, V, const KEPT: usize> Default for Memo<K, V, KEPT> {
     fn default() -> Self {
-        Self(Mutex::default())
+        Self::new()
+    }
+}
+
+impl<K, V, const KEPT: usize> Memo<K, V, KEPT> {
+    pub const fn new() -> Self {
+        Self(Mutex::new(Vec::new()))
     }
 }
 
@@ -62,16 +72,21 @@ impl<K: PartialEq, V: Built, const KEPT: usize> Memo<K, V, KEPT> {
     ///
     /// What a failed launch left unwritten is built anew. A launch fails on the device's thread, so a value's second
     /// use waits for that thread, though not for the GPU.
+    ///
+    /// A value serves only the [`Phase`] that built it, so a graph builds its own once in each replay. Those of other
+    /// phases go first, since a recording can only use memory that its warm-up has freed.
     pub fn get(&self, launcher: &Launcher<'_>, key: Option<K>, build: impl FnOnce() -> V) -> V {
-        let Some(key) = key.filter(|_| launcher.executes()) else { return build() };
+        let key = key.filter(|_| launcher.executes()).and_then(|key| Some((key, launcher.phase()?)));
+        let Some((key, phase)) = key else { return build() };
         let stream = (launcher.client.service_id(), StreamId::current());
         // An entry is out of the list while it changes, so a panic cannot leave one half made.
         let mut streams = self.0.lock().unwrap_or_else(PoisonError::into_inner);
         let mut entries = take(&mut streams, |(known, _)| *known == stream).map_or_else(Vec::new, |(_, own)| own);
+        entries.retain(|entry| entry.phase == phase);
         let kept = take(&mut entries, |entry| entry.key == key);
         let entry = match kept.filter(|entry| entry.is_written || launcher.has_written(entry.value.tensors())) {
             Some(entry) => Entry { is_written: true, ..entry },
-            None => Entry { key, value: build(), is_written: false },
+            None => Entry { key, value: build(), is_written: false, phase },
         };
         let value = entry.value.clone();
         // Another thread may have begun a dry run meanwhile.

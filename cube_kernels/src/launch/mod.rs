@@ -14,6 +14,7 @@ mod opaque_type;
 mod probe;
 mod ptx;
 mod setup_error;
+mod stream_words;
 mod target;
 mod tensor;
 
@@ -26,5 +27,6 @@ pub use memo::{Built, Memo};
 pub(crate) use opaque_type::opaque_cube_type;
 pub use ptx::{Effect, evaluate, run, shared_memory_clobbers};
 pub use setup_error::SetupError;
+pub use stream_words::{COUNTER, StreamWords};
 pub use target::target_of;
 pub use tensor::DeviceTensor;

@@ -20,6 +20,10 @@ impl Card {
         match *self {}
     }
 
+    pub fn recording(&self, _: &Client) -> Result<Option<u64>, ()> {
+        match *self {}
+    }
+
     pub fn launch(&self, _: &'static Compiled, _: CubeCount, _: KernelLauncher) {
         match *self {}
     }

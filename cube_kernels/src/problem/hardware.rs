@@ -33,6 +33,11 @@ pub struct Hardware {
 }
 
 impl Hardware {
+    /// Whether one instruction adds four floats atomically, as on cards from Hopper on.
+    pub(crate) fn has_vector_adds(&self) -> bool {
+        self.capability > Some(90) || (self.capability == Some(90) && self.hopper == HopperSupport::Full)
+    }
+
     /// The CPU runtime's barrier spins, which is ruinous as soon as its units have to share a core.
     pub(crate) fn units_per_cube(&self, wanted: usize) -> usize {
         if self.is_cpu { 1 } else { wanted.min(self.max_units) }

@@ -9,5 +9,5 @@ mod tensors;
 pub use band::{Band, MAX_LENGTH};
 pub use hardware::{Hardware, HopperSupport};
 pub use sequences::Sequences;
-pub use sizes::{Arrangement, Precision, Problem};
+pub use sizes::{Arrangement, Bias, Lengths, Precision, Problem};
 pub use tensors::{Gradients, Incoming, Inputs, Outline, Outputs};

@@ -30,6 +30,15 @@ pub enum Precision {
     F16,
 }
 
+/// What a plan needs to know of a bias.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Bias {
+    /// The element type.
+    pub dtype: ElemType,
+    /// All batch entries read the same elements.
+    pub is_shared: bool,
+}
+
 /// A validated call.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Problem {
@@ -45,6 +54,8 @@ pub struct Problem {
     pub key_heads: usize,
     /// Rows of q.
     pub queries: usize,
+    /// The most queries that one sequence can have. Only the choice of tiles depends on it.
+    pub longest_queries: usize,
     /// Rows of k, or the most keys that a cache holds for one sequence.
     pub keys: usize,
     /// Channels of a query or key.
@@ -62,10 +73,20 @@ pub struct Problem {
     pub band: Band,
     /// It applies if `dtype` is f32.
     pub precision: Precision,
+    /// A tensor with an element for each score of a dense call, which the rule's first pairwise load reads.
+    pub bias: Option<Bias>,
     /// The factor on the weights that dropout leaves.
     pub survivor_scale: f64,
     /// Gradients must be summed in a way that no order of the cubes changes.
     pub is_deterministic: bool,
+}
+
+/// So many sequences, all of these lengths.
+#[derive(Debug, Clone, Copy)]
+pub struct Lengths {
+    pub sequences: usize,
+    pub queries: usize,
+    pub keys: usize,
 }
 
 impl Problem {
@@ -85,9 +106,26 @@ impl Problem {
         }
     }
 
+    pub(crate) fn is_dense(&self) -> bool {
+        self.arrangement == Arrangement::Dense
+    }
+
     /// Whether the keys are in a cache.
     pub(crate) fn is_cached(&self) -> bool {
         matches!(self.arrangement, Arrangement::Cached(_))
+    }
+
+    /// The number of sequences, and the queries and keys of one, as far as the host can tell: the means of a pack, and
+    /// the most keys that a cache holds. A pack that has a sequence for each token has not been counted.
+    pub(crate) fn typical(&self) -> Lengths {
+        let is_uncounted = matches!(self.arrangement, Arrangement::Packed(sequences) if sequences >= self.queries);
+        let sequences = if is_uncounted { 1 } else { self.sequences().max(1) };
+        let [queries, keys] = [self.queries, self.keys].map(|tokens| tokens.div_ceil(sequences));
+        match self.arrangement {
+            Arrangement::Dense => Lengths { sequences, queries: self.queries, keys: self.keys },
+            Arrangement::Packed(_) => Lengths { sequences, queries, keys },
+            Arrangement::Cached(_) => Lengths { sequences, queries, keys: self.keys },
+        }
     }
 
     /// Query heads for each key head.
@@ -107,10 +145,21 @@ impl Problem {
     /// few cores for the three threads involved: they spin, so each handover would cost a time slice.
     pub fn is_worth_hurrying(&self) -> bool {
         static HAS_CORES: LazyLock<bool> = LazyLock::new(|| available_parallelism().is_ok_and(|cores| cores.get() > 3));
-        let factors = [self.batch, self.heads, self.queries, self.keys, self.head_size + self.value_size];
-        // Decoding waits for memory, and so takes far longer for each pair.
-        let threshold = if self.is_cached() { 5e8 } else { 2e10 };
-        *HAS_CORES && factors.iter().map(|&factor| factor as f64).product::<f64>() > threshold
+        let (Lengths { sequences, queries, .. }, keys) = (self.typical(), self.reached_keys());
+        let channels = sequences as f64 * (self.head_size + self.value_size) as f64;
+        let operations = 2.0 * channels * self.heads as f64 * queries as f64 * keys as f64;
+        let bytes = channels
+            * (self.heads as f64 * queries as f64 + self.key_heads as f64 * keys as f64)
+            * self.dtype.size() as f64;
+        // Either takes an H100 some 30 microseconds.
+        *HAS_CORES && (operations > 1.5e10 || bytes > 1e8)
+    }
+
+    /// The most keys of a typical sequence that its queries can see.
+    pub(crate) fn reached_keys(&self) -> usize {
+        let Lengths { queries, keys, .. } = self.typical();
+        let (lowest, highest) = self.band.bounds(queries, keys);
+        ((queries as i64 + i64::from(highest)).min(keys as i64) - i64::from(lowest).max(0)).max(0) as usize
     }
 
     /// The larger of the two head sizes.

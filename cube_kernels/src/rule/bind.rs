@@ -6,7 +6,7 @@ use super::{
     graph::{Id, Node},
 };
 use crate::launch::{Binding, Buffer, BufferExpand, DeviceTensor, Real, opaque_cube_type};
-use cubecl::prelude::*;
+use cubecl::{intrinsic, prelude::*};
 use std::{rc::Rc, sync::Arc};
 
 /// The host side of [`RuleArgs`].
@@ -72,6 +72,13 @@ pub struct RuleArgs;
 pub struct RuleArgsExpand(pub(super) Rc<Bound>);
 
 opaque_cube_type!(RuleArgs, RuleArgsExpand);
+
+#[cube]
+impl RuleArgs {
+    pub fn has_key_limit(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| self.0.rule.key_limit.is_some())
+    }
+}
 
 impl LaunchArg for RuleArgs {
     type RuntimeArg = RuleBinding;

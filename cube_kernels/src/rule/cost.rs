@@ -2,6 +2,7 @@
 
 use super::{
     bind::Bound,
+    expressions::Rule,
     graph::{Binary, Depends, Graph, Id, Kind, Node, Unary},
 };
 use std::collections::HashSet;
@@ -59,6 +60,18 @@ fn cost(graph: &Graph, id: Id) -> usize {
             _ => 2,
         },
         _ => 1,
+    }
+}
+
+/// From this cost of one score on, a mask is faster to look up than to evaluate.
+const COSTLY_MASK: usize = 6;
+
+impl Rule {
+    /// Whether the mask takes many instructions that no two scores of a tile can share.
+    pub(crate) fn has_costly_mask(&self) -> bool {
+        let is_shared = |id: Id| shared_place(self.graph.depends(id), (3, 1)) != (3, 1);
+        let own = self.graph.reachable(self.keep).into_iter().filter(|&id| !is_shared(id));
+        own.map(|id| cost(&self.graph, id)).sum::<usize>() >= COSTLY_MASK
     }
 }
 

@@ -2,7 +2,7 @@
 
 use super::{
     derivative,
-    graph::{Depends, Graph, Id, Node},
+    graph::{Depends, Graph, Id, Leaf, Node, Part},
 };
 
 /// The expressions of one call. This is the part that is compiled, and so keys the kernels.
@@ -56,6 +56,21 @@ impl Rule {
     pub(crate) fn gathers(&self, root: Option<Id>) -> bool {
         let varies = |id: Id| self.graph.depends(id).within_tile() != Depends::NOTHING;
         self.graph.reachable(root).into_iter().any(|id| matches!(self.graph.node(id), Node::Load { .. }) && varies(id))
+    }
+
+    /// The first read by the score rule of a tensor that has an element for each score, as a bias has: its capture,
+    /// and its node. Its batch entry and its head are the score's own, or the first.
+    pub fn pairwise_load(&self) -> Option<(usize, Id)> {
+        let is = |index: Id, leaf: Leaf| *self.graph.node(index) == Node::Leaf(leaf);
+        let is_outer = |index: Id, leaf: Leaf| is(index, leaf) || *self.graph.node(index) == Node::Int(0);
+        self.graph.reachable(self.score).into_iter().find_map(|id| match *self.graph.node(id) {
+            Node::Load { capture, part: Part::Float, ref indices } => {
+                let [batch, head, query, key] = indices[..] else { return None };
+                let is_pairwise = is(query, Leaf::Query) && is(key, Leaf::Key);
+                (is_pairwise && is_outer(batch, Leaf::Batch) && is_outer(head, Leaf::Head)).then_some((capture, id))
+            }
+            _ => None,
+        })
     }
 
     /// Whether the derivative to the score is anything but one.

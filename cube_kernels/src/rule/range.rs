@@ -1,9 +1,11 @@
 //! Bounds on a mask over a whole tile, by interval arithmetic.
 //!
-//! The bounds are sound but not tight. A tile that they leave undecided is evaluated pair by pair.
+//! Nothing is known of a float or of what a tensor holds, unless all that it is made of is constant over the tile, as
+//! the number of a block is. The bounds are sound but not tight. A tile that they leave undecided is evaluated pair by pair.
 
 use super::{
-    graph::{Binary, Depends, Id, Kind, Leaf, Node, Unary},
+    expressions::Rule,
+    graph::{Binary, Depends, Graph, Id, Kind, Leaf, Node, Unary},
     ops,
     site::{Site, SiteExpand},
 };
@@ -98,11 +100,74 @@ fn either(when: Interval, a: Interval, b: Interval) -> Interval {
     )
 }
 
+#[cube]
+fn is_point(so_far: bool, a: Interval) -> bool {
+    so_far && a.low == a.high
+}
+
+#[cube]
+fn widened(value: i32, below: i32, above: i32) -> Interval {
+    between(value - below, value + above)
+}
+
+/// Whether a node has no bounds, whatever its operands have.
+fn is_opaque(graph: &Graph, id: Id) -> bool {
+    graph.kind(id) == Kind::Float || graph.depends(id).on(Depends::INDEX)
+}
+
+/// Whether a node is a load, or is made of what [has no bounds](is_opaque).
+fn needs_constants(graph: &Graph, id: Id) -> bool {
+    matches!(graph.node(id), Node::Load { .. })
+        || graph.node(id).operands().into_iter().any(|operand| is_opaque(graph, operand))
+}
+
+/// The nearest nodes under `id` that have bounds and vary within a tile.
+fn bounded_parts(graph: &Graph, id: Id) -> Vec<Id> {
+    let (mut waiting, mut parts) = (BTreeSet::from_iter(graph.node(id).operands()), Vec::new());
+    // A node's operands come before it, so none is visited twice.
+    while let Some(id) = waiting.pop_last() {
+        match is_opaque(graph, id) {
+            true => waiting.extend(graph.node(id).operands()),
+            false => parts.extend((graph.depends(id).within_tile() != Depends::NOTHING).then_some(id)),
+        }
+    }
+    parts
+}
+
+/// For each node, whether it may be the same for many keys in a row.
+fn coarse_nodes(graph: &Graph, root: Id) -> HashMap<Id, bool> {
+    let mut are_coarse = HashMap::new();
+    for id in graph.reachable([root]) {
+        let is_coarse = match *graph.node(id) {
+            Node::Leaf(leaf) => !matches!(leaf, Leaf::Key | Leaf::Distance),
+            Node::Binary(op, a, _)
+                if graph.kind(a) == Kind::Int
+                    && !needs_constants(graph, id)
+                    && (op.compares() || matches!(op, Binary::Div | Binary::Shr)) =>
+            {
+                true
+            }
+            ref node => node.operands().iter().all(|operand| are_coarse[operand]),
+        };
+        are_coarse.insert(id, is_coarse);
+    }
+    are_coarse
+}
+
+impl Rule {
+    /// Whether [`keep_bounds`] is likely to settle most tiles: the mask reads no tensor and no float key by key.
+    pub(crate) fn has_bounded_mask(&self) -> bool {
+        let are_coarse = self.keep.map(|keep| coarse_nodes(&self.graph, keep)).unwrap_or_default();
+        are_coarse.iter().all(|(&id, &is_coarse)| is_coarse || !needs_constants(&self.graph, id))
+    }
+}
+
 struct Analysis<'a> {
     scope: &'a Scope,
     site: &'a SiteExpand,
-    /// The offset of the tile's last query and last key.
-    last: i32,
+    /// How far the tile's last query and last key lie from its first.
+    last: (NativeExpand<i32>, NativeExpand<i32>),
+    are_coarse: HashMap<Id, bool>,
     known: HashMap<Id, IntervalExpand>,
 }
 
@@ -111,20 +176,41 @@ impl Analysis<'_> {
         between::expand(self.scope, low.into(), high.into())
     }
 
-    /// `None` where nothing is known. Floats are not tracked.
+    /// A node's value at the tile's first query and key.
+    fn corner(&self, id: Id) -> IntervalExpand {
+        let value = self.site.value(self.scope, id, (0, 0));
+        match self.site.graph().kind(id) {
+            Kind::Bool => truth::expand(self.scope, value.into(), value.into()),
+            _ => between::expand(self.scope, value.into(), value.into()),
+        }
+    }
+
+    fn anything(&self, id: Id) -> IntervalExpand {
+        if self.site.graph().kind(id) == Kind::Bool { self.constant(0, 1) } else { self.constant(i32::MIN, i32::MAX) }
+    }
+
+    /// Its value, where all that it is made of is constant.
+    fn if_constant(&self, id: Id) -> Option<IntervalExpand> {
+        let (scope, parts) = (self.scope, bounded_parts(self.site.graph(), id));
+        let parts: Option<Vec<_>> = parts.iter().map(|part| self.known.get(part).copied()).collect();
+        let parts = parts.filter(|_| self.are_coarse[&id])?;
+        let are_points = parts.into_iter().fold(true.into(), |so_far, part| is_point::expand(scope, so_far, part));
+        Some(either::expand(scope, truth::expand(scope, are_points, are_points), self.corner(id), self.anything(id)))
+    }
+
+    /// `None` where nothing is known.
     fn bound(&self, id: Id) -> Option<IntervalExpand> {
-        let (scope, graph, last) = (self.scope, self.site.graph(), self.last);
-        let at = |offsets| self.site.value(scope, id, offsets);
+        let (scope, graph, (queries, keys)) = (self.scope, self.site.graph(), self.last);
+        let moving = |below, above| widened::expand(scope, self.site.value(scope, id, (0, 0)).into(), below, above);
         let of = |operand: Id| self.known.get(&operand).copied();
         let kind = graph.kind(id);
         let uniform = graph.depends(id).within_tile() == Depends::NOTHING;
         Some(match (kind, graph.node(id)) {
-            (Kind::Float, _) => return None,
-            (Kind::Bool, _) if uniform => truth::expand(scope, at((0, 0)).into(), at((0, 0)).into()),
-            (_, Node::Leaf(Leaf::Distance)) => between::expand(scope, at((0, last)).into(), at((last, 0)).into()),
-            (_, node) if uniform || matches!(node, Node::Leaf(_)) => {
-                between::expand(scope, at((0, 0)).into(), at((last, last)).into())
-            }
+            _ if uniform => self.corner(id),
+            _ if needs_constants(graph, id) => self.if_constant(id)?,
+            (_, Node::Leaf(Leaf::Distance)) => moving(keys, queries),
+            (_, Node::Leaf(Leaf::Query)) => moving(0.into(), queries),
+            (_, Node::Leaf(Leaf::Key)) => moving(0.into(), keys),
             (Kind::Bool, &Node::Unary(Unary::Not, a)) => {
                 corners::expand(scope, Binary::Sub, self.constant(1, 1), of(a)?)
             }
@@ -145,11 +231,11 @@ impl Analysis<'_> {
         let graph = self.site.graph();
         let (mut nodes, mut waiting, mut operations) = (BTreeSet::from([root]), VecDeque::from([root]), 0);
         while let Some(id) = waiting.pop_front() {
-            // Nothing is known of a float or a load, whatever it is made of.
-            if graph.kind(id) == Kind::Float || matches!(graph.node(id), Node::Load { .. }) {
-                continue;
-            }
-            let operands = graph.node(id).operands();
+            let operands = match needs_constants(graph, id) {
+                true if self.are_coarse[&id] => bounded_parts(graph, id),
+                true => continue,
+                false => graph.node(id).operands(),
+            };
             operations += usize::from(!operands.is_empty());
             if operations <= MOST_OPERATIONS {
                 waiting.extend(operands.into_iter().filter(|&operand| nodes.insert(operand)));
@@ -160,23 +246,19 @@ impl Analysis<'_> {
 
     fn run(mut self, root: Id) -> IntervalExpand {
         for id in self.nodes(root) {
-            let bounds = match (self.bound(id), self.site.graph().kind(id)) {
-                (Some(bounds), _) => bounds,
-                (None, Kind::Int) => self.constant(i32::MIN, i32::MAX),
-                (None, Kind::Bool) => self.constant(0, 1),
-                (None, Kind::Float) => continue,
-            };
+            let bounds = self.bound(id).unwrap_or_else(|| self.anything(id));
             self.known.insert(id, bounds);
         }
         self.known[&root]
     }
 }
 
-/// Bounds the mask rule over the square of `size` queries and keys that starts at `site`.
+/// Bounds the mask rule over so many `queries` and `keys` from `site` on.
 #[cube]
-pub fn keep_bounds(site: &Site, #[comptime] size: usize) -> Interval {
+pub fn keep_bounds(site: &Site, queries: i32, keys: i32) -> Interval {
+    let last = (queries - 1, keys - 1);
     intrinsic!(|scope| {
-        let analysis = Analysis { scope, site, last: size as i32 - 1, known: HashMap::new() };
-        analysis.run(site.bound.rule.keep.expect("a mask rule"))
+        let keep = site.bound.rule.keep.expect("a mask rule");
+        Analysis { scope, site, last, are_coarse: coarse_nodes(site.graph(), keep), known: HashMap::new() }.run(keep)
     })
 }

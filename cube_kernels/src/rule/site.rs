@@ -382,6 +382,14 @@ impl Site {
         })
     }
 
+    /// Gives the element that the rule's [pairwise load](super::Rule::pairwise_load) reads at a place.
+    pub fn set_bias(&self, bias: Real, #[comptime] at: Offsets) {
+        intrinsic!(|scope| {
+            let (_, load) = self.bound.rule.pairwise_load().expect("a bias");
+            self.emitted.borrow_mut().insert((load, at), bias.read_value(scope).into());
+        })
+    }
+
     /// The score rule, applied to a scaled dot product.
     pub fn score(&self, scaled: Real, #[comptime] at: Offsets) -> Real {
         self.set_scaled(scaled, at);

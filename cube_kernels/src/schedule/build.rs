@@ -8,19 +8,20 @@ use super::{
     item::{WorkItem, slot_count},
     offsets,
     scan::{Reduction, own_range, reduce, scan},
-    work_list::{Schedule, Splitting, WORDS, WorkList, WorkListLaunch},
+    splitting::{MOST_WANTED, Splitting},
+    work_list::{Schedule, WORDS, WorkList, WorkListLaunch},
 };
 use crate::{
-    geometry::{Indices, Job, KernelParams, KeySource, NO_SEQUENCE, Segment, Tiling},
+    geometry::{Indices, Job, KernelParams, KeySource, NO_SEQUENCE, Segment, Tier, Tiling},
     launch::{Binding, Buffer},
     problem::{Problem, Sequences},
 };
 use cubecl::{ir::IntKind, prelude::*};
 
-/// A split with fewer steps would spend more on its results than on its keys.
-const FEWEST_STEPS: i32 = 2;
 /// Work is counted in `f32`, which is exact up to here. A call of this many steps needs no splitting.
 const MOST_COUNTED_STEPS: i32 = 1 << 24;
+/// So many steps, times the wanted entries, fit in an `i32`.
+const MOST_SHARED_STEPS: i32 = (1 << 30) / MOST_WANTED as i32;
 
 #[derive(CubeType, CubeLaunch)]
 struct Args {
@@ -32,11 +33,13 @@ struct Args {
     sequences: i32,
     /// The entries that would fill the device. Tiles are split into no more than this in all.
     wanted: i32,
+    /// As in [`Splitting::Listed`].
+    fewest_steps: i32,
+    /// As in [`Tier`]: the most tokens of a short sequence, and one if those are the sequences to list.
+    short: i32,
+    lists_short: u32,
     list: WorkList,
     partials: Buffer,
-    /// To be cleared, if there are any.
-    counters: Buffer,
-    counter_count: usize,
 }
 
 /// A row of q and a row of k.
@@ -67,8 +70,11 @@ impl Cursor {
         let mut keys = 0i32;
         if comptime!(params.source == KeySource::Packed) {
             self.key = max(first_key, end_of(&args.keys, index, args.sequences, params.keys));
-            keys = select(is_sequence || comptime!(tiling.transposed), self.key - first_key, 0i32);
-            queries = select(is_sequence || comptime!(!tiling.transposed), queries, 0i32);
+            let own_keys = self.key - first_key;
+            let is_short = is_sequence && own_keys > 0 && max(queries, own_keys) <= args.short;
+            let is_listed = select(is_short, args.lists_short == 1, args.lists_short == 0);
+            keys = select(is_listed && (is_sequence || comptime!(tiling.transposed)), own_keys, 0i32);
+            queries = select(is_listed && (is_sequence || comptime!(!tiling.transposed)), queries, 0i32);
         } else if is_sequence {
             keys = args.keys.within(0i32, index - 1, params.keys);
         }
@@ -90,10 +96,10 @@ fn tiles(params: &KernelParams, segment: Segment, #[comptime] tiling: Tiling) ->
     }
 }
 
-/// The steps among which a tile may be split: those of the keys that the band reaches. Only a cache is split.
+/// The steps among which a tile may be split: those of the keys that the band reaches.
 #[cube]
 fn steps(segment: Segment, #[comptime] tiling: Tiling) -> i32 {
-    if comptime!(segment.source == KeySource::Cached) {
+    if comptime!(tiling.is_split) {
         let reached = min(segment.queries + segment.highest, segment.keys) - max(segment.lowest, 0i32);
         div_ceil(max(reached, 0i32), tiling.columns)
     } else {
@@ -101,9 +107,9 @@ fn steps(segment: Segment, #[comptime] tiling: Tiling) -> i32 {
     }
 }
 
-/// The steps of an entry, if the call's work were shared out evenly among the wanted entries.
+/// The steps of all tiles.
 #[cube]
-fn fair_steps(args: &Args, start: (i32, i32), #[comptime] tiling: Tiling, #[comptime] units: usize) -> i32 {
+fn all_steps(args: &Args, start: (i32, i32), #[comptime] tiling: Tiling, #[comptime] units: usize) -> i32 {
     let (first, end) = own_range(args.sequences + 2, units);
     let mut cursor = Cursor { query: start.0, key: start.1 };
     let mut own = 0i32;
@@ -112,34 +118,34 @@ fn fair_steps(args: &Args, start: (i32, i32), #[comptime] tiling: Tiling, #[comp
         let work = f32::cast_from(tiles(&args.params, segment, tiling)) * f32::cast_from(steps(segment, tiling));
         own = reduce(own, i32::cast_from(min(work, comptime!(MOST_COUNTED_STEPS as f32))), Reduction::Sum);
     }
-    let (_, all) = scan(own, Reduction::Sum, units);
-    select(all < MOST_COUNTED_STEPS, max((all + args.wanted - 1) / args.wanted, FEWEST_STEPS), i32::MAX)
+    scan(own, Reduction::Sum, units).1
+}
+
+/// Each tile of a sequence gets its share of the wanted entries, if the call has `all` steps.
+#[cube]
+fn splits(args: &Args, segment: Segment, all: i32, #[comptime] tiling: Tiling) -> i32 {
+    let (own, coarseness) = (steps(segment, tiling), all / MOST_SHARED_STEPS + 1);
+    let share = min(own, all) / coarseness * args.wanted / max((all + coarseness - 1) / coarseness, 1i32);
+    select(all < MOST_COUNTED_STEPS && own >= args.fewest_steps, max(min(share, own), 1i32), 1i32)
 }
 
 #[cube]
 fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
     let (tiling, units) = (comptime!(config.0), comptime!(config.1));
-    let has_counters = args.counters.is_bound();
-    if comptime!(has_counters) {
-        for counter in range_stepped(UNIT_POS as usize, args.counter_count, units) {
-            args.counters.store::<i32>(counter, 0i32);
-        }
-    }
     let (first, end) = own_range(args.sequences + 2, units);
     let mut reach = Cursor { query: 0i32, key: 0i32 };
     for index in first..end {
         reach.next(args, index, tiling);
     }
     let start = (scan(reach.query, Reduction::Max, units).0, scan(reach.key, Reduction::Max, units).0);
-    let may_split = comptime!(args.params.source == KeySource::Cached);
-    let fair = if may_split { fair_steps(args, start, tiling, units) } else { 1i32.runtime() };
+    let all = if comptime!(tiling.is_split) { all_steps(args, start, tiling, units) } else { 0i32.runtime() };
 
     let mut counter = Cursor { query: start.0, key: start.1 };
     let mut entries = 0i32;
     let mut partials = 0i32;
     for index in first..end {
         let segment = counter.next(args, index, tiling);
-        let splits = max(steps(segment, tiling) / fair, 1i32);
+        let splits = splits(args, segment, all, tiling);
         entries += tiles(&args.params, segment, tiling) * splits;
         partials += select(splits > 1, tiles(&args.params, segment, tiling) * splits, 0i32);
     }
@@ -155,10 +161,14 @@ fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
     partials = partials_before;
     for index in first..end {
         let segment = cursor.next(args, index, tiling);
-        let splits = max(steps(segment, tiling) / fair, 1i32);
-        for tile in 0..tiles(&args.params, segment, tiling) {
+        let splits = splits(args, segment, all, tiling);
+        let count = tiles(&args.params, segment, tiling);
+        for number in 0..count {
+            // These are taken in the order of the list, and a causal mask makes the last tile the longest.
+            let tile = if comptime!(tiling.packs_gqa()) { count - 1 - number } else { number };
             for split in 0..splits {
-                args.list.store(entries, WorkItem { segment, head: 0i32, tile, split, splits, partial: partials });
+                let (partial, entry) = (partials, entries as u32);
+                args.list.store(WorkItem { segment, head: 0i32, tile, split, splits, partial, entry });
                 if splits > 1 {
                     partials += 1;
                     args.partials.store::<i32>(partials as usize, entries);
@@ -195,26 +205,32 @@ pub(super) fn build(job: Job<'_>, tiling: Tiling, splitting: Splitting, is_kept:
         }
         Sequences::Dense => unreachable!("a dense call has no schedule"),
     };
-    let most = most_tiles(problem, tiling) + splitting.wanted;
-    let words = |len| launcher.empty(&[len], ElemType::Int(IntKind::I32));
-    let [entries, partials] = [1 + most * WORDS, 1 + splitting.wanted].map(words);
-    let workspace = (splitting.workspace > 0).then(|| words(splitting.workspace));
+    let (wanted, fewest_steps, workspace) = match splitting {
+        Splitting::Listed { wanted, fewest_steps, workspace } => (wanted, fewest_steps, workspace),
+        Splitting::Even(_) => (0, 0, 0),
+    };
+    let (Tier::Short(short) | Tier::Long(short)) = job.tier;
+    let most = most_tiles(problem, tiling) + wanted;
+    let [entries, partials] =
+        [1 + most * WORDS, 1 + wanted].map(|len| launcher.empty(&[len], ElemType::Int(IntKind::I32)));
+    let workspace = (workspace > 0).then(|| launcher.empty(&[workspace], problem.real()));
     launcher.address([&entries]);
     let args = ArgsLaunch {
         params: job.params_without_rule(),
         query_offsets: Indices::bind(query_offsets),
         keys: Indices::bind(Some(keys)),
         sequences: problem.sequences() as i32,
-        wanted: splitting.wanted as i32,
+        wanted: wanted as i32,
+        fewest_steps: fewest_steps as i32,
+        short: short as i32,
+        lists_short: matches!(job.tier, Tier::Short(_)).into(),
         list: WorkListLaunch { words: Binding::write(&entries) },
         partials: Binding::write(&partials),
-        counters: workspace.as_ref().map_or_else(Binding::absent, Binding::write),
-        counter_count: splitting.counters,
     };
     let spec = launcher.scanning("attention_schedule");
     launcher.launch::<Args, (Tiling, usize)>(spec, kernel::expand, args, (tiling, spec.units));
     // Position ids allow a sequence for each token, and a cube for each of those would mostly idle.
     let usual = 2 * problem.queries.max(problem.keys).div_ceil(tiling.rows) + 8;
-    let likely_entries = if problem.is_cached() { most } else { most.min(usual) };
+    let likely_entries = if tiling.packs_gqa() { most } else { most.min(usual) };
     Schedule { entries, partials, workspace, likely_entries, is_kept }
 }

@@ -1,24 +1,22 @@
 //! The schedules that a set of sequences keeps, so that layers share them.
 
-use super::{
-    build::build,
-    work_list::{Schedule, Splitting},
-};
+use super::{build::build, splitting::Splitting, work_list::Schedule};
 use crate::{
-    geometry::{Job, Tiling},
+    geometry::{Job, Tier, Tiling},
     launch::{Freshness, Memo, Version},
     problem::Band,
 };
 use cubecl::prelude::Client;
 
 /// Enough for both passes of a model that has a few kinds of layer.
-const SCHEDULES_KEPT: usize = 8;
+const SCHEDULES_KEPT: usize = 12;
 
 /// Everything that a schedule depends on.
 #[derive(Debug, PartialEq)]
 struct Key {
     tiling: Tiling,
     splitting: Splitting,
+    tier: Tier,
     /// Queries, keys, and query heads for each key head.
     sizes: [usize; 3],
     band: Band,
@@ -42,8 +40,11 @@ impl ScheduleCache {
     /// Built now unless it is kept.
     pub(super) fn get(&self, job: Job<'_>, tiling: Tiling, splitting: Splitting) -> Schedule {
         let Job { launcher, problem, .. } = job;
-        // The entries of a pack do not depend on the columns, so kernels that differ only in those share them.
-        let tiling = if problem.is_cached() { tiling } else { Tiling { columns: 0, ..tiling } };
+        // Unless the list splits tiles, kernels that differ only in their columns or their splits share it.
+        let (tiling, splitting) = match splitting {
+            Splitting::Listed { .. } => (tiling, splitting),
+            Splitting::Even(_) => (Tiling { columns: 0, is_split: false, ..tiling }, Splitting::NONE),
+        };
         let is_kept = self.freshness.may_keep(launcher);
         let key = is_kept.then(|| {
             // The block table comes last, and is not read.
@@ -51,7 +52,7 @@ impl ScheduleCache {
             read.truncate(read.len() - usize::from(problem.is_paged));
             let (sizes, versions) =
                 ([problem.queries, problem.keys, problem.group()], read.iter().map(|t| t.version()));
-            Key { tiling, splitting, sizes, band: problem.band, versions: versions.collect() }
+            Key { tiling, splitting, tier: job.tier, sizes, band: problem.band, versions: versions.collect() }
         });
         let schedule = self.known.get(launcher, key, || build(job, tiling, splitting, is_kept));
         launcher.address([&schedule.entries]);

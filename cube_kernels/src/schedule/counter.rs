@@ -5,16 +5,13 @@
 use super::scheduler::{Scheduler, Work};
 use crate::{
     geometry::Job,
-    launch::{Binding, Buffer, DeviceTensor, Memo},
+    launch::{Binding, Buffer, COUNTER, DeviceTensor, Launcher, StreamWords},
     tile::{SharedMemory, ptx},
 };
-use cubecl::{ir::UIntKind, prelude::*};
+use cubecl::prelude::*;
 
-pub const COUNTER: ElemType = ElemType::UInt(UIntKind::U32);
-
-/// A counter for each stream, kept from launch to launch.
-#[derive(Debug, Default)]
-pub struct Counters(Memo<(), DeviceTensor, 1>);
+/// No launch has more merges than this for each multiprocessor.
+pub const MERGES_PER_MULTIPROCESSOR: usize = 12;
 
 /// Counter 0 counts the items that cubes take beyond their first. Any others count arrivals at merges.
 #[derive(CubeType, CubeLaunch)]
@@ -30,25 +27,27 @@ impl WorkCounter {
         WorkCounterLaunch { words: Binding::restored(words), is_static: 0 }
     }
 
-    /// One of `counters`, unless no cube can fall behind. A counter is then not worth the launch that first clears it.
-    pub fn if_needed(job: Job<'_>, work: &Work, counters: &Counters) -> WorkCounterLaunch {
-        let launcher = job.launcher;
-        if work.is_even || work.items() <= launcher.hardware.multiprocessors {
-            return WorkCounterLaunch {
-                words: Binding::untouched(Binding::read(&job.inputs.q), COUNTER),
-                is_static: 1,
-            };
+    /// Those of this stream, whose launches take turns.
+    pub fn of_stream(launcher: &Launcher<'_>) -> WorkCounterLaunch {
+        static COUNTERS: StreamWords = StreamWords::new();
+        Self::bind(&COUNTERS.get(launcher, 1 + MERGES_PER_MULTIPROCESSOR * launcher.hardware.multiprocessors))
+    }
+
+    /// As [`Self::of_stream`], unless no cube can fall behind.
+    pub fn if_needed(job: Job<'_>, work: &Work) -> WorkCounterLaunch {
+        match work.is_even || work.items() <= job.launcher.hardware.multiprocessors {
+            true => {
+                WorkCounterLaunch { words: Binding::untouched(Binding::read(&job.inputs.q), COUNTER), is_static: 1 }
+            }
+            false => Self::of_stream(job.launcher),
         }
-        // A graph may be replayed on any stream, and what is being recorded has not run.
-        let key = (!launcher.client.is_capturing()).then_some(());
-        Self::bind(&counters.0.get(launcher, key, || launcher.zeros(&[1], COUNTER)))
     }
 }
 
 #[cube]
 impl WorkCounter {
     /// The address of one of its words.
-    pub fn word(&self, number: u32) -> u64 {
+    fn word(&self, number: u32) -> u64 {
         ptx::address_of(&self.words) + number as u64 * 4
     }
 

@@ -14,11 +14,14 @@ pub struct WorkItem {
     /// A key head if the rows are keys or the tile packs GQA, and else a query head.
     pub head: i32,
     pub tile: i32,
-    /// Split-KV: it has this one of `splits` equal shares of the tile's steps.
+    /// It has this one of `splits` equal shares of the tile's steps.
     pub split: i32,
     pub splits: i32,
-    /// If there are several splits, the number of its partial result. Those of one tile are consecutive.
+    /// If there are several splits, the number of its partial result. Those of one tile are consecutive. In a backward
+    /// kernel they take the place of heads.
     pub partial: i32,
+    /// Its number among the items of its head, if the tile packs GQA.
+    pub entry: u32,
 }
 
 /// The query head and the first query of one unit. The queries may lie past the sequence's end.
@@ -40,13 +43,34 @@ pub fn slot_count(queries: i32, group: i32, #[comptime] tiling: Tiling) -> i32 {
 impl WorkItem {
     /// A tile with all its columns.
     pub fn whole(segment: Segment, head: i32, tile: i32) -> WorkItem {
-        WorkItem { segment, head, tile, split: 0i32, splits: 1i32, partial: 0i32 }
+        WorkItem { segment, head, tile, split: 0i32, splits: 1i32, partial: head, entry: 0u32 }
     }
 
-    /// The same tile of another head.
-    pub fn of_head(&self, head: i32) -> WorkItem {
-        let (split, splits, partial) = (self.split, self.splits, self.partial);
-        WorkItem { segment: self.segment, head, tile: self.tile, split, splits, partial }
+    /// In a backward kernel, the query heads that it takes: the first, and one past the last. The splits of a tile of
+    /// keys share out the heads of its group, and only if they outnumber those the steps of a head too.
+    pub fn query_heads(&self, params: &KernelParams, #[comptime] tiling: Tiling) -> (i32, i32) {
+        if comptime!(!tiling.transposed) {
+            (self.head, self.head + 1)
+        } else if comptime!(tiling.is_split) {
+            let shares = min(self.splits, params.group) as u32;
+            let each = (params.group as u32 / shares) as i32;
+            let first = self.head * params.group + (self.split as u32 % shares) as i32 * each;
+            (first, first + each)
+        } else {
+            (self.head * params.group, self.head * params.group + params.group)
+        }
+    }
+
+    /// Its share of one of those heads.
+    pub fn of_head(&self, params: &KernelParams, head: i32, #[comptime] tiling: Tiling) -> WorkItem {
+        let (segment, tile, partial, entry) = (self.segment, self.tile, self.partial, self.entry);
+        if comptime!(tiling.transposed && tiling.is_split) {
+            let shares = min(self.splits, params.group) as u32;
+            let (split, splits) = ((self.split as u32 / shares) as i32, (self.splits as u32 / shares) as i32);
+            WorkItem { segment, head, tile, split, splits, partial, entry }
+        } else {
+            WorkItem { segment, head, tile, split: self.split, splits: self.splits, partial, entry }
+        }
     }
 
     /// Slot number `index` of a tile that packs GQA; consecutive slots have the same queries of consecutive heads.

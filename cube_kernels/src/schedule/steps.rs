@@ -1,6 +1,9 @@
 //! The tiles of columns that the mainloop of one work item visits.
 
-use super::item::WorkItem;
+use super::{
+    item::WorkItem,
+    mask_bits::{EVALUATES, HIDES, MaskBits, MaskBitsLaunch},
+};
 use crate::{
     geometry::{Bounds, KeySource, Segment, Tiling},
     launch::{Binding, Buffer, DeviceTensor},
@@ -8,7 +11,8 @@ use crate::{
 use cubecl::prelude::*;
 
 /// A block-sparse mask, as in FlexAttention's `BlockMask`. For each row of tiles it has a count and then that many
-/// entries: twice a tile's number, plus one if the mask hides a part of it. Absent for a band alone, and for a cache.
+/// entries, each a [`Step`]. A tile that packs GQA has a list for each of
+/// its splits. Absent for a band alone, and where the lists would cost more than they save.
 #[derive(CubeType, CubeLaunch)]
 pub struct BlockLists {
     pub entries: Buffer,
@@ -16,6 +20,7 @@ pub struct BlockLists {
     pub batch_stride: usize,
     pub head_stride: usize,
     pub row_stride: usize,
+    pub bits: MaskBits,
     /// Whether there is a mask beyond the band. Without lists it applies in every tile.
     #[cube(comptime)]
     pub has_mask_rule: bool,
@@ -23,14 +28,14 @@ pub struct BlockLists {
 
 impl BlockLists {
     /// `lists` is `[batch, heads, rows of tiles, 1 + columns of tiles]`.
-    pub fn bind(entries: Binding, lists: &DeviceTensor) -> BlockListsLaunch {
+    pub fn bind(entries: Binding, lists: &DeviceTensor, bits: MaskBitsLaunch) -> BlockListsLaunch {
         let stride = |axis: usize| if lists.shape[axis] == 1 { 0 } else { lists.strides[axis] };
         let [batch_stride, head_stride, row_stride] = [0, 1, 2].map(stride);
-        BlockListsLaunch { entries, batch_stride, head_stride, row_stride, has_mask_rule: true }
+        BlockListsLaunch { entries, batch_stride, head_stride, row_stride, bits, has_mask_rule: true }
     }
 
     pub fn absent(has_mask_rule: bool) -> BlockListsLaunch {
-        BlockListsLaunch { entries: Binding::absent(), batch_stride: 0, head_stride: 0, row_stride: 0, has_mask_rule }
+        BlockListsLaunch::new(Binding::absent(), 0, 0, 0, MaskBits::bind(None), has_mask_rule)
     }
 }
 
@@ -39,7 +44,9 @@ impl BlockLists {
     /// Where an item's list starts. In a pack, only an item that [`has_list`] may ask.
     pub fn start(&self, item: WorkItem, #[comptime] tiling: Tiling) -> usize {
         let (segment, rows) = (item.segment, comptime!(tiling.rows as i32));
-        let row = if comptime!(segment.source.is_varlen()) {
+        let row = if comptime!(tiling.packs_gqa()) {
+            item.entry as i32
+        } else if comptime!(segment.source.is_varlen()) {
             // Whole tiles start at least a tile apart, and so do the ragged ends of sequences that have one.
             let is_ragged = (item.tile + 1) * rows > segment.rows(tiling.transposed);
             (segment.origin(tiling.transposed) / rows + item.tile) * 2 + select(is_ragged, 1i32, 0i32)
@@ -55,7 +62,7 @@ impl BlockLists {
 /// A pack may hold a sequence for each token, so those shorter than a tile get no list.
 #[cube]
 pub fn has_list(segment: Segment, #[comptime] tiling: Tiling) -> bool {
-    segment.rows(tiling.transposed) >= comptime!(tiling.rows as i32)
+    comptime!(tiling.packs_gqa()) || segment.rows(tiling.transposed) >= comptime!(tiling.rows as i32)
 }
 
 /// One iteration of a mainloop.
@@ -65,6 +72,18 @@ pub struct Step {
     pub tile: i32,
     /// Whether the mask may hide anything in it.
     pub partial: bool,
+    /// If so, whether the mask rule must be evaluated. The band and the mask's bits may do without it.
+    pub evaluates: bool,
+}
+
+#[cube]
+impl Step {
+    /// Its entry in a block list, if the mask rule gives its tile this `class`.
+    pub fn entry(&self, class: u32) -> i32 {
+        self.tile * 4
+            + select(class & EVALUATES != 0, 2i32, 0i32)
+            + select(self.partial || class & HIDES != 0, 1i32, 0i32)
+    }
 }
 
 /// The tiles that a mainloop visits.
@@ -115,60 +134,103 @@ impl Steps {
         }
     }
 
-    /// All the steps of `item`, which holds a query head unless its tile packs GQA.
-    pub fn new(bounds: Bounds, lists: &BlockLists, item: WorkItem, #[comptime] tiling: Tiling) -> Steps {
-        let (listed, source) = (lists.entries.is_bound(), comptime!(item.segment.source));
-        let is_packed = comptime!(source == KeySource::Packed);
-        if comptime!(listed && is_packed) {
+    /// Every tile of columns, whether the band reaches it or not.
+    pub fn every(bounds: Bounds, lists: &BlockLists, #[comptime] tiling: Tiling) -> Steps {
+        let band = Steps::unlisted(bounds, lists, tiling);
+        band.some(
+            -band.first,
+            tile_of(bounds.end_column + bounds.lead + comptime!(tiling.columns as i32 - 1), tiling),
+            1i32,
+        )
+    }
+
+    /// The tiles that the band reaches, in each of which a mask rule applies.
+    fn unlisted(bounds: Bounds, lists: &BlockLists, #[comptime] tiling: Tiling) -> Steps {
+        let band = Steps::of_band(bounds, tiling);
+        let end_full = if comptime!(lists.has_mask_rule) { 0i32.runtime() } else { band.end_full };
+        let (count, first, first_full) = (band.count, band.first, band.first_full);
+        Steps { count, first, first_full, end_full, list: 0usize, is_packed: false, stride: 1i32 }
+    }
+
+    fn listed(bounds: Bounds, lists: &BlockLists, item: WorkItem, #[comptime] tiling: Tiling) -> Steps {
+        let is_packed = comptime!(item.segment.source == KeySource::Packed && !tiling.packs_gqa());
+        if comptime!(is_packed) {
             let band = Steps::of_band(bounds, tiling);
             let list = select(has_list(item.segment, tiling), lists.start(item, tiling) + 1, 0usize);
             let count = select(list > 0, lists.entries.load::<i32>(max(list, 1usize) - 1), band.count);
             Steps { count, first: band.first, first_full: 0i32, end_full: 0i32, list, is_packed, stride: 1i32 }
-        } else if comptime!(listed) {
+        } else {
             let list = lists.start(item, tiling);
             let count = lists.entries.load::<i32>(list);
             Steps { count, first: 0i32, first_full: 0i32, end_full: 0i32, list: list + 1, is_packed, stride: 1i32 }
-        } else if comptime!(source == KeySource::Cached) {
-            let band = Steps::of_band(bounds, tiling);
-            let (each, spare) = (band.count / item.splits, band.count % item.splits);
-            let skipped = item.split * each + min(item.split, spare);
-            band.some(lists, skipped, each + select(item.split < spare, 1i32, 0i32), 1i32)
-        } else {
-            Steps::of_band(bounds, tiling)
         }
     }
 
-    /// Every `stride`-th tile of the band, from number `first` on.
-    pub fn interleaved(
-        bounds: Bounds,
-        lists: &BlockLists,
-        first: i32,
-        stride: i32,
-        #[comptime] tiling: Tiling,
-    ) -> Steps {
-        let band = Steps::of_band(bounds, tiling);
-        band.some(lists, first, (band.count - first + stride - 1) / stride, stride)
+    /// All the steps of `item`, which holds a query head unless its tile packs GQA.
+    pub fn new(bounds: Bounds, lists: &BlockLists, item: WorkItem, #[comptime] tiling: Tiling) -> Steps {
+        let is_listed = lists.entries.is_bound();
+        if comptime!(!is_listed) {
+            Steps::unlisted(bounds, lists, tiling).share(item, tiling)
+        } else if comptime!(tiling.packs_gqa()) {
+            Steps::listed(bounds, lists, item, tiling)
+        } else {
+            Steps::listed(bounds, lists, item, tiling).share(item, tiling)
+        }
     }
 
-    /// Some of the tiles of a band.
-    fn some(&self, lists: &BlockLists, skipped: i32, count: i32, stride: i32) -> Steps {
-        let (first, first_full) = (self.first + skipped, self.first_full);
-        let end_full = if comptime!(lists.has_mask_rule) { 0i32.runtime() } else { self.end_full };
-        Steps { count, first, first_full, end_full, list: 0usize, is_packed: false, stride }
+    /// Those of a tile's steps that fall to one of its splits.
+    pub fn share(&self, item: WorkItem, #[comptime] tiling: Tiling) -> Steps {
+        if comptime!(tiling.is_split) {
+            let (each, spare) = (self.count / item.splits, self.count % item.splits);
+            let skipped = item.split * each + min(item.split, spare);
+            self.some(skipped, each + select(item.split < spare, 1i32, 0i32), 1i32)
+        } else {
+            self.some(0i32, self.count, 1i32)
+        }
+    }
+
+    /// The steps of one of the `warps` that share `item`. Without lists, the warps of all splits interleave their steps,
+    /// since memory is faster when they read close to each other.
+    pub fn of_warp(
+        bounds: Bounds,
+        lists: &BlockLists,
+        item: WorkItem,
+        warp: i32,
+        #[comptime] warps: i32,
+        #[comptime] tiling: Tiling,
+    ) -> Steps {
+        let is_listed = lists.entries.is_bound();
+        if comptime!(is_listed) {
+            Steps::listed(bounds, lists, item, tiling).every_nth(warp, warps)
+        } else {
+            Steps::unlisted(bounds, lists, tiling).every_nth(item.split * warps + warp, item.splits * warps)
+        }
+    }
+
+    fn every_nth(&self, first: i32, stride: i32) -> Steps {
+        self.some(first, (self.count - first + stride - 1) / stride, stride)
+    }
+
+    fn some(&self, skipped: i32, count: i32, stride: i32) -> Steps {
+        let (first, first_full, end_full) = (self.first + skipped, self.first_full, self.end_full);
+        // A split that has no step still reads its first entry, which must exist.
+        let list = select(self.list > 0 && count > 0, self.list + skipped as usize, self.list);
+        Steps { count, first, first_full, end_full, list, is_packed: comptime!(self.is_packed), stride }
     }
 
     pub fn in_band(&self, index: i32) -> Step {
         let tile = self.first + index * self.stride;
-        Step { tile, partial: tile < self.first_full || tile >= self.end_full }
+        Step { tile, partial: tile < self.first_full || tile >= self.end_full, evaluates: true }
     }
 
     pub fn at(&self, lists: &BlockLists, index: i32) -> Step {
         let listed = lists.entries.is_bound();
         if comptime!(listed) {
             let is_unlisted = comptime!(self.is_packed) && self.list == 0;
-            let listed = lists.entries.load::<i32>(select(is_unlisted, 0usize, self.list + index as usize));
-            let entry = select(is_unlisted, (self.first + index) * 2 + 1, listed);
-            Step { tile: entry >> 1, partial: entry & 1 != 0 }
+            let listed =
+                lists.entries.load::<i32>(select(is_unlisted, 0usize, self.list + (index * self.stride) as usize));
+            let entry = select(is_unlisted, (self.first + index) * 4 + 3, listed);
+            Step { tile: entry >> 2, partial: entry & 1 != 0, evaluates: entry & 2 != 0 }
         } else {
             self.in_band(index)
         }

@@ -10,17 +10,6 @@ use cubecl::prelude::*;
 /// The words of one entry.
 pub(super) const WORDS: usize = 9;
 
-/// How a schedule may split the keys of its tiles among cubes (split-KV, or flash-decoding).
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Splitting {
-    /// The entries that would fill the device. There are no more partial results than this.
-    pub wanted: usize,
-    /// The words of a workspace that stays with the schedule, which spares each launch an allocation.
-    pub workspace: usize,
-    /// The first of those words, which are zero between launches.
-    pub counters: usize,
-}
-
 /// The host side of a [`WorkList`].
 #[derive(Debug, Clone)]
 pub struct Schedule {
@@ -28,6 +17,7 @@ pub struct Schedule {
     pub entries: DeviceTensor,
     /// The number of partial results, and then the entry of each.
     pub partials: DeviceTensor,
+    /// Room for the partial results of a decode kernel, which spares each launch an allocation.
     pub workspace: Option<DeviceTensor>,
     /// How many entries to launch cubes for. Where there are more, a cube takes several.
     pub likely_entries: usize,
@@ -37,7 +27,7 @@ pub struct Schedule {
 
 impl Built for Schedule {
     fn tensors(&self) -> impl Iterator<Item = &DeviceTensor> {
-        [&self.entries, &self.partials].into_iter().chain(&self.workspace)
+        [&self.entries, &self.partials].into_iter()
     }
 }
 
@@ -68,9 +58,10 @@ impl WorkList {
 }
 
 #[cube]
-fn decode(params: &KernelParams, words: &Sequence<i32>, head: i32) -> WorkItem {
+fn decode(params: &KernelParams, words: &Sequence<i32>, entry: u32, head: i32) -> WorkItem {
     let segment = params.varlen(words[0usize], (words[1usize], words[2usize]), (words[3usize], words[4usize]));
-    WorkItem { segment, head, tile: words[5usize], split: words[6usize], splits: words[7usize], partial: words[8usize] }
+    let (tile, split, splits, partial) = (words[5usize], words[6usize], words[7usize], words[8usize]);
+    WorkItem { segment, head, tile, split, splits, partial, entry }
 }
 
 #[cube]
@@ -90,7 +81,7 @@ impl WorkList {
         for word in 0..WORDS {
             words.push(self.words.load::<i32>(first_word(entry) + word));
         }
-        decode(params, &words, head)
+        decode(params, &words, entry, head)
     }
 
     /// The count of entries, and the item if there is such an entry. For a whole warp, whose lanes each load a word, so
@@ -103,11 +94,11 @@ impl WorkList {
         for word in 0..comptime!(WORDS as u32 + 1) {
             words.push(plane_broadcast(own, word));
         }
-        (words[WORDS] as u32, decode(params, &words, head))
+        (words[WORDS] as u32, decode(params, &words, entry, head))
     }
 
-    pub(super) fn store(&self, entry: i32, item: WorkItem) {
-        let (first, segment) = (first_word(entry as u32), item.segment);
+    pub(super) fn store(&self, item: WorkItem) {
+        let (first, segment) = (first_word(item.entry), item.segment);
         self.words.store::<i32>(first, segment.number);
         self.words.store::<i32>(first + 1, segment.first_query);
         self.words.store::<i32>(first + 2, segment.queries);

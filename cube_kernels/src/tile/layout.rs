@@ -106,11 +106,12 @@ impl TileLayout {
         self.rows * self.pitch() * if self.swizzle == Swizzle::Panels { self.lines() } else { 1 }
     }
 
-    /// The swizzle is a function of the address, so a tile must start where its pattern does.
+    /// The swizzle is a function of the address, so a tile must start where its pattern does. Copies are fastest
+    /// into whole lines.
     pub(super) fn alignment(self) -> usize {
         match self.swizzle {
-            Swizzle::None | Swizzle::Padded => CHUNK_BYTES,
-            Swizzle::Lines => LINE_BYTES,
+            Swizzle::Padded => CHUNK_BYTES,
+            Swizzle::None | Swizzle::Lines => LINE_BYTES,
             Swizzle::Panels => 8 * LINE_BYTES,
         }
     }

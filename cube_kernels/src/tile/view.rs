@@ -1,6 +1,6 @@
 //! A tile at an address.
 
-use super::layout::TileLayout;
+use super::layout::{Swizzle, TileLayout};
 use cubecl::prelude::*;
 
 /// A tile in shared memory, or what lies below and right of some place in one.
@@ -40,8 +40,13 @@ impl Tile {
     pub fn from(&self, row: u32, channel: u32) -> Tile {
         let layout = comptime!(self.layout);
         let byte = channel * comptime!(layout.format.size() as u32);
-        let swizzled = if comptime!(layout.is_swizzled()) { byte ^ (row % 8 * 16) } else { byte };
-        self.moved_to(self.address + (row * comptime!(layout.pitch() as u32) + swizzled))
+        if comptime!(layout.swizzle == Swizzle::Lines) {
+            // The address may lie within a line already.
+            self.moved_to((self.address + (row * comptime!(layout.pitch() as u32) + byte)) ^ (row % 8 * 16))
+        } else {
+            let swizzled = if comptime!(layout.is_swizzled()) { byte ^ (row % 8 * 16) } else { byte };
+            self.moved_to(self.address + (row * comptime!(layout.pitch() as u32) + swizzled))
+        }
     }
 
     /// The address of the value that lies `rows` and `channels` further on; see [`TileLayout::advance`].

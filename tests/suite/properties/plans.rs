@@ -25,6 +25,7 @@ const SMALL: Problem = Problem {
     heads: 1,
     key_heads: 1,
     queries: 8,
+    longest_queries: 8,
     keys: 8,
     head_size: 8,
     value_size: 8,
@@ -33,6 +34,7 @@ const SMALL: Problem = Problem {
     position_offsets: None,
     band: Band::ALL,
     precision: Precision::Tf32,
+    bias: None,
     survivor_scale: 1.0,
     is_deterministic: false,
 };

@@ -41,7 +41,7 @@ fn copy_row(view: &View, from: u64, exists: bool, to: Tile, #[comptime] round: u
         // A tile's channels exceed the tensor's by one octet at most.
         let in_row = comptime!(line + 1 < layout.lines()) || view.has(channel + comptime!(skipped as u32));
         let address = own.at(comptime!(done / 8 * 8), skipped);
-        ptx::cp_async_if(in_tile, address, from + comptime!((line * LINE_BYTES) as u64), in_row && exists);
+        ptx::cp_async_if(in_tile, address, from + comptime!((line * LINE_BYTES) as u64), in_row && exists, false);
     }
 }
 
@@ -61,10 +61,69 @@ pub fn load_tile(view: &View, rows: RowRange, to: Tile, #[comptime] warps: usize
     }
 }
 
+/// As [`load_tile`], for the channels from `first` on of a tensor with long rows. If it `is_small`, all cubes
+/// would wait for the same few lines of the L2 cache.
+#[cube]
+pub fn load_window(
+    view: &View,
+    rows: RowRange,
+    first: u32,
+    to: Tile,
+    #[comptime] warps: usize,
+    #[comptime] is_small: bool,
+) {
+    let chunk = comptime!(to.layout.format.chunk());
+    let (across, units) = (comptime!(to.layout.channels / chunk), comptime!(32 * warps));
+    let (row, channel) =
+        (UNIT_POS_X / comptime!(across as u32), UNIT_POS_X % comptime!(across as u32) * comptime!(chunk as u32));
+    let (from, own) =
+        (view.address(rows.batch, rows.head, rows.row(row as i32), first + channel), to.from(row, channel));
+    let stride = view.row_stride as u64 * comptime!((units / across * to.layout.format.size()) as u64);
+    #[unroll]
+    for round in 0..comptime!(to.layout.rows * across / units) {
+        let done = comptime!(round * units / across);
+        let exists = rows.has(row as i32 + comptime!(done as i32)) && view.has(first + channel);
+        ptx::cp_async_if(true, own.at(done, 0usize), from + stride * comptime!(round as u64), exists, is_small);
+    }
+}
+
+/// As [`load_keys`], for one warp and rows that are not whole lines. Its lanes take consecutive chunks of consecutive
+/// rows, so that none idles.
+#[cube]
+fn load_chunks(view: &View, pages: &Pages, keys: RowRange, to: Tile) {
+    let (chunk, size) = (comptime!(to.layout.format.chunk() as u32), comptime!(to.layout.format.size() as u64));
+    let (across, groups) = (comptime!(to.layout.channels as u32 / chunk), comptime!(to.layout.rows / SMALLEST_PAGE));
+    let mut starts = Sequence::<u64>::new();
+    #[unroll]
+    for group in 0..groups {
+        let (page, row) = pages.locate(keys.batch, keys.first + comptime!((group * SMALLEST_PAGE) as i32));
+        starts.push(view.address(page, keys.head, keys.origin + row, 0u32));
+    }
+    #[unroll]
+    for round in 0..comptime!(SMALLEST_PAGE as u32 * across / 32) {
+        let number = lane() + comptime!(32 * round);
+        let (row, channel) = (number / across, number % across * chunk);
+        let (offset, own) = ((row as u64 * view.row_stride as u64 + channel as u64) * size, to.from(row, channel));
+        #[unroll]
+        for group in 0..groups {
+            let exists = view.has(channel) && keys.has(row as i32 + comptime!((group * SMALLEST_PAGE) as i32));
+            ptx::cp_async_if(
+                true,
+                own.at(comptime!(group * SMALLEST_PAGE), 0usize),
+                starts[group] + offset,
+                exists,
+                false,
+            );
+        }
+    }
+}
+
 /// As [`load_tile`], for keys or values that may be in pages. `keys` start at a multiple of the tile's rows.
 #[cube]
 pub fn load_keys(view: &View, pages: &Pages, keys: RowRange, to: Tile, #[comptime] warps: usize) {
-    if pages.is_bound() {
+    if comptime!(warps == 1 && to.layout.channels % to.layout.format.line() != 0) {
+        load_chunks(view, pages, keys, to);
+    } else if pages.is_bound() {
         let (each, own) = (comptime!(4 * warps), keys.first + own_row(warps) as i32);
         let per_page = comptime!((SMALLEST_PAGE / each).max(1));
         let stride = view.row_stride as u64 * comptime!((each * to.layout.format.size()) as u64);
@@ -94,7 +153,7 @@ pub fn load_slots(view: &View, params: &KernelParams, item: WorkItem, to: Tile, 
         let row = own_row(tiles.warps) + comptime!((round * 4 * tiles.warps) as u32);
         let slot = item.slot(params, row / warp_rows * 8 + row % 8, comptime!(tiles.tiling(false)));
         let query = slot.query + (row % warp_rows / 8) as i32;
-        let from = view.address(0i32, slot.head, segment.first_query + query, own_channel(to));
+        let from = view.address(segment.batch, slot.head, segment.first_query + query, own_channel(to));
         copy_row(view, from, query < segment.queries, to, round, tiles.warps);
     }
 }

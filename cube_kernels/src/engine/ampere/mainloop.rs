@@ -1,16 +1,19 @@
 //! One work item of the Ampere forward pass, up to its epilogue. Batches, packs and caches differ only in the loads.
 
 use super::{
-    load::{load_keys, load_slots, load_tile},
-    tiles::WarpTiles,
+    load::{load_keys, load_slots, load_tile, load_window},
+    tiles::{Mainloop, WarpTiles},
 };
 use crate::{
     algorithm::{Columns, Output, Rows, Softmax, Targets},
-    engine::tensor_core::{Attended, Warp, first_column, first_row, lane, read_result, warp_fragment, write_rounded},
+    engine::tensor_core::{
+        Attended, BiasMatrices, Warp, bias_registers, first_column, first_row, lane, read_bias, read_result,
+        readable_bias, rescale, write_rounded,
+    },
     geometry::{Job, KernelParams, Pages, RowRange},
-    launch::View,
+    launch::{Real, View},
     schedule::{BlockLists, BlockListsLaunch, Slot, Step, Steps, WorkItem},
-    tile::{Buffers, Fragment, SharedMemory, Tile, ptx},
+    tile::{Buffers, SharedMemory, Tile, ptx},
 };
 use cubecl::prelude::*;
 
@@ -20,17 +23,27 @@ pub struct Forward {
     q: View,
     k: View,
     v: View,
+    bias: ComptimeOption<BiasView>,
     pub params: KernelParams,
     lists: BlockLists,
     pages: Pages,
     pub output: Output,
 }
 
+#[derive(CubeType, CubeLaunch)]
+struct BiasView {
+    view: View,
+    matrices: BiasMatrices,
+}
+
 impl Forward {
     pub fn bind(job: Job<'_>, tiles: WarpTiles, lists: BlockListsLaunch, targets: Targets<'_>) -> ForwardLaunch {
         let [q, k, v] = tiles.operands.readable(job).each_ref().map(View::read);
         let (pages, output) = (Pages::bind(job.inputs), Output::bind(job, targets));
-        ForwardLaunch { q, k, v, params: job.params(), lists, pages, output }
+        let bias = tiles.bias.map(|format| readable_bias(job, format));
+        let bias =
+            bias.map(|bias| BiasViewLaunch { view: View::read(&bias), matrices: BiasMatrices::bind(&bias) }).into();
+        ForwardLaunch { q, k, v, bias, params: job.params(), lists, pages, output }
     }
 }
 
@@ -40,6 +53,8 @@ pub struct Memory {
     q: Tile,
     k: Tile,
     v: Tile,
+    /// It comes and goes with V.
+    bias: Tile,
     #[cube(comptime)]
     tiles: WarpTiles,
 }
@@ -47,10 +62,12 @@ pub struct Memory {
 #[cube]
 impl Memory {
     /// Also declares the registers of the products.
-    pub fn new(shared: SharedMemory, #[comptime] buffers: [Buffers; 3], #[comptime] tiles: WarpTiles) -> Memory {
+    pub fn new(shared: SharedMemory, #[comptime] buffers: [Buffers; 4], #[comptime] tiles: WarpTiles) -> Memory {
         ptx::declare(comptime!(tiles.forward_products().registers()));
         let (q, k) = (shared.tile(comptime!(buffers[0]), 0u32), shared.tile(comptime!(buffers[1]), 0u32));
-        Memory { q, k, v: shared.tile(comptime!(buffers[2]), 0u32), tiles }
+        ptx::declare(comptime!(vec![bias_registers(tiles.bias, tiles.forward_fragment())]));
+        let (v, bias) = (shared.tile(comptime!(buffers[2]), 0u32), shared.tile(comptime!(buffers[3]), 0u32));
+        Memory { q, k, v, bias, tiles }
     }
 }
 
@@ -62,11 +79,17 @@ fn own_strip(#[comptime] tiles: WarpTiles) -> u32 {
 
 /// From a finished S to P in its registers, and O rescaled for it.
 #[cube]
-fn softmax_step(softmax: &mut Softmax, rows: &Rows, step: Step, #[comptime] tiles: WarpTiles) {
+fn softmax_step(softmax: &mut Softmax, rows: &Rows, step: Step, memory: &Memory) {
+    let tiles = comptime!(memory.tiles);
     let (products, first) = (comptime!(tiles.forward_products()), step.tile * comptime!(tiles.columns as i32));
+    let bias = if comptime!(tiles.bias.is_some()) {
+        read_bias(memory.bias.down(own_strip(tiles), 16usize), comptime!(rows.fragment))
+    } else {
+        Sequence::<Real>::new()
+    };
     let mut scores = read_result(products.s);
-    softmax.step::<Warp>(rows, Columns { own: first + first_column(), first, partial: step.partial }, &mut scores);
-    ptx::scale_rows(products.o.result, &softmax.correction, comptime!(rows.fragment.rows));
+    softmax.step::<Warp>(rows, Columns { own: first + first_column(), first, step }, &mut scores, &bias);
+    rescale(&*softmax, products.o.result, tiles.rescales_lazily);
     write_rounded(products.p, &scores);
 }
 
@@ -75,6 +98,24 @@ impl Forward {
     /// Starts to load tile number `tile` of `keys` from `view`, which is K or V.
     fn load_step(&self, view: &View, keys: RowRange, tile: i32, to: Tile, #[comptime] tiles: WarpTiles) {
         load_keys(view, &self.pages, keys.from(tile * comptime!(tiles.columns as i32)), to, tiles.warps);
+    }
+
+    /// Starts to load the V of a step, and its bias.
+    fn load_values(&self, memory: &Memory, queries: RowRange, keys: RowRange, tile: i32) {
+        let tiles = comptime!(memory.tiles);
+        self.load_step(&self.v, keys, tile, memory.v, tiles);
+        #[comptime]
+        if let ComptimeOption::Some(bias) = &self.bias {
+            let first = tile as u32 * comptime!(tiles.columns as u32);
+            load_window(
+                &bias.view,
+                bias.matrices.rows(queries),
+                first,
+                memory.bias,
+                tiles.warps,
+                comptime!(tiles.pipeline == Mainloop::Short),
+            );
+        }
     }
 
     /// The warps of a cube share one buffer for K and one for V. Q and the first K are on their way.
@@ -86,20 +127,30 @@ impl Forward {
     ///     barrier: V[j] has arrived, and no warp still reads K[j];      start K[j + 1]
     ///     P = softmax step;  O = O * correction + P V[j]
     /// ```
-    fn mainloop(&self, memory: &Memory, rows: &Rows, keys: RowRange, steps: Steps, softmax: &mut Softmax) {
+    fn mainloop(
+        &self,
+        memory: &Memory,
+        rows: &Rows,
+        queries: RowRange,
+        keys: RowRange,
+        steps: Steps,
+        softmax: &mut Softmax,
+    ) {
         let (tiles, products) = (comptime!(memory.tiles), comptime!(memory.tiles.forward_products()));
         let q = memory.q.down(own_strip(tiles), 16usize);
         for index in 0..steps.count {
             let step = steps.at(&self.lists, index);
             let next = steps.at(&self.lists, min(index + 1, steps.count - 1)).tile;
             ptx::cp_async_wait_all();
-            self.load_step(&self.v, keys, step.tile, memory.v, tiles);
+            if comptime!(tiles.pipeline != Mainloop::Short) || index > 0 {
+                self.load_values(memory, queries, keys, step.tile);
+            }
             ptx::mma_tiles(products.s, q, memory.k.t());
             ptx::cp_async_wait_all();
             if index + 1 < steps.count {
                 self.load_step(&self.k, keys, next, memory.k, tiles);
             }
-            softmax_step(softmax, rows, step, tiles);
+            softmax_step(softmax, rows, step, memory);
             ptx::mma_registers(products.o, products.p, memory.v);
         }
     }
@@ -124,7 +175,7 @@ impl Forward {
             if index + 1 < steps.count {
                 self.load_step(&self.k, keys, next, memory.k, tiles);
             }
-            softmax_step(softmax, rows, step, tiles);
+            softmax_step(softmax, rows, step, memory);
             ptx::cp_async_commit();
             ptx::cp_async_wait_earlier();
             ptx::mma_registers(products.o, products.p, memory.v);
@@ -144,23 +195,24 @@ impl Forward {
         let site = params.site::<Warp>(item.segment, slot.head);
         let bounds = item.bounds(params, &site, tiling);
         let steps = if is_decode {
-            // The warps of all splits interleave their steps, since memory is faster when they read close to each other.
-            let (warp, warps) = (ptx::uniform(UNIT_POS_X / 32) as i32, comptime!(warps as i32));
-            Steps::interleaved(bounds, &self.lists, item.split * warps + warp, item.splits * warps, tiling)
+            Steps::of_warp(
+                bounds,
+                &self.lists,
+                item,
+                ptx::uniform(UNIT_POS_X / 32) as i32,
+                comptime!(warps as i32),
+                tiling,
+            )
         } else {
             Steps::new(bounds, &self.lists, item, tiling)
         };
         let keys = item.keys(params, bounds, tiling);
+        let queries = item.segment.range(false, item.head, bounds.first_row, bounds.end_row);
         if steps.count > 0 {
             if comptime!(tiles.packs_gqa) {
                 load_slots(&self.q, params, item, memory.q, tiles);
             } else {
-                load_tile(
-                    &self.q,
-                    item.segment.range(false, item.head, bounds.first_row, bounds.end_row),
-                    memory.q,
-                    tiles.warps,
-                );
+                load_tile(&self.q, queries, memory.q, tiles.warps);
             }
             let first = steps.at(&self.lists, 0i32).tile;
             self.load_step(&self.k, keys, first, memory.k, tiles);
@@ -168,19 +220,21 @@ impl Forward {
                 ptx::cp_async_commit();
                 self.load_step(&self.v, keys, first, memory.v, tiles);
                 ptx::cp_async_commit();
+            } else if comptime!(tiles.pipeline == Mainloop::Short) {
+                self.load_values(memory, queries, keys, first);
             }
         }
         let query =
             if comptime!(tiles.packs_gqa) { slot.query } else { bounds.first_row + first_row(own_strip(tiles)) };
-        let row_step = comptime!(if tiles.packs_gqa { 1 } else { 8 });
-        let fragment = comptime!(Fragment { row_step, ..warp_fragment(tiles.strips, tiles.columns, false) });
-        let rows = Rows::new::<Warp>(params, &site, bounds, query, fragment);
+        let fragment = comptime!(tiles.forward_fragment());
+        let rows =
+            Rows::new::<Warp>(params, &site, bounds, self.lists.bits.of(item.segment, slot.head), query, fragment);
         let mut softmax = Softmax::new(fragment);
         ptx::clear(comptime!(tiles.forward_products().o.result));
         if is_decode {
             self.decode_mainloop(memory, &rows, keys, steps, &mut softmax);
         } else {
-            self.mainloop(memory, &rows, keys, steps, &mut softmax);
+            self.mainloop(memory, &rows, queries, keys, steps, &mut softmax);
         }
         Attended { segment: item.segment, slot: Slot { head: slot.head, query }, site, scale: rows.scale, softmax }
     }

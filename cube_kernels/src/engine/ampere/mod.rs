@@ -11,5 +11,5 @@ mod mainloop;
 mod plan;
 mod tiles;
 
-pub use plan::AmperePlan;
-pub use tiles::DecodeTiles;
+pub use plan::{SHORT, fitted};
+pub use tiles::{DecodeTiles, WarpBackward, WarpTiles};

@@ -1,9 +1,11 @@
 //! The shapes of the Ampere kernels, and the layouts of their shared memory.
 
 use crate::{
-    engine::tensor_core::{BackwardKind, BackwardProducts, ForwardProducts, Operand, Operands, statistics_tile},
+    engine::tensor_core::{
+        BackwardKind, BackwardProducts, ForwardProducts, Operand, Operands, statistics_tile, warp_fragment,
+    },
     geometry::Tiling,
-    tile::{Allocator, Buffers, Region, Swizzle, TileLayout},
+    tile::{Allocator, Buffers, Format, Fragment, Region, Swizzle, TileLayout},
 };
 
 /// How a cube's warps divide a step. Each has one or two strips of 16 rows.
@@ -17,6 +19,25 @@ pub struct WarpTiles {
     pub warps_across: usize,
     pub columns: usize,
     pub packs_gqa: bool,
+    pub is_split: bool,
+    /// Whether tiles are swizzled where they can be, and not padded.
+    pub swizzles: bool,
+    pub pipeline: Mainloop,
+    /// A forward kernel tests if a step has raised any maximum before it rescales O.
+    pub rescales_lazily: bool,
+    /// Of the bias, if a forward kernel loads it as tiles.
+    pub bias: Option<Format>,
+}
+
+/// How a forward kernel's loads overlap its products.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Mainloop {
+    /// V arrives during the scores, and the next K during the rest.
+    Alternating,
+    /// The same, but the first V comes with the first K, since there is little else to wait for.
+    Short,
+    /// These are the tiles of one warp among [`DecodeTiles`].
+    Decode,
 }
 
 impl WarpTiles {
@@ -32,36 +53,51 @@ impl WarpTiles {
     /// With PackGQA, the four lanes that share rows hold one slot.
     pub fn tiling(self, transposed: bool) -> Tiling {
         let slot_queries = self.packs_gqa.then_some(2 * self.strips);
-        Tiling { rows: self.rows(), columns: self.columns, transposed, slot_queries }
+        Tiling { rows: self.rows(), columns: self.columns, transposed, slot_queries, is_split: self.is_split }
     }
 
-    /// Whether these are the tiles of one warp among [`DecodeTiles`].
     pub fn is_decode(self) -> bool {
-        self.warps == 1
+        self.pipeline == Mainloop::Decode
     }
 
-    /// Decoding swizzles and does not pad, because copies are up to a tenth slower where they straddle lines.
     pub fn tile(self, Operand { format, channels }: Operand, rows: usize) -> TileLayout {
-        TileLayout { format, rows, channels, swizzle: if self.is_decode() { Swizzle::Lines } else { Swizzle::Padded } }
-    }
-
-    /// The bytes of one key and its value.
-    pub fn column_bytes(self) -> usize {
-        self.tile(self.operands.k, 1).bytes() + self.tile(self.operands.v, 1).bytes()
+        // Copies are up to a tenth slower where padding makes them straddle lines. A swizzle needs whole lines, and a
+        // power of two of them for warps to start anywhere among its channels.
+        let fills_lines = channels >= format.line()
+            && (channels.is_power_of_two() || self.is_decode() && channels % format.line() == 0);
+        let swizzle = match self.swizzles && fills_lines {
+            true => Swizzle::Lines,
+            // Rows that lie as they do in a page are copied line by line, which gains more than conflicts of banks cost,
+            // unless long rows all start in the same two banks.
+            false if self.is_decode() && (channels < format.line() || 2 * channels % format.line() != 0) => {
+                Swizzle::None
+            }
+            false => Swizzle::Padded,
+        };
+        TileLayout { format, rows, channels, swizzle }
     }
 
     pub fn forward_products(self) -> ForwardProducts {
         ForwardProducts::new(self.operands, self.strips, self.columns)
     }
 
-    /// Q, K and V.
-    fn allocate(self, memory: &mut Allocator) -> [Buffers; 3] {
+    /// The scores that a unit of a forward kernel holds. With PackGQA, its rows are the queries of a slot.
+    pub fn forward_fragment(self) -> Fragment {
+        Fragment { row_step: if self.packs_gqa { 1 } else { 8 }, ..warp_fragment(self.strips, self.columns, false) }
+    }
+
+    /// Q, K, V and the bias.
+    fn allocate(self, memory: &mut Allocator) -> [Buffers; 4] {
         let Operands { q, k, v } = self.operands;
-        [(q, self.rows()), (k, self.columns), (v, self.columns)].map(|(of, rows)| memory.tiles(self.tile(of, rows), 1))
+        let [q, k, v] = [(q, self.rows()), (k, self.columns), (v, self.columns)]
+            .map(|(of, rows)| memory.tiles(self.tile(of, rows), 1));
+        let format = self.bias.unwrap_or(Format::F32);
+        let bias = TileLayout { format, rows: self.rows(), channels: self.columns, swizzle: Swizzle::Padded };
+        [q, k, v, memory.tiles(bias, self.bias.is_some().into())]
     }
 
     /// The shared memory of the forward kernel, and its bytes.
-    pub fn forward_layout(self) -> ([Buffers; 3], usize) {
+    pub fn forward_layout(self) -> ([Buffers; 4], usize) {
         let mut memory = Allocator::default();
         (self.allocate(&mut memory), memory.bytes)
     }
@@ -88,7 +124,7 @@ impl DecodeTiles {
     }
 
     /// The piece of each warp, its tiles, and the bytes of all. A warp's partial result later takes the tiles' place.
-    pub fn layout(self) -> (Region, [Buffers; 3], usize) {
+    pub fn layout(self) -> (Region, [Buffers; 4], usize) {
         let mut memory = Allocator::default();
         let (warps, tiles) = memory.repeat(self.warps, |own| {
             let tiles = self.tiles.allocate(own);
@@ -106,6 +142,8 @@ pub struct WarpBackward {
     pub kind: BackwardKind,
     /// Steps that can be in shared memory at once: one or two.
     pub stages: usize,
+    /// The card adds four floats at once, as those from Hopper on do.
+    pub has_vector_adds: bool,
 }
 
 /// The shared memory of a backward kernel.
@@ -135,7 +173,7 @@ impl WarpBackward {
 
     /// Whether a warp needs the dS of other warps.
     pub fn exchanges_ds(self) -> bool {
-        self.shares_rows() || self.kind.accumulates_dq()
+        self.shares_rows() || self.kind.multiplies_dq()
     }
 
     pub fn products(self) -> BackwardProducts {
@@ -153,7 +191,9 @@ impl WarpBackward {
             (operands, stage.tiles(statistics_tile(tiles.columns), self.kind.is_transposed().into()))
         });
         let [ds, p] = [(columns[0], self.exchanges_ds()), (columns[1], self.shares_rows())].map(|(with, exists)| {
-            memory.tiles(tiles.tile(Operand { channels: tiles.columns, ..with }, tiles.rows()), exists.into())
+            let layout =
+                TileLayout { channels: tiles.columns, swizzle: Swizzle::Padded, ..tiles.tile(with, tiles.rows()) };
+            memory.tiles(layout, exists.into())
         });
         BackwardLayout { row_qk, row_vo, stages, qk, vo, statistics, ds, p, bytes: memory.bytes }
     }

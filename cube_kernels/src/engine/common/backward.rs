@@ -17,11 +17,9 @@ pub struct BackwardTensors<'a> {
 
 impl BackwardTensors<'_> {
     /// The gradients of a kernel's rows: dK and dV, or dQ alone.
-    pub fn results(&self, transposed: bool) -> SideLaunch {
-        match transposed {
-            true => SideLaunch { qk: View::write(&self.gradients.k), vo: View::write(&self.gradients.v) },
-            false => SideLaunch { qk: View::write(&self.gradients.q), vo: View::absent() },
-        }
+    pub fn results(&self, transposed: bool) -> [Option<&DeviceTensor>; 2] {
+        let Gradients { q, k, v, .. } = self.gradients;
+        if transposed { [Some(k), Some(v)] } else { [Some(q), None] }
     }
 
     pub fn statistics(&self) -> StatisticsLaunch {
@@ -41,6 +39,11 @@ pub struct Side {
 impl Side {
     pub fn read([qk, vo]: [&DeviceTensor; 2]) -> SideLaunch {
         SideLaunch { qk: View::read(qk), vo: View::read(vo) }
+    }
+
+    pub fn write(tensors: [Option<&DeviceTensor>; 2]) -> SideLaunch {
+        let [qk, vo] = tensors.map(|tensor| tensor.map_or_else(View::absent, View::write));
+        SideLaunch { qk, vo }
     }
 }
 

@@ -4,6 +4,6 @@ mod backward;
 mod pass;
 mod unfit;
 
-pub use backward::{BackwardTensors, Side, oriented};
+pub use backward::{BackwardTensors, Side, SideLaunch, oriented};
 pub use pass::Pass;
 pub use unfit::Unfit;

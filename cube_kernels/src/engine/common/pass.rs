@@ -2,8 +2,8 @@
 
 use crate::{
     block_mask::TableCache,
-    geometry::{Job, Tiling},
-    schedule::{BlockListsLaunch, ScheduleCache, Splitting, Work},
+    geometry::{Job, Tier, Tiling},
+    schedule::{BlockLists, BlockListsLaunch, Pace, ScheduleCache, Splitting, Work, Workload},
 };
 
 /// What an engine's forward and backward start from.
@@ -13,13 +13,37 @@ pub struct Pass<'a> {
     pub tables: &'a TableCache,
     /// `None` for a dense call.
     pub schedules: Option<&'a ScheduleCache>,
+    /// Whether its kernels can look a mask up as bits, which are laid out for the tensor cores' fragments.
+    pub takes_bits: bool,
 }
 
 impl Pass<'_> {
-    /// The work items of a kernel, and the tiles of columns that each visits.
-    pub fn work(self, tiling: Tiling, splitting: Splitting) -> (Work, BlockListsLaunch) {
-        let work = Work::new(self.job, self.schedules, tiling, splitting);
-        let lists = self.tables.lists(self.job, &work);
+    /// The work items of a kernel that runs at `pace`, and the tiles of columns that each visits.
+    pub fn work(self, tiling: Tiling, pace: Pace) -> (Work, BlockListsLaunch) {
+        let work = self.items(tiling, pace);
+        let lists = self.lists(&work, tiling);
         (work, lists)
+    }
+
+    /// The same pass, for the sequences of a pack that have at most so many tokens.
+    pub fn of_short(self, tokens: usize) -> Self {
+        Self { job: Job { tier: Tier::Short(tokens), ..self.job }, ..self }
+    }
+
+    /// For steps of `tiling`.
+    pub fn lists(self, work: &Work, tiling: Tiling) -> BlockListsLaunch {
+        self.tables.lists(self.job, work, tiling, self.takes_bits)
+    }
+
+    /// For a kernel with so few steps that it evaluates the mask in each.
+    pub fn no_lists(self) -> BlockListsLaunch {
+        BlockLists::absent(self.job.rule.keep.is_some())
+    }
+
+    /// The work items alone.
+    pub fn items(self, tiling: Tiling, pace: Pace) -> Work {
+        let problem = self.job.problem;
+        let splitting = if tiling.is_split { Workload::of(problem, tiling, pace).splitting() } else { Splitting::NONE };
+        Work::new(self.job, self.schedules, tiling, splitting)
     }
 }

@@ -18,9 +18,9 @@ pub enum Unfit {
     /// Hopper's instructions cannot transpose TF32.
     #[error("it takes f32 only with a `precision` of bf16 or f16")]
     Tf32,
-    /// Decoding waits for memory, which Hopper's instructions do nothing for.
-    #[error("it does not read a cache")]
-    Cache,
+    /// Operands of 16 bits would cost a copy of the whole cache.
+    #[error("it does not read a cache of f32")]
+    F32Cache,
     /// A tensor map cannot describe an empty k, and there is nothing to multiply.
     #[error("there are no keys")]
     NoKeys,

@@ -12,4 +12,4 @@ mod tiles;
 mod tma;
 mod warpgroups;
 
-pub use plan::HopperPlan;
+pub use tiles::{BackwardTiles, ForwardTiles};

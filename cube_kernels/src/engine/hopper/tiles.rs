@@ -2,9 +2,11 @@
 
 use super::pipeline::{ItemQueue, Pipeline, QueueLayout};
 use crate::{
-    engine::tensor_core::{BackwardKind, BackwardProducts, ForwardProducts, Operand, Operands, statistics_tile},
+    engine::tensor_core::{
+        BackwardKind, BackwardProducts, ForwardProducts, Operand, Operands, statistics_tile, warp_fragment,
+    },
     geometry::Tiling,
-    tile::{Allocator, Buffers, Region, Swizzle, TileLayout},
+    tile::{Allocator, Buffers, Format, Fragment, Region, Swizzle, TileLayout},
 };
 
 /// The rows of a warpgroup's products.
@@ -14,16 +16,22 @@ pub const PANEL: usize = 64;
 /// The consumer warpgroups of a backward kernel.
 pub const BACKWARD_GROUPS: usize = 2;
 
-fn panels(operand: Operand, rows: usize, channels: usize) -> TileLayout {
-    TileLayout { format: operand.format, rows, channels, swizzle: Swizzle::Panels }
+/// With PackGQA, a warp's strip is a slot.
+pub const STRIP: usize = 16;
+
+/// The channels that a tile has in shared memory. Products skip those past an operand's own.
+pub fn width(operand: Operand) -> usize {
+    operand.channels.next_multiple_of(PANEL)
+}
+
+fn panels(operand: Operand, rows: usize) -> TileLayout {
+    TileLayout { format: operand.format, rows, channels: width(operand), swizzle: Swizzle::Panels }
 }
 
 /// The shape of the forward kernel.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct ForwardTiles {
     pub operands: Operands,
-    /// The channels that a tile has in shared memory. Products skip those past an operand's own.
-    pub width: usize,
     /// Consumer warpgroups, of 64 queries each.
     pub groups: usize,
     /// Keys in one step.
@@ -34,6 +42,10 @@ pub struct ForwardTiles {
     pub kv_stages: usize,
     /// Whether the output leaves through shared memory.
     pub has_tma_store: bool,
+    /// Whether its tiles pack GQA, and may be split.
+    pub packs_gqa: bool,
+    /// Of the bias, if it is loaded as tiles.
+    pub bias: Option<Format>,
 }
 
 /// The shared memory of the forward kernel.
@@ -44,6 +56,7 @@ pub struct ForwardLayout {
     pub q: Buffers,
     pub k: Buffers,
     pub v: Buffers,
+    pub bias: Buffers,
     /// A strip for each consumer warp.
     pub out: Buffers,
     /// One for each warpgroup, so that it can start an item before the others have ended theirs.
@@ -56,17 +69,22 @@ pub struct ForwardLayout {
 
 impl ForwardTiles {
     pub fn tiling(self) -> Tiling {
-        Tiling::new(GROUP_ROWS * self.groups, self.keys, false)
+        let (slot_queries, is_split) = (self.packs_gqa.then_some(STRIP), self.packs_gqa);
+        Tiling { slot_queries, is_split, ..Tiling::new(GROUP_ROWS * self.groups, self.keys, false) }
     }
 
     /// At the widest heads the softmax is too short beside the products for ping-pong to pay.
     pub fn has_ping_pong(self) -> bool {
-        self.width < 256
+        width(self.operands.k) + width(self.operands.v) < 512
     }
 
     /// Whether O is so large that it pays to test if a step has raised any maximum.
     pub fn rescales_lazily(self) -> bool {
-        self.width == 256
+        width(self.operands.v) > 128
+    }
+
+    pub fn fragment(self) -> Fragment {
+        warp_fragment(1, self.keys, false)
     }
 
     pub fn products(self) -> ForwardProducts {
@@ -74,14 +92,15 @@ impl ForwardTiles {
     }
 
     pub fn layout(self) -> ForwardLayout {
-        let (Self { operands, width, groups, .. }, mut memory) = (self, Allocator::default());
-        let (q_stages, q) =
-            memory.repeat(self.q_stages, |stage| stage.tiles(panels(operands.q, GROUP_ROWS, width), groups));
-        let [k, v] = [operands.k, operands.v].map(|of| memory.tiles(panels(of, self.keys, width), self.kv_stages));
-        let out = memory.tiles(panels(operands.out(), 16, width), if self.has_tma_store { 4 * groups } else { 0 });
+        let (Self { operands, groups, .. }, mut memory) = (self, Allocator::default());
+        let (q_stages, q) = memory.repeat(self.q_stages, |stage| stage.tiles(panels(operands.q, GROUP_ROWS), groups));
+        let [k, v] = [operands.k, operands.v].map(|of| memory.tiles(panels(of, self.keys), self.kv_stages));
+        let keys = Operand { format: self.bias.unwrap_or(operands.k.format), channels: self.keys };
+        let bias = memory.tiles(panels(keys, GROUP_ROWS * groups), self.bias.map_or(0, |_| self.kv_stages));
+        let out = memory.tiles(panels(operands.out(), STRIP), if self.has_tma_store { 4 * groups } else { 0 });
         let (queues, queue) = memory.repeat(groups, |own| ItemQueue::allocate(own, self.q_stages));
         let [k_barriers, v_barriers] = [(); 2].map(|()| Pipeline::allocate(&mut memory, self.kv_stages));
-        ForwardLayout { q_stages, q, k, v, out, queues, queue, k_barriers, v_barriers, bytes: memory.bytes }
+        ForwardLayout { q_stages, q, k, v, bias, out, queues, queue, k_barriers, v_barriers, bytes: memory.bytes }
     }
 }
 
@@ -90,12 +109,11 @@ impl ForwardTiles {
 pub struct BackwardTiles {
     pub operands: Operands,
     pub kind: BackwardKind,
-    /// As in [`ForwardTiles`].
-    pub width: usize,
     /// What a cube owns: 64 for each warpgroup, or 64 that both share.
     pub rows: usize,
     /// In one step.
     pub columns: usize,
+    pub is_split: bool,
 }
 
 /// The shared memory of a backward kernel.
@@ -121,7 +139,12 @@ pub struct BackwardLayout {
 
 impl BackwardTiles {
     pub fn tiling(self) -> Tiling {
-        Tiling::new(self.rows, self.columns, self.kind.is_transposed())
+        Tiling { is_split: self.is_split, ..Tiling::new(self.rows, self.columns, self.kind.is_transposed()) }
+    }
+
+    /// An operand's channels in shared memory. Warpgroups that split them each get whole panels.
+    pub fn width(self, operand: Operand) -> usize {
+        operand.channels.next_multiple_of(if self.shares_rows() { BACKWARD_GROUPS * PANEL } else { PANEL })
     }
 
     /// Whether the warpgroups have the same rows, for want of registers. They then split the columns of S and the
@@ -147,7 +170,8 @@ impl BackwardTiles {
 
     pub fn products(self) -> BackwardProducts {
         let [_, columns] = self.operands.sides(self.kind);
-        let own_channels = columns.map(|operand| if self.shares_rows() { self.width / 2 } else { operand.channels });
+        let own_channels =
+            columns.map(|operand| if self.shares_rows() { self.width(operand) / 2 } else { operand.channels });
         BackwardProducts::new(columns, 1, self.columns, self.own_columns(), own_channels)
     }
 
@@ -155,12 +179,15 @@ impl BackwardTiles {
         let ([rows, columns], mut memory) = (self.operands.sides(self.kind), Allocator::default());
         // Warpgroups that do not wait for each other drift apart, and hold on to two stages.
         let stages = if self.dq_lags() { 3 } else { 2 };
-        let [row_qk, row_vo] = rows.map(|operand| memory.tiles(panels(operand, self.rows, self.width), 1));
-        let [qk, vo] = columns.map(|operand| memory.tiles(panels(operand, self.columns, self.width), stages));
+        let tile = |operand, rows| panels(Operand { channels: self.width(operand), ..operand }, rows);
+        let [row_qk, row_vo] = rows.map(|operand| memory.tiles(tile(operand, self.rows), 1));
+        let [qk, vo] = columns.map(|operand| memory.tiles(tile(operand, self.columns), stages));
         let exchanged =
             [(columns[0], self.shares_rows() || self.kind.accumulates_dq()), (columns[1], self.shares_rows())];
         let (exchanges, [ds, p]) = memory.repeat(2, |own| {
-            exchanged.map(|(with, exists)| own.tiles(panels(with, self.columns, self.rows), exists.into()))
+            exchanged.map(|(with, exists)| {
+                own.tiles(panels(Operand { channels: self.rows, ..with }, self.columns), exists.into())
+            })
         });
         let statistics =
             memory.tiles(statistics_tile(self.columns), if self.kind.is_transposed() { stages } else { 0 });

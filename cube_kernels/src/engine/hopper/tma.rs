@@ -2,7 +2,8 @@
 
 use super::{tiles::PANEL, warpgroups::GROUP_BARRIER};
 use crate::{
-    geometry::{RowRange, Segment},
+    engine::tensor_core::lane,
+    geometry::{KernelParams, Pages, RowRange},
     launch::{DeviceTensor, relayed},
     tile::{Tile, TileLayout, ptx},
 };
@@ -44,11 +45,26 @@ impl TmaTensor {
 impl TmaTensor {
     /// Starts to load a tile, counting its bytes on `barrier`.
     pub fn load(&self, to: Tile, rows: RowRange, barrier: u32) {
+        self.load_from(to, rows, 0i32, barrier);
+    }
+
+    /// As [`Self::load`], from channel `first` on, which must start an octet.
+    pub fn load_from(&self, to: Tile, rows: RowRange, first: i32, barrier: u32) {
         let map = tensor_map_address(&self.map);
         #[unroll]
         for panel in 0..comptime!(to.layout.lines()) {
-            let (address, channel) = (to.at(0usize, comptime!(panel * PANEL)), comptime!((panel * PANEL) as i32));
+            let (address, channel) =
+                (to.at(0usize, comptime!(panel * PANEL)), first + comptime!((panel * PANEL) as i32));
             ptx::tma_load(address, map, channel, rows.origin + rows.first, rows.head, rows.batch, barrier);
+        }
+    }
+
+    /// As [`Self::load`], for a tile of keys or values that lies in several `pieces` of pages.
+    pub fn load_pieces(&self, to: Tile, head: i32, pieces: Pieces, barrier: u32) {
+        for piece in 0..comptime!(to.layout.rows as u32) >> pieces.bits {
+            let (batch, first) = (ptx::shuffle::<i32>(pieces.page, piece), ptx::shuffle::<i32>(pieces.row, piece));
+            let rows = RowRange { batch, head, origin: 0i32, first, end: 0i32, may_start_early: false };
+            self.load(to.down(piece << pieces.bits, 1usize), rows, barrier);
         }
     }
 
@@ -66,23 +82,56 @@ impl TmaTensor {
     }
 }
 
+/// Where the pieces of a tile of keys lie in a paged cache. A piece is a page or a whole tile, whichever is smaller.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct Pieces {
+    /// A piece has two to this power rows.
+    bits: u32,
+    /// Of the piece that has this lane's number.
+    page: i32,
+    row: i32,
+}
+
+#[cube]
+impl Pieces {
+    /// For a whole warp, whose lanes read the block table together. Keys before the first lie outside every page.
+    pub fn locate(pages: &Pages, keys: RowRange, #[comptime] count: usize) -> Pieces {
+        let bits = min(pages.bits, comptime!(count.ilog2()));
+        let key = max(keys.first, 0i32) + min(lane() << bits, comptime!(count as u32) - (1u32 << bits)) as i32;
+        let (page, row) = pages.locate(max(keys.batch, 0i32), key);
+        Pieces { bits, page, row: select(keys.first < 0, keys.first, row) }
+    }
+}
+
 /// The key from which a tile of `keys` keys is loaded, given its first key.
 ///
-/// Memory past a sequence's `end` may hold NaN, which a weight of zero does not cancel, and TMA pads
+/// Memory past a key limit, which is then the `end`, may hold NaN, which a weight of zero does not cancel, and TMA pads
 /// only outside the tensor. So the last tile is moved back until it ends with the sequence, and the
 /// keys that it thereby repeats are masked. In a pack that would reach another sequence, so there
 /// tiles stay where they are, and [their foreign rows are cleared](clear_foreign_rows).
 #[cube]
-pub fn key_window(segment: Segment, first: i32, end: i32, #[comptime] keys: usize) -> i32 {
-    if comptime!(segment.source.is_varlen()) { first } else { min(first, max(end, first) - comptime!(keys as i32)) }
+pub fn key_window(params: &KernelParams, first: i32, end: i32, #[comptime] keys: usize) -> i32 {
+    let has_limit = params.rule.has_key_limit();
+    if comptime!(params.source.is_varlen() || !has_limit) {
+        first
+    } else {
+        min(first, max(end, first) - comptime!(keys as i32))
+    }
 }
 
 /// Clears the rows of a loaded tile that lie outside their sequence. Each warpgroup does all of it, and so waits for no
 /// other. It must call [`finish_clearing`] before it reads the tile.
 #[cube]
 pub fn clear_foreign_rows(tile: Tile, rows: RowRange) {
-    let (unit, layout) = (UNIT_POS_X % 128, comptime!(tile.layout));
-    for row in range_stepped(unit / 8, comptime!(layout.rows as u32), 16u32) {
+    clear_rows(tile, rows, comptime!(tile.layout.rows), 128u32);
+}
+
+/// As [`clear_foreign_rows`], for the first `count` rows of a tile, by so many neighbouring `units`.
+#[cube]
+pub fn clear_rows(tile: Tile, rows: RowRange, #[comptime] count: usize, #[comptime] units: u32) {
+    let (unit, layout) = (UNIT_POS_X % units, comptime!(tile.layout));
+    for row in range_stepped(unit / 8, comptime!(count as u32), comptime!(units / 8)) {
         let own = tile.down(row, 1usize).across(unit % 8, comptime!(layout.format.chunk()));
         #[unroll]
         for panel in 0..comptime!(layout.lines()) {

@@ -19,7 +19,7 @@ use crate::{
     geometry::{CELL, Job, KernelParams, Pages},
     launch::{Real, real},
     rule::Exact,
-    schedule::{BlockLists, Splitting, Steps},
+    schedule::{BlockLists, Steps},
 };
 use cubecl::prelude::*;
 
@@ -54,8 +54,8 @@ fn add_head(
     let (params, segment, pages) = (&args.params, place.item.segment, &args.pages);
     let site = params.site::<Exact>(segment, head);
     let bounds = place.item.bounds(params, &site, tiling);
-    let steps = Steps::new(bounds, &args.lists, place.item.of_head(head), tiling);
-    let rows = Rows::new::<Exact>(params, &site, bounds, place.row, fragment);
+    let steps = Steps::new(bounds, &args.lists, place.item.of_head(params, head, tiling), tiling);
+    let rows = Rows::new::<Exact>(params, &site, bounds, args.lists.bits.of(segment, head), place.row, fragment);
     let own = segment.range(shape.transposed, place.item.head, place.row, bounds.end_row);
     let mut qk = RegisterTile::first_part(&args.rows.qk, own, plan);
     let mut vo = RegisterTile::first_part(&args.rows.vo, own, plan);
@@ -70,7 +70,7 @@ fn add_head(
 
     for index in 0..steps.count {
         let step = steps.at(&args.lists, index);
-        let others = place.item.of_head(head).columns(params, bounds, step.tile, tiling);
+        let others = place.item.of_head(params, head, tiling).columns(params, bounds, step.tile, tiling);
         let end = min(others.first + comptime!(CELL as i32), others.end);
         for first in range_stepped(others.first, end, comptime!(plan.columns as i32)) {
             let other = others.from(first);
@@ -78,8 +78,7 @@ fn add_head(
             let mut gradients = shared.products(&mut vo, &args.rows.vo, own, &args.columns.vo, pages, other);
             let first_query = if comptime!(shape.transposed) { first } else { place.row };
             let (saved, deltas) = args.statistics.load(params, segment, head, first_query, fragment);
-            let weights =
-                Weights::recompute::<Exact>(&rows, Columns::of(other, first, step.partial), &products, &saved);
+            let weights = Weights::recompute::<Exact>(&rows, Columns::of(other, first, step), &products, &saved);
             let has_lse_gradient = args.to_lse.is_bound();
             let to_lse = if comptime!(has_lse_gradient) {
                 args.to_lse.load(params, segment, head, first_query, fragment).1
@@ -107,7 +106,7 @@ fn kernel(args: &Args, #[comptime] shape: Shape) {
         if place.has_rows {
             let mut d_qk = RegisterTile::zeros(plan);
             let mut dv = RegisterTile::zeros(plan);
-            let (first_head, end_head) = params.query_heads(place.item.head, shape.transposed);
+            let (first_head, end_head) = place.item.query_heads(params, comptime!(shape.tiling()));
             for head in first_head..end_head {
                 add_head(args, place, head, &mut d_qk, &mut dv, shape);
             }
@@ -135,7 +134,7 @@ impl PortablePlan {
             (true, "attention_portable_backward_kv", [problem.keys, problem.widest_head()]),
         ] {
             let shape = Shape { plan: self, transposed };
-            let (work, lists) = pass.work(shape.tiling(), Splitting::default());
+            let (work, lists) = pass.work(shape.tiling(), Self::pace(&pass.job.launcher.hardware));
             let (spec, grid) = Grid::bind(pass.job, &work, name, self, size);
             let sides = oriented([&inputs.q, &tensors.incoming.out], [&inputs.k, &inputs.v], transposed);
             let [rows, columns] = sides.map(Side::read);
@@ -146,7 +145,7 @@ impl PortablePlan {
                 pages: Pages::absent(),
                 rows,
                 columns,
-                gradients: tensors.results(transposed),
+                gradients: Side::write(tensors.results(transposed)),
                 statistics: statistics(means.as_ref().unwrap_or(tensors.deltas)),
                 to_lse: to_lse.as_ref().map_or_else(Statistics::absent, statistics),
             };

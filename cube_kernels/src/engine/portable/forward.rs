@@ -17,15 +17,11 @@ use crate::{
     algorithm::{Columns, Output, Partials, Rows, Softmax, SplitKv, Targets},
     engine::common::Pass,
     geometry::{CELL, KernelParams, Pages, RowRange},
-    launch::{View, real},
+    launch::{Real, View, real},
     rule::Exact,
     schedule::{BlockLists, Steps},
 };
 use cubecl::prelude::*;
-
-/// Not every runtime says how many multiprocessors it has, and these kernels' cubes are small.
-const FEWEST_CUBES: usize = 32;
-const CUBES_PER_MULTIPROCESSOR: usize = 4;
 
 #[derive(CubeType, CubeLaunch)]
 struct Args {
@@ -62,7 +58,14 @@ fn attend(args: &Args, place: Place, #[comptime] shape: Shape) {
     let site = params.site::<Exact>(segment, place.head);
     let bounds = item.bounds(params, &site, tiling);
     let steps = Steps::new(bounds, &args.lists, item, tiling);
-    let rows = Rows::new::<Exact>(params, &site, bounds, place.row, comptime!(shape.fragment()));
+    let rows = Rows::new::<Exact>(
+        params,
+        &site,
+        bounds,
+        args.lists.bits.of(segment, place.head),
+        place.row,
+        comptime!(shape.fragment()),
+    );
     let (queries, keys) =
         (segment.range(false, place.head, place.row, bounds.end_row), item.keys(params, bounds, tiling));
     let mut q = RegisterTile::first_part(&args.q, queries, plan);
@@ -75,7 +78,7 @@ fn attend(args: &Args, place: Place, #[comptime] shape: Shape) {
         for first in range_stepped(start, min(start + comptime!(CELL as i32), keys.end), comptime!(plan.columns as i32))
         {
             let mut scores = shared.products(&mut q, &args.q, queries, &args.k, &args.pages, keys.from(first));
-            softmax.step::<Exact>(&rows, Columns { own: first, first, partial: step.partial }, &mut scores);
+            softmax.step::<Exact>(&rows, Columns { own: first, first, step }, &mut scores, &Sequence::<Real>::new());
             shared.accumulate(
                 &mut o,
                 &softmax.correction,
@@ -120,9 +123,8 @@ fn kernel(args: &Args, #[comptime] shape: Shape) {
 impl PortablePlan {
     pub fn forward(self, pass: Pass<'_>, targets: Targets<'_>) {
         let (job, shape) = (pass.job, Shape { plan: self, transposed: false });
-        let cubes = (job.launcher.hardware.multiprocessors * CUBES_PER_MULTIPROCESSOR).max(FEWEST_CUBES);
-        let split = SplitKv::new(job, shape.tiling(), cubes);
-        let (work, lists) = pass.work(shape.tiling(), split.splitting);
+        let (work, lists) = pass.work(shape.tiling(), Self::pace(&job.launcher.hardware));
+        let split = SplitKv::new(job, &work);
         let size = [job.problem.queries, job.problem.value_size];
         let (spec, grid) = Grid::bind(job, &work, "attention_portable_forward", self, size);
         let [q, k, v] = [&job.inputs.q, &job.inputs.k, &job.inputs.v].map(View::read);

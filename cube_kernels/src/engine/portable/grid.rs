@@ -54,7 +54,7 @@ impl Grid {
     pub fn place(&self, params: &KernelParams, number: usize, #[comptime] shape: Shape) -> Place {
         let (plan, tiling) = (comptime!(shape.plan), comptime!(shape.tiling()));
         let (block, channel) = (number / self.across, number % self.across * plan.width);
-        let item = self.scheduler.item(params, self.scheduler.locate((block / self.down) as u32, tiling));
+        let item = self.scheduler.item(params, self.scheduler.locate((block / self.down) as u32, tiling), tiling);
         if comptime!(tiling.packs_gqa()) {
             let slot = item.slot(params, UNIT_POS, tiling);
             Place { item, head: slot.head, row: slot.query, channel, has_rows: true }

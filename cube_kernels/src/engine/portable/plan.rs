@@ -3,6 +3,7 @@
 use crate::{
     geometry::{CELL, Tiling},
     problem::{Hardware, Problem},
+    schedule::Pace,
     tile::Fragment,
 };
 
@@ -37,6 +38,11 @@ impl PortablePlan {
         plan
     }
 
+    /// Not every runtime says how many multiprocessors it has, and these kernels' cubes are small.
+    pub(super) fn pace(hardware: &Hardware) -> Pace {
+        Pace { cubes: (4 * hardware.multiprocessors).max(32), step: 50.0 }
+    }
+
     /// From one channel of the staged columns to the next; the padding spreads them over banks.
     pub fn pitch(&self) -> usize {
         self.columns + 4
@@ -64,7 +70,7 @@ impl Shape {
     pub fn tiling(self) -> Tiling {
         let (plan, cells) = (self.plan, Tiling::new(CELL, CELL, self.transposed));
         if plan.packs_gqa {
-            Tiling { rows: plan.rows_per_cube(), slot_queries: Some(plan.rows), ..cells }
+            Tiling { rows: plan.rows_per_cube(), slot_queries: Some(plan.rows), is_split: true, ..cells }
         } else {
             cells
         }

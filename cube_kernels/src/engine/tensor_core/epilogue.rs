@@ -5,10 +5,10 @@ use super::{
     warp::{Warp, first_column, lane},
 };
 use crate::{
-    algorithm::{Output, Scale, Softmax},
+    algorithm::{Output, Partials, Scale, Softmax},
     engine::common::Side,
-    geometry::{KernelParams, Segment},
-    launch::{Real, View},
+    geometry::{KernelParams, Segment, Tiling},
+    launch::{Real, View, real},
     rule::Site,
     schedule::{Slot, WorkItem},
     tile::{Fragment, Registers, ptx},
@@ -29,11 +29,12 @@ pub struct Destination {
 
 #[cube]
 impl Destination {
-    /// For a query of the item's sequence, or for a key.
-    pub fn new(item: WorkItem, row: i32, channel: u32, #[comptime] is_key: bool) -> Destination {
-        let segment = item.segment;
+    /// For a gradient of one of the item's rows.
+    pub fn new(item: WorkItem, row: i32, channel: u32, #[comptime] tiling: Tiling) -> Destination {
+        let (segment, is_key) = (item.segment, comptime!(tiling.transposed));
+        let head = if comptime!(tiling.is_split) { item.partial } else { item.head };
         let exists = (is_key || row >= 0) && row < segment.rows(is_key);
-        Destination { batch: segment.batch, head: item.head, row: segment.origin(is_key) + row, exists, channel }
+        Destination { batch: segment.batch, head, row: segment.origin(is_key) + row, exists, channel }
     }
 }
 
@@ -132,6 +133,11 @@ impl Attended {
     /// Finishes the softmax of rows that have seen all their keys. The unit whose output starts at `channel` 0 also
     /// stores their log-sum-exp.
     pub fn finish(&self, params: &KernelParams, output: &Output, channel: u32) -> FinishedRows {
+        self.finish_if(true, params, output, channel)
+    }
+
+    /// As [`Self::finish`], but it stores nothing unless the rows `are_whole`.
+    pub fn finish_if(&self, are_whole: bool, params: &KernelParams, output: &Output, channel: u32) -> FinishedRows {
         let (fragment, segment, head) = (comptime!(self.softmax.fragment), self.segment, self.slot.head);
         let mut factors = Array::<Real>::new(fragment.rows);
         let mut existing = 0u32;
@@ -142,12 +148,28 @@ impl Attended {
             let exists = row >= 0 && row < segment.queries;
             existing |= select(exists, comptime!(1u32 << r), 0u32);
             factors[r] = finished.factor;
-            if exists && channel == 0 && first_column() == 0 {
+            if are_whole && exists && channel == 0 && first_column() == 0 {
                 output.store_lse(params, segment, head, row, &finished);
             }
         }
         let row = segment.first_query + self.slot.query;
         FinishedRows { batch: segment.batch, head, row, channel, existing, factors, fragment }
+    }
+
+    /// Leaves the unit's rows unnormalised, for the combine launch. The first is row `first` of the tile's slots.
+    pub fn store_partial(&self, partials: &Partials, item: WorkItem, first: i32, #[comptime] o: Registers) {
+        let fragment = comptime!(self.softmax.fragment);
+        #[unroll]
+        for r in 0..fragment.rows {
+            let offset = comptime!(fragment.row_offset(r));
+            let (row, exists) = (first + offset, offset < self.live_rows());
+            let to = Destination { batch: item.partial, head: item.head, row, exists, channel: 0u32 };
+            store_row(&partials.values, to, o, fragment, r, real(1.0));
+            let max_and_sum = self.softmax.so_far::<Warp>(r);
+            if exists && first_column() == 0 {
+                partials.store_softmax(item, row, max_and_sum);
+            }
+        }
     }
 
     /// The queries from the unit's first on. No more of its rows exist.

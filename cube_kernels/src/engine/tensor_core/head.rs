@@ -6,9 +6,10 @@ use super::{
 };
 use crate::{
     algorithm::{CaptureGradients, Columns, Normalizers, Rows, Statistics, Weights},
-    geometry::{Bounds, KernelParams, RowRange, Segment},
+    geometry::{Bounds, KernelParams, RowRange},
     launch::Real,
     rule::Site,
+    schedule::{BlockLists, WorkItem},
     tile::{Fragment, Tile, ptx},
 };
 use cubecl::prelude::*;
@@ -33,16 +34,17 @@ pub struct Head {
 
 #[cube]
 impl Head {
-    /// `row` is the unit's first.
+    /// `item` holds a query head, and `row` is the unit's first.
     pub fn new(
         params: &KernelParams,
         statistics: &Statistics,
-        segment: Segment,
-        head: i32,
+        lists: &BlockLists,
+        item: WorkItem,
         bounds: Bounds,
         row: i32,
         #[comptime] fragment: Fragment,
     ) -> Head {
+        let (segment, head) = (item.segment, item.head);
         let site = params.site::<Warp>(segment, head);
         let mut own = Sequence::<Sequence<Real>>::new();
         if comptime!(!fragment.transposed) {
@@ -51,7 +53,7 @@ impl Head {
             own.push(saved.log_sum);
             own.push(deltas);
         }
-        let rows = Rows::new::<Warp>(params, &site, bounds, row, fragment);
+        let rows = Rows::new::<Warp>(params, &site, bounds, lists.bits.of(segment, head), row, fragment);
         Head { rows, captures: CaptureGradients::new(&site, true), site, own }
     }
 

@@ -1,5 +1,7 @@
 //! What the Hopper and Ampere engines share. Their products leave results in the same registers.
 
+mod bias;
+mod delta;
 mod epilogue;
 mod head;
 mod octet;
@@ -8,14 +10,21 @@ mod postprocess;
 mod preprocess;
 mod products;
 mod query_blocks;
+mod split_gradients;
 mod warp;
 
+pub use bias::{BiasMatrices, bias_format, bias_registers, read_bias, readable_bias};
+pub use delta::{DeltaTile, Deltas, FirstQuery};
 pub use epilogue::{Attended, Destination, FinishedRows, store_gradients, store_row};
 pub use head::{Head, clear_foreign_deltas};
 pub use octet::{OCTET, readable};
-pub use plan::{BackwardKind, Kernels, Operand, Operands, first_that_fits, statistics_tile};
+pub use plan::{
+    BackwardKind, Operand, Operands, first_that_fits, gains_by_packing, may_pack_gqa, needs_splitting, packed_rows,
+    statistics_tile,
+};
 pub use postprocess::Postprocess;
-pub use preprocess::Preprocess;
-pub use products::{BackwardProducts, ForwardProducts, read_result, write_rounded};
+pub use preprocess::{Preprocess, Preprocessed};
+pub use products::{BackwardProducts, ForwardProducts, read_result, rescale, write_rounded};
 pub use query_blocks::QueryBlocks;
+pub use split_gradients::with_row_gradients;
 pub use warp::{Warp, first_column, first_row, lane, warp_fragment, warp_in_group};

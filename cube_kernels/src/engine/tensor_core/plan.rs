@@ -2,7 +2,10 @@
 
 use crate::{
     engine::common::{Unfit, oriented},
+    geometry::{CELL, Tiling},
     problem::{Precision, Problem},
+    rule::Rule,
+    schedule::{Pace, Workload},
     tile::{Format, TileLayout},
 };
 use cubecl::ir::{ElemType, FloatKind};
@@ -27,7 +30,9 @@ pub struct Operands {
 
 impl Operands {
     pub fn of(problem: &Problem) -> Result<Self, Unfit> {
-        let format = match (problem.dtype, problem.precision) {
+        // Operands of 16 bits would cost a copy of the whole cache.
+        let keeps_precision = !problem.is_cached() || problem.precision == Precision::Exact;
+        let format = match (problem.dtype, if keeps_precision { problem.precision } else { Precision::Tf32 }) {
             (ElemType::Float(FloatKind::BF16), _) | (ElemType::Float(FloatKind::F32), Precision::Bf16) => Format::Bf16,
             (ElemType::Float(FloatKind::F16), _) | (ElemType::Float(FloatKind::F32), Precision::F16) => Format::F16,
             (ElemType::Float(FloatKind::F32), Precision::Tf32) => Format::F32,
@@ -45,6 +50,21 @@ impl Operands {
         Operand { channels: self.v.channels, ..self.q }
     }
 
+    /// The bytes of one key and its value.
+    pub fn column_bytes(self) -> usize {
+        self.k.channels * self.k.format.size() + self.v.channels * self.v.format.size()
+    }
+
+    /// The floating-point operations of one step of a forward kernel, or of a backward kernel of some `kind`.
+    pub fn operations(self, tiling: Tiling, kind: Option<BackwardKind>) -> f64 {
+        let [of_keys, of_values] = match kind {
+            None => [1, 1],
+            Some(BackwardKind::Dq) => [2, 1],
+            Some(kind) => [2 + usize::from(kind.multiplies_dq()), 2],
+        };
+        (2 * tiling.rows * tiling.columns * (of_keys * self.k.channels + of_values * self.v.channels)) as f64
+    }
+
     pub fn widest(self) -> usize {
         self.k.channels.max(self.v.channels)
     }
@@ -60,6 +80,9 @@ impl Operands {
 pub enum BackwardKind {
     /// All three, in five products. A cube owns keys, and adds atomically to an f32 accumulator for dQ.
     DqDkDv,
+    /// All three, where one tile holds a sequence's keys. It stores dQ itself and computes its own deltas, so the
+    /// pass has no other launch.
+    OneTile,
     /// A cube owns keys, and has four products.
     DkDv,
     /// A cube owns queries, and has three products.
@@ -75,6 +98,16 @@ impl BackwardKind {
     pub fn accumulates_dq(self) -> bool {
         self == Self::DqDkDv
     }
+
+    /// Whether a cube that owns keys has a product for dQ.
+    pub fn multiplies_dq(self) -> bool {
+        matches!(self, Self::DqDkDv | Self::OneTile)
+    }
+
+    /// The kernels of a pass, in the order of their launches. With dQ `apart` there are no atomic adds.
+    pub fn of_pass(apart: bool) -> &'static [Self] {
+        if apart { &[Self::DkDv, Self::Dq] } else { &[Self::DqDkDv] }
+    }
 }
 
 /// What comes with a step's columns if they are `queries`: a row of maxima, one of log-sums and one of deltas.
@@ -82,27 +115,25 @@ pub fn statistics_tile(queries: usize) -> TileLayout {
     TileLayout::floats(3, queries)
 }
 
-/// The kernels of a tensor-core engine, by their shapes.
-#[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Kernels<Forward, Backward> {
-    pub forward: Forward,
-    /// In the order of their launches. The first owns keys. A cache has none.
-    pub backward: Vec<Backward>,
+/// Whether a launch of `tiling` ends sooner with its tiles split.
+pub fn needs_splitting(problem: &Problem, tiling: Tiling, pace: Pace) -> bool {
+    Workload::of(problem, tiling, pace).best_splits() > 1
 }
 
-impl<Forward, Backward> Kernels<Forward, Backward> {
-    pub fn new(
-        problem: &Problem,
-        forward: Result<Forward, Unfit>,
-        backward: impl Fn(BackwardKind) -> Result<Backward, Unfit>,
-    ) -> Result<Self, Unfit> {
-        let kinds: &[BackwardKind] = match problem.is_deterministic {
-            _ if problem.is_cached() => &[],
-            true => &[BackwardKind::DkDv, BackwardKind::Dq],
-            false => &[BackwardKind::DqDkDv],
-        };
-        Ok(Self { forward: forward?, backward: kinds.iter().copied().map(backward).collect::<Result<_, _>>()? })
-    }
+/// The rows that the queries of one key head take in the longest sequence, in slots of `each`.
+pub fn packed_rows(problem: &Problem, each: usize) -> usize {
+    problem.longest_queries.next_multiple_of(each) * problem.group()
+}
+
+/// Whether the tiles of a batch or a pack may pack GQA. Such tiles skip only what the bounds of a mask rule settle.
+pub fn may_pack_gqa(problem: &Problem, rule: &Rule) -> bool {
+    rule.keep.is_none() || problem.longest_queries <= CELL
+}
+
+/// Whether tiles of `rows` are far fuller with the queries of all heads of a group, in slots of `each`.
+pub fn gains_by_packing(problem: &Problem, rows: usize, each: usize) -> bool {
+    let apart = problem.typical().queries.div_ceil(rows) * problem.group();
+    problem.is_dense() && 5 * packed_rows(problem, each).div_ceil(rows) < 4 * apart
 }
 
 /// The first of `choices` whose shared memory, in `bytes`, is no more than is `offered`.

@@ -2,7 +2,8 @@
 
 use super::plan::{Operand, Operands};
 use crate::{
-    launch::Real,
+    algorithm::Softmax,
+    launch::{Real, real},
     tile::{Format, Product, RegisterOperand, Registers, ptx},
 };
 use cubecl::prelude::*;
@@ -92,5 +93,23 @@ pub fn write_rounded(#[comptime] to: RegisterOperand, values: &Array<Real>) {
                 ptx::pack(values[comptime!(2 * i)], values[comptime!(2 * i + 1)], to.format),
             );
         }
+    }
+}
+
+/// Multiplies O by the corrections of a step. If it `is_lazy`, it first tests whether the step has raised any maximum.
+#[cube]
+pub fn rescale(softmax: &Softmax, #[comptime] o: Registers, #[comptime] is_lazy: bool) {
+    let rows = comptime!(softmax.fragment.rows);
+    if is_lazy {
+        let mut has_risen = false;
+        #[unroll]
+        for r in 0..rows {
+            has_risen = has_risen || softmax.correction[r] != real(1.0);
+        }
+        if plane_any(has_risen) {
+            ptx::scale_rows(o, &softmax.correction, rows);
+        }
+    } else {
+        ptx::scale_rows(o, &softmax.correction, rows);
     }
 }

@@ -71,6 +71,11 @@ impl Card {
         })
     }
 
+    /// The number of the graph that this thread's stream is recording, if it is.
+    pub fn recording(&self, client: &Client) -> Result<Option<u64>, ()> {
+        server::recording(client).ok_or(())
+    }
+
     /// Queues a launch, behind all that this thread has queued through CubeCL.
     pub fn launch(&self, kernel: &'static Compiled, grid: CubeCount, arguments: KernelLauncher) {
         arguments.launch(grid, Launchable(kernel), &self.relay);

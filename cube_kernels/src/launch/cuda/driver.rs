@@ -8,6 +8,7 @@ use cubecl::{
 };
 use cubecl_environment::backtrace::BackTrace;
 use cudarc::driver::{DriverError, result, sys};
+use libloading::Library;
 use std::{
     array,
     ffi::{CString, c_void},
@@ -51,6 +52,21 @@ pub(super) enum Argument {
 fn failure(name: &str, what: &str, error: DriverError) -> ServerError {
     let reason = format!("CUDA's driver could not {what} {name}: {:?}", error.0);
     LaunchError::Unknown { reason, backtrace: BackTrace::capture() }.into()
+}
+
+/// The number of the graph that `stream` is recording, if it is; or `None` if the driver does not say.
+pub(super) fn capture_number(stream: sys::CUstream) -> Option<Option<u64>> {
+    type Unasked = *mut c_void;
+    type Query = unsafe extern "C" fn(sys::CUstream, *mut u32, *mut u64, Unasked, Unasked, Unasked) -> u32;
+    let (mut status, mut number, unasked) = (0, 0, ptr::null_mut());
+    // SAFETY: every driver from CUDA 11.3 on has this function with this type, though cudarc binds it only for some.
+    // The library is loaded already. The function writes the two integers, and skips the null pointers.
+    let error = unsafe {
+        let driver = Library::new(if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" }).ok()?;
+        let query = driver.get::<Query>("cuStreamGetCaptureInfo_v2").ok()?;
+        query(stream, &mut status, &mut number, unasked, unasked, unasked)
+    };
+    (error == 0).then_some((status != 0).then_some(number))
 }
 
 impl Device {

@@ -7,7 +7,7 @@
 
 use super::{
     compiled::{Compiled, Launchable},
-    driver::{Argument, Device},
+    driver::{Argument, Device, capture_number},
 };
 use cubecl::{cuda::CudaRuntime, prelude::*};
 use cubecl_common::{
@@ -50,6 +50,14 @@ pub fn relayed(mut handle: Handle) -> Handle {
     handle
 }
 
+/// See [`capture_number`]. It waits for the device's thread.
+pub(super) fn recording(client: &Client) -> Option<Option<u64>> {
+    let (cuda, stream) = (DeviceHandle::<CudaServer>::new(client.service_id().device), StreamId::current());
+    Relay::with_cuda(&cuda, |server| {
+        capture_number(server.write_streams().resolve(stream, [].into_iter()).ok()?.current().sys)
+    })
+}
+
 /// At most once for each device.
 pub(super) fn start_relay(client: &Client, device: Device) -> Client {
     let id = client.service_id().device;
@@ -65,7 +73,7 @@ struct Relay {
 }
 
 impl Relay {
-    /// Runs at once, since the relay is only ever called on that server's thread.
+    /// It runs at once on that server's thread, which is where the relay is called.
     fn with_cuda<R: Send>(cuda: &DeviceHandle<CudaServer>, task: impl FnOnce(&mut CudaServer) -> R + Send) -> R {
         cuda.submit_blocking(task).unwrap_or_else(|error| panic!("CubeCL's CUDA server failed: {error:?}"))
     }

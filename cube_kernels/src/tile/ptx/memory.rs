@@ -85,6 +85,15 @@ pub fn clear_shared_if(condition: bool, address: u32, #[comptime] words: usize) 
     })
 }
 
+/// Loads the warp's four 8 x 8 blocks of 16-bit values. Lane `8 * b + i` gives the address of row `i` of block `b`.
+#[cube]
+pub fn ldmatrix(#[comptime] into: Registers, address: u32) {
+    intrinsic!(|scope| {
+        let text = format!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, [$0];", into.list());
+        run(scope, Effect::Memory, text, &[address.expand])
+    })
+}
+
 /// Stores the warp's four 8 x 8 blocks of 16-bit values. Lane `8 * b + i` gives the address of row `i` of block `b`.
 #[cube]
 pub fn stmatrix(address: u32, a: u32, b: u32, c: u32, d: u32) {
@@ -185,15 +194,19 @@ pub fn add_quad(address: u64, #[comptime] from: Registers) {
     ))
 }
 
-/// Starts to copy 16 bytes, or to write zeros without reading if they do not `exist`.
+/// Starts to copy 16 bytes, or to write zeros without reading if they do not `exist`. Bytes that the next cubes will
+/// read too are worth keeping `in_l1`.
 ///
 /// It must take no cache hint. With one, ptxas 13.0 makes an illegal instruction of some addresses.
 #[cube]
-pub fn cp_async_if(condition: bool, to: u32, from: u64, exist: bool) {
+pub fn cp_async_if(condition: bool, to: u32, from: u64, exist: bool, #[comptime] in_l1: bool) {
     intrinsic!(|scope| {
         let [condition, exist] = [condition, exist].map(|flag| select::expand::<u32>(scope, flag, 1.into(), 0.into()));
-        let text = "{ .reg .pred p, absent; setp.ne.u32 p, $0, 0; setp.eq.u32 absent, $3, 0; \
-                    @p cp.async.cg.shared.global.L2::128B [$1], [$2], 16, absent; }";
+        let level = if in_l1 { "ca" } else { "cg" };
+        let text = format!(
+            "{{ .reg .pred p, absent; setp.ne.u32 p, $0, 0; setp.eq.u32 absent, $3, 0; \
+             @p cp.async.{level}.shared.global.L2::128B [$1], [$2], 16, absent; }}"
+        );
         run(scope, Effect::Memory, text, &[condition.expand, to.expand, from.expand, exist.expand])
     })
 }

@@ -38,7 +38,7 @@ impl Registers {
 /// Must come at the start of the kernel, outside any branch.
 #[cube]
 pub fn declare(#[comptime] all: Vec<Registers>) {
-    intrinsic!(|scope| for Registers { name, len, .. } in all {
+    intrinsic!(|scope| for Registers { name, len, .. } in all.into_iter().filter(|run| run.len > 0) {
         run(scope, Effect::Ordered, format!(".reg .b32 {name}<{len}>;"), &[])
     })
 }

@@ -1,15 +1,15 @@
-//! The f32 accumulator of dQ: adding to it, and rounding it.
+//! A step's dQ, and its f32 accumulator: adding to that, and rounding it.
 //!
-//! It lies in the order of the registers that fill it, so that each atomic add of a warp covers one line:
-//! `[strip of queries, octet of channels, 4, lane]`.
+//! The accumulator lies in the order of the registers that fill it, so that each atomic add of a warp covers whole lines:
+//! `[strip of queries, octet of channels, 4, lane]`, with the last two swapped where a lane adds four floats at once.
 
 use crate::{
     engine::{
-        ampere::tiles::WarpTiles,
-        tensor_core::{Postprocess, first_row, lane},
+        ampere::tiles::{WarpBackward, WarpTiles},
+        tensor_core::{Destination, Postprocess, first_row, lane, store_row, warp_fragment},
     },
     geometry::{Job, RowRange},
-    launch::{DeviceTensor, Real, Spec},
+    launch::{DeviceTensor, Real, Spec, View},
     tile::{GlobalTile, Product, Registers, Tile, TileLayout, ptx},
 };
 use cubecl::prelude::*;
@@ -47,50 +47,96 @@ impl WarpTiles {
     }
 }
 
-/// Adds `dS x K` to the `block` of a step's `queries`. The tile `ds` has keys for rows.
+/// Whether this unit's warp has a share of dQ.
 #[cube]
-pub(super) fn add_dq(block: GlobalTile, ds: Tile, k: Tile, queries: RowRange, #[comptime] tiles: WarpTiles) {
-    let (division, product, all_octets) =
-        (comptime!(tiles.division()), comptime!(tiles.dq()), comptime!(k.layout.channels / 8));
-    let (warp, busy) = (UNIT_POS_X / 32, comptime!(division.down * division.across));
-    if comptime!(busy == tiles.warps) || warp < comptime!(busy as u32) {
-        let strip = warp % comptime!(division.down as u32) * comptime!(division.strips as u32);
-        let octet = warp / comptime!(division.down as u32) * comptime!(division.octets as u32);
-        ptx::mma_tiles(product, ds.across(strip, 16usize).t(), k.across(octet, 8usize));
-        let own = block.from((strip * comptime!(all_octets as u32) + octet) * 4, lane());
+fn is_busy(#[comptime] tiles: WarpTiles) -> bool {
+    let busy = comptime!(tiles.division().down * tiles.division().across);
+    comptime!(busy == tiles.warps) || UNIT_POS_X / 32 < comptime!(busy as u32)
+}
+
+/// Computes the warp's share of `dS x K`, and gives its first strip and octet. The tile `ds` has keys for rows.
+#[cube]
+fn multiply(ds: Tile, k: Tile, #[comptime] tiles: WarpTiles) -> (u32, u32) {
+    let (division, warp) = (comptime!(tiles.division()), UNIT_POS_X / 32);
+    let strip = warp % comptime!(division.down as u32) * comptime!(division.strips as u32);
+    let octet = warp / comptime!(division.down as u32) * comptime!(division.octets as u32);
+    ptx::mma_tiles(comptime!(tiles.dq()), ds.across(strip, 16usize).t(), k.across(octet, 8usize));
+    (strip, octet)
+}
+
+/// Adds `dS x K` to the `block` of a step's `queries`.
+#[cube]
+pub(super) fn add_dq(block: GlobalTile, ds: Tile, k: Tile, queries: RowRange, #[comptime] shape: WarpBackward) {
+    let (tiles, all_octets) = (comptime!(shape.tiles), comptime!(k.layout.channels / 8));
+    let (strips, sums) = (comptime!(tiles.division().strips), comptime!(tiles.dq().result));
+    if is_busy(tiles) {
+        let (strip, octet) = multiply(ds, k, tiles);
+        let own =
+            block.from((strip * comptime!(all_octets as u32) + octet) * 4, lane() * comptime!(shape.dq_run() as u32));
         #[unroll]
-        for i in 0..comptime!(product.result.len) {
-            let place = comptime!(i / 4 % division.strips * all_octets + i / 4 / division.strips);
-            let address = own.at(comptime!(place * 4 + i % 4), 0usize);
+        for i in 0..sums.len {
+            let place = comptime!(4 * (i / 4 % strips * all_octets + i / 4 / strips));
+            let address = own.at(comptime!(place + i % 4 / shape.dq_run()), comptime!(i % shape.dq_run()));
             // In a pack, the block holds other sequences' queries too.
             if comptime!(queries.may_start_early) {
-                let query = first_row(strip) + comptime!((i / 4 % division.strips * 16 + i % 4 / 2 * 8) as i32);
-                ptx::add_if(queries.has(query), address, product.result, i);
-            } else {
-                ptx::add(address, product.result, i);
+                let query = first_row(strip) + comptime!((i / 4 % strips * 16 + i % 4 / 2 * 8) as i32);
+                ptx::add_if(queries.has(query), address, sums, i);
+            } else if comptime!(!shape.has_vector_adds) {
+                ptx::add(address, sums, i);
+            } else if comptime!(i % 4 == 0) {
+                ptx::add_quad(address, comptime!(sums.chunk(i / 4, 4)));
             }
         }
     }
 }
 
+/// Stores `dS x K`, times `scale`, as the whole gradient of a step's `queries`.
+#[cube]
+pub(super) fn store_dq(dq: &View, ds: Tile, k: Tile, queries: RowRange, scale: Real, #[comptime] tiles: WarpTiles) {
+    let fragment = comptime!(warp_fragment(tiles.division().strips, 8 * tiles.division().octets, false));
+    if is_busy(tiles) {
+        let (strip, octet) = multiply(ds, k, tiles);
+        #[unroll]
+        for r in 0..fragment.rows {
+            let offset = first_row(strip) + comptime!(fragment.row_offset(r));
+            let (row, exists) = (queries.row(offset), queries.has(offset));
+            let to = Destination { batch: queries.batch, head: queries.head, row, exists, channel: octet * 8 };
+            store_row(dq, to, comptime!(tiles.dq().result), fragment, r, scale);
+        }
+    }
+}
+
+impl WarpBackward {
+    /// The floats of a lane that are adjacent in the accumulator.
+    fn dq_run(self) -> usize {
+        if self.has_vector_adds { 4 } else { 1 }
+    }
+}
+
 /// One cube for each strip of queries, and one unit for an octet of two queries that lie eight apart.
 #[cube]
-fn kernel(args: &Postprocess, #[comptime] block: TileLayout) {
-    let sums = comptime!(Registers::new("sum", 16));
+fn kernel(args: &Postprocess, #[comptime] config: (TileLayout, usize)) {
+    let (block, run, sums) = (comptime!(config.0), comptime!(config.1), comptime!(Registers::new("sum", 16)));
     ptx::declare(comptime!(vec![sums]));
     let (row, octet) = (UNIT_POS_X % 8, UNIT_POS_X / 8);
     let corner = args.corner(row, 16usize, octet * 8);
-    let source = args.block(block).from(octet * 4, row * 4);
+    // The four registers of the four lanes that held the unit's rows.
+    let source = args.block(block).from(octet * 4, row * comptime!(4 * run as u32));
     #[unroll]
-    for register in 0..4usize {
-        ptx::load_quad_if(true, comptime!(sums.chunk(register, 4)), source.at(register, 0usize));
+    for quad in 0..4usize {
+        let address = source.at(comptime!(quad / run), comptime!(quad % run * 4));
+        ptx::load_quad_if(true, comptime!(sums.chunk(quad, 4)), address);
     }
     #[unroll]
     for lower in 0..2usize {
         let mut values = Sequence::<Real>::new();
         #[unroll]
         for channel in 0..8usize {
-            values.push(ptx::get::<Real>(sums, comptime!((lower * 2 + channel % 2) * 4 + channel / 2)));
+            let (register, holder) = (comptime!(lower * 2 + channel % 2), comptime!(channel / 2));
+            values.push(ptx::get::<Real>(
+                sums,
+                comptime!(if run == 1 { register * 4 + holder } else { holder * 4 + register }),
+            ));
         }
         args.store(corner, comptime!(lower as u32 * 8), 0u32, &values);
     }
@@ -98,12 +144,17 @@ fn kernel(args: &Postprocess, #[comptime] block: TileLayout) {
 
 pub(super) fn postprocess(
     Job { launcher, problem, .. }: Job<'_>,
-    tiles: WarpTiles,
+    shape @ WarpBackward { tiles, .. }: WarpBackward,
     dq_accum: &DeviceTensor,
     dq: &DeviceTensor,
 ) {
     let (strips, units) = (dq_accum.shape[2] * tiles.columns / 16, tiles.operands.q.channels);
     let spec = Spec { name: "attention_ampere_postprocess", units, cubes: problem.batch * problem.heads * strips };
     let args = Postprocess::bind(problem, dq_accum, strips, dq);
-    launcher.launch::<Postprocess, TileLayout>(spec, kernel::expand, args, tiles.dq_block(16));
+    launcher.launch::<Postprocess, (TileLayout, usize)>(
+        spec,
+        kernel::expand,
+        args,
+        (tiles.dq_block(16), shape.dq_run()),
+    );
 }

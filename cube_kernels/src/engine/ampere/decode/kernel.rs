@@ -7,7 +7,10 @@
 //!     the cube that merges last stores the output
 //! ```
 
-use super::{merge_tree::MergeTree, partial::merged_channel};
+use super::{
+    merge_tree::{MOST_SPLITS, MergeTree},
+    partial::merged_channel,
+};
 use crate::{
     algorithm::Targets,
     engine::{
@@ -17,9 +20,9 @@ use crate::{
         },
         common::Pass,
     },
-    geometry::Tiling,
+    geometry::{Job, Tiling},
     launch::Spec,
-    schedule::{Scheduler, WorkCounter},
+    schedule::{Scheduler, Splitting, Work, WorkCounter},
     tile::{SharedMemory, ptx},
 };
 use cubecl::prelude::*;
@@ -40,9 +43,8 @@ fn kernel(args: &Args, #[comptime] decode: DecodeTiles) {
     ptx::declare(comptime!(vec![decode.fetched()]));
     let mut number = CUBE_POS_X;
     loop {
-        let coord = scheduler.locate(number, comptime!(decode.tiles.tiling(false)));
-        let (entries, item) = scheduler.list.entries_and_item(&forward.params, coord.tile, coord.head as i32);
-        if coord.tile >= entries {
+        let (items, item) = scheduler.count_and_item(&forward.params, number, comptime!(decode.tiles.tiling(false)));
+        if number >= items {
             break;
         }
         let mut attended = forward.attend(&memory, item, decode.warps);
@@ -50,7 +52,6 @@ fn kernel(args: &Args, #[comptime] decode: DecodeTiles) {
             let rows = attended.finish(&forward.params, &forward.output, merged_channel(decode));
             rows.store(&forward.output, comptime!(decode.merged()));
         }
-        let items = entries * scheduler.heads;
         if items <= CUBE_COUNT_X {
             break;
         }
@@ -63,18 +64,40 @@ fn kernel(args: &Args, #[comptime] decode: DecodeTiles) {
 
 impl DecodeTiles {
     pub fn forward(self, pass: Pass<'_>, targets: Targets<'_>) {
-        let (job, hardware, key_heads) = (pass.job, &pass.job.launcher.hardware, pass.job.problem.key_heads);
-        let cubes = Self::wanted_cubes(job.problem.sequences() * key_heads, hardware);
-        let (splitting, tree) = MergeTree::bind(cubes / key_heads, key_heads, self);
+        let (job @ Job { launcher, problem, .. }, tiling) = (pass.job, self.tiles.tiling(false));
         // To the schedule, one step of every warp is a step.
-        let tiling = Tiling { columns: self.tiles.columns * self.warps, ..self.tiles.tiling(false) };
-        let (work, lists) = pass.work(tiling, splitting);
-        let workspace = work.schedule.as_ref().and_then(|schedule| schedule.workspace.as_ref());
-        let counter = WorkCounter::bind(workspace.expect("a workspace was asked for"));
-        let (forward, scheduler) = (Forward::bind(job, self.tiles, lists, targets), work.scheduler(job, 0));
+        let coarse = Tiling { columns: tiling.columns * self.warps, ..tiling };
+        let (wanted, floats) = (Self::wanted_cubes(problem, &launcher.hardware), self.partial().bytes() / 4);
+        let entries = (wanted / problem.key_heads).clamp(1, MOST_SPLITS);
+        let fewest_steps = Self::fewest_keys_to_split(problem).div_ceil(coarse.columns);
+        let splitting = match problem.is_dense() {
+            true => Splitting::Even(
+                Self::splits(problem, wanted)
+                    .min(problem.reached_keys().div_ceil(coarse.columns))
+                    .clamp(1, MOST_SPLITS),
+            ),
+            false => {
+                Splitting::Listed { wanted: entries, fewest_steps, workspace: entries * problem.key_heads * floats }
+            }
+        };
+        let work = Work::new(job, pass.schedules, coarse, splitting);
+        let (lists, places) = (pass.lists(&work, tiling), work.most_partials());
+        let partials = match work.schedule.as_ref().and_then(|schedule| schedule.workspace.clone()) {
+            Some(workspace) => workspace,
+            None if places > 1 => launcher.empty(&[places * problem.key_heads * floats], problem.real()),
+            // Nothing is split, so any memory will do.
+            None => job.inputs.q.clone(),
+        };
+        let args = ArgsLaunch {
+            forward: Forward::bind(job, self.tiles, lists, targets),
+            scheduler: work.scheduler(job, 0),
+            tree: MergeTree::bind(job, places, &partials),
+            counter: WorkCounter::of_stream(launcher),
+        };
         // A GPU spreads one wave evenly over its groups of multiprocessors only if no cube is spare, not even an idle one.
-        let cubes = if cubes <= hardware.multiprocessors { splitting.wanted * key_heads } else { work.cubes() };
+        let is_one_wave = !problem.is_dense() && wanted <= launcher.hardware.multiprocessors;
+        let cubes = if is_one_wave { entries * problem.key_heads } else { work.cubes() };
         let spec = Spec { name: "attention_ampere_decode", units: 32 * self.warps, cubes };
-        job.launcher.launch::<Args, Self>(spec, kernel::expand, ArgsLaunch { forward, scheduler, tree, counter }, self);
+        launcher.launch::<Args, Self>(spec, kernel::expand, args, self);
     }
 }

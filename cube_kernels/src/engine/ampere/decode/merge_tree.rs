@@ -7,34 +7,33 @@
 use super::partial::{GROUP, Group, merged_channel, store_partial};
 use crate::{
     engine::{ampere::tiles::DecodeTiles, tensor_core::Attended},
-    schedule::{Splitting, WorkCounter, WorkItem},
+    geometry::Job,
+    launch::{Binding, Buffer, DeviceTensor},
+    schedule::{MERGES_PER_MULTIPROCESSOR, WorkCounter, WorkItem},
     tile::{GlobalTile, SharedMemory, ptx},
 };
 use cubecl::prelude::*;
 
 const LEVELS: u32 = 3;
 
-/// The workspace holds counters and then partial results. Each cube that shares its tile has a *place* among those, and
-/// the places of a tile are adjacent.
+/// The most splits of a tile.
+pub(super) const MOST_SPLITS: usize = GROUP.pow(LEVELS) as usize;
+
+/// Each cube that shares its tile has a *place* among the partial results, and the places of a tile are adjacent. On
+/// each level, a group may start at any place, and has a counter there.
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct MergeTree {
     /// Of one key head.
     places: u32,
-    /// The word of the workspace at which the partial results start.
-    first_word: u32,
+    partials: Buffer,
 }
 
 impl MergeTree {
-    /// For about `wanted` entries in the work list.
-    pub fn bind(wanted: usize, key_heads: usize, decode: DecodeTiles) -> (Splitting, MergeTreeLaunch) {
-        let wanted = wanted.clamp(1, GROUP.pow(LEVELS) as usize);
-        // On each level, a group may start at any place. The partial results start on a line of the L2 cache.
-        let counters = (1 + wanted * key_heads * LEVELS as usize).next_multiple_of(32);
-        let workspace = counters + wanted * key_heads * decode.partial().bytes() / 4;
-        (
-            Splitting { wanted, workspace, counters },
-            MergeTreeLaunch { places: wanted as u32, first_word: counters as u32 },
-        )
+    /// `partials` has room for the `places` of each key head.
+    pub fn bind(Job { launcher, problem, .. }: Job<'_>, places: usize, partials: &DeviceTensor) -> MergeTreeLaunch {
+        let merges = places * problem.key_heads * LEVELS as usize;
+        assert!(places == 1 || merges <= MERGES_PER_MULTIPROCESSOR * launcher.hardware.multiprocessors);
+        MergeTreeLaunch { places: places as u32, partials: Binding::scratch(partials, problem.real()) }
     }
 }
 
@@ -63,7 +62,7 @@ impl MergeTree {
         #[comptime] decode: DecodeTiles,
     ) -> bool {
         let first_place = (item.partial - item.split) as u32 + item.head as u32 * self.places;
-        let (partials, layout) = (counter.word(self.first_word), comptime!(decode.partial()));
+        let (partials, layout) = (ptx::address_of(&self.partials), comptime!(decode.partial()));
         merge_warps(shared, attended, decode);
         // At this level of the tree, the cube has number `own` of `count` results, which are `spacing` places apart.
         let mut own = item.split as u32;

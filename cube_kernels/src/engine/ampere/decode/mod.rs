@@ -1,4 +1,4 @@
-//! The Ampere kernel for a cache and few queries (flash-decoding), where memory is the limit.
+//! The Ampere kernel for few queries and many keys (flash-decoding), where memory is the limit.
 //!
 //! All warps of a cube have the same rows. Each streams its share of the keys through buffers of its own, and they
 //! synchronise only to merge their results.
@@ -6,3 +6,4 @@
 mod kernel;
 mod merge_tree;
 mod partial;
+mod plan;

@@ -11,7 +11,7 @@ use crate::{
         },
         tensor_core::QueryBlocks,
     },
-    geometry::{Bounds, KernelParams, RowRange, Segment, Tiling},
+    geometry::{Bounds, KernelParams, RowRange, Tiling},
     schedule::{BlockLists, Scheduler, WorkCounter, WorkItem},
     tile::{SharedMemory, Tile},
 };
@@ -86,18 +86,18 @@ impl Memory {
 
 /// The rows that a cube's own tiles are loaded from.
 #[cube]
-pub(super) fn rows_of(item: WorkItem, bounds: Bounds, #[comptime] tiling: Tiling) -> RowRange {
+pub(super) fn rows_of(params: &KernelParams, item: WorkItem, bounds: Bounds, #[comptime] tiling: Tiling) -> RowRange {
     let (start, end) = (bounds.first_row, bounds.end_row);
-    let first = if comptime!(tiling.transposed) { key_window(item.segment, start, end, tiling.rows) } else { start };
+    let first = if comptime!(tiling.transposed) { key_window(params, start, end, tiling.rows) } else { start };
     item.segment.range(tiling.transposed, item.head, first, end)
 }
 
 /// Where a step's `columns` are loaded from.
 #[cube]
-pub(super) fn loaded_columns(segment: Segment, columns: RowRange, #[comptime] tiling: Tiling) -> RowRange {
+pub(super) fn loaded_columns(params: &KernelParams, columns: RowRange, #[comptime] tiling: Tiling) -> RowRange {
     if comptime!(tiling.transposed) {
         columns
     } else {
-        columns.from(key_window(segment, columns.first, columns.end, tiling.columns))
+        columns.from(key_window(params, columns.first, columns.end, tiling.columns))
     }
 }

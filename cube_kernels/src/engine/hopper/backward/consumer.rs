@@ -51,14 +51,14 @@ fn differentiate(args: &Args, memory: &Memory, group: u32, nth: u32, first_iter:
     let (params, tiles, tiling) = (&args.params, comptime!(memory.tiles), comptime!(memory.tiles.tiling()));
     let (products, fragment) =
         (comptime!(tiles.products()), comptime!(warp_fragment(1, tiles.own_columns(), tiling.transposed)));
-    let item = args.scheduler.item(params, memory.queue.coord(nth));
+    let item = args.scheduler.item(params, memory.queue.coord(nth), tiling);
     // One of these tells the warpgroups apart, and the other is zero.
     let (row_half, other_half) =
         (group * comptime!(!tiles.shares_rows() as u32), group * comptime!(tiles.shares_rows() as u32));
-    let (first_head, end_head) = params.query_heads(item.head, tiling.transposed);
+    let (first_head, end_head) = item.query_heads(params, tiling);
     let (segment, is_varlen) = (item.segment, comptime!(params.source.is_varlen()));
     let bounds = item.bounds(params, &params.site::<Warp>(segment, first_head), tiling);
-    let rows = rows_of(item, bounds, tiling);
+    let rows = rows_of(params, item, bounds, tiling);
     if comptime!(is_varlen && tiling.transposed) {
         // Another sequence's queries are never stored, but its keys would add to dQ.
         if rows.is_cut(tiles.rows) {
@@ -75,17 +75,17 @@ fn differentiate(args: &Args, memory: &Memory, group: u32, nth: u32, first_iter:
     let mut iter = first_iter;
     let mut pending = PendingDq::none();
     for number in first_head..end_head {
-        let of_head = item.of_head(number);
+        let of_head = item.of_head(params, number, tiling);
         let steps = Steps::new(bounds, &args.lists, of_head, tiling);
-        let head = Head::new(params, &args.statistics, segment, number, bounds, own_row, fragment);
+        let head = Head::new(params, &args.statistics, &args.lists, of_head, bounds, own_row, fragment);
         for index in 0..steps.count {
             let step = steps.at(&args.lists, index);
             let wanted = of_head.columns(params, bounds, step.tile, tiling);
-            let loaded = loaded_columns(segment, wanted, tiling);
+            let loaded = loaded_columns(params, wanted, tiling);
             if is_varlen {
                 clear_foreign_columns(memory, group, iter, loaded);
             }
-            let columns = Columns::of(wanted, loaded.first + own_column, step.partial);
+            let columns = Columns::of(wanted, loaded.first + own_column, step);
             let target =
                 DqTarget { block: args.blocks.number(params, of_head, step.tile, tiles.columns), queries: loaded };
             differentiate_scores(memory, group, iter, &head, columns);
@@ -115,9 +115,9 @@ fn differentiate(args: &Args, memory: &Memory, group: u32, nth: u32, first_iter:
         // Those rows were masked, so they hold the zeros that belong there.
         let loaded = own_row + comptime!(fragment.row_offset(r));
         let row = select(loaded < bounds.first_row, loaded + comptime!(tiles.rows as i32), loaded);
-        let channel = other_half * comptime!(tiles.width as u32 / 2);
-        let to = Destination::new(item, row, channel, tiling.transposed);
-        store_gradients(params, &args.gradients, to, channel, products, fragment, r);
+        let to = Destination::new(item, row, other_half * comptime!(products.d_qk.columns() as u32), tiling);
+        let dv_channel = other_half * comptime!(products.dv.columns() as u32);
+        store_gradients(params, &args.gradients, to, dv_channel, products, fragment, r);
     }
     iter
 }

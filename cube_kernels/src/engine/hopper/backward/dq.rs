@@ -18,24 +18,32 @@ use cubecl::prelude::*;
 const NO_BLOCK: u32 = u32::MAX;
 
 impl BackwardTiles {
-    /// One step's block of the accumulator. A row is four registers of a warp.
-    pub(super) fn dq_block(self) -> TileLayout {
-        TileLayout::floats(self.width / 16 * self.columns / 8, 4 * 32)
+    pub(super) fn dq_width(self) -> usize {
+        self.width(self.operands.q)
     }
 
-    /// The channels and the queries that lie before those of the second warpgroup. It has the second half of the
-    /// panels, or the second half of the queries of the only one.
+    /// Whether the warpgroups share out the panels of dQ, and not its queries.
+    fn splits_dq_panels(self) -> bool {
+        self.dq_width() % (2 * PANEL) == 0
+    }
+
+    /// One step's block of the accumulator. A row is four registers of a warp.
+    pub(super) fn dq_block(self) -> TileLayout {
+        TileLayout::floats(self.dq_width() / 16 * self.columns / 8, 4 * 32)
+    }
+
+    /// The channels and the queries that lie before those of the second warpgroup.
     fn second_dq_corner(self) -> (usize, usize) {
-        if self.width == PANEL { (0, self.columns / 2) } else { (self.width / 2, 0) }
+        if self.splits_dq_panels() { (self.dq_width() / 2, 0) } else { (0, self.columns / 2) }
     }
 
     /// A warpgroup's half.
     pub(super) fn dq(self) -> Registers {
-        Registers::new("dq", self.columns * self.width / 256)
+        Registers::new("dq", self.columns * self.dq_width() / 256)
     }
 
     fn dq_panels(self) -> usize {
-        self.width.div_ceil(2 * PANEL)
+        self.dq_width() / PANEL / if self.splits_dq_panels() { 2 } else { 1 }
     }
 
     fn dq_panel(self, panel: usize) -> Product {

@@ -10,14 +10,13 @@ use crate::{
     engine::{
         common::{BackwardTensors, Pass},
         hopper::{
-            plan::HopperPlan,
             tiles::{BACKWARD_GROUPS, BackwardTiles},
             tma::TmaTensor,
             warpgroups::{persistent, register_split},
         },
-        tensor_core::{Preprocess, warp_in_group},
+        tensor_core::{Preprocess, warp_in_group, with_row_gradients},
     },
-    schedule::{COUNTER, Splitting, WorkCounter},
+    schedule::WorkCounter,
     tile::ptx,
 };
 use cubecl::prelude::*;
@@ -47,37 +46,34 @@ fn kernel(args: &Args, #[comptime] tiles: BackwardTiles) {
     }
 }
 
-impl HopperPlan {
-    pub fn backward(&self, pass: Pass<'_>, tensors: &BackwardTensors<'_>) {
-        let (job, first) = (pass.job, self.backward[0]);
+impl BackwardTiles {
+    /// A pass of these `kernels`, in their order.
+    pub fn backward(kernels: &[Self], pass: Pass<'_>, tensors: &BackwardTensors<'_>) {
+        let (job, first @ Self { operands, .. }) = (pass.job, kernels[0]);
         let dq_block = first.kind.accumulates_dq().then(|| first.dq_block());
-        let mut cleared = Some(job.launcher.empty(&[1], COUNTER));
-        let preprocess = Preprocess { operands: first.operands, queries: first.columns, dq_block };
-        let preprocessed = preprocess.launch(job, tensors, cleared.as_ref());
-        // Two tensors in 16 bits, and perhaps the accumulator in 32.
-        let column_bytes = first.width * if dq_block.is_some() { 8 } else { 4 };
-        for &tiles in &self.backward {
+        let preprocessed = Preprocess { operands, queries: first.columns, dq_block }.launch(job, tensors);
+        let column_bytes = operands.column_bytes() + dq_block.map_or(0, |block| block.bytes() / first.columns);
+        for &tiles in kernels {
             let transposed = tiles.kind.is_transposed();
-            let (work, lists) = pass.work(tiles.tiling(), Splitting::default());
+            let (work, lists) = pass.work(tiles.tiling(), tiles.pace(&job.launcher.hardware));
             let side =
                 |[qk, vo]: [_; 2], rows| TmaSideLaunch { qk: TmaTensor::bind(qk, rows), vo: TmaTensor::bind(vo, rows) };
             let [rows, columns] = preprocessed.sides(transposed);
-            let args = ArgsLaunch {
-                rows: side(rows, tiles.rows),
-                columns: side(columns, tiles.columns),
-                params: job.of_backward(transposed).params(),
-                lists,
-                counter: match cleared.take() {
-                    Some(counter) => WorkCounter::bind(&counter),
-                    None => WorkCounter::if_needed(job, &work, &pass.tables.counters),
-                },
-                scheduler: work.scheduler(job, column_bytes),
-                blocks: preprocessed.blocks(),
-                statistics: tensors.statistics(),
-                gradients: tensors.results(transposed),
-            };
-            let spec = persistent(job, &work, "attention_hopper_backward", BACKWARD_GROUPS);
-            job.launcher.launch_alone::<Args, BackwardTiles>(spec, kernel::expand, args, tiles);
+            with_row_gradients(job, &work, tensors.results(transposed), |gradients| {
+                let args = ArgsLaunch {
+                    rows: side(rows, tiles.rows),
+                    columns: side(columns, tiles.columns),
+                    params: job.of_backward(transposed).params(),
+                    lists,
+                    counter: WorkCounter::if_needed(job, &work),
+                    scheduler: work.scheduler(job, column_bytes),
+                    blocks: preprocessed.blocks(),
+                    statistics: tensors.statistics(),
+                    gradients,
+                };
+                let spec = persistent(job, &work, "attention_hopper_backward", BACKWARD_GROUPS);
+                job.launcher.launch_alone::<Args, Self>(spec, kernel::expand, args, tiles);
+            });
         }
         if let Some(dq_accum) = &preprocessed.dq_accum {
             postprocess(job, first, dq_accum, &tensors.gradients.q);

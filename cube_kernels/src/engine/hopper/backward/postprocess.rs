@@ -41,7 +41,7 @@ fn kernel(args: &Postprocess, #[comptime] config: (usize, TileLayout)) {
 pub(super) fn postprocess(job: Job<'_>, tiles: BackwardTiles, dq_accum: &DeviceTensor, dq: &DeviceTensor) {
     let args = Postprocess::bind(job.problem, dq_accum, dq_accum.shape[2], dq);
     let cubes = dq_accum.shape[..3].iter().product();
-    let spec = Spec { name: "attention_hopper_postprocess", units: tiles.columns * tiles.width / 32, cubes };
+    let spec = Spec { name: "attention_hopper_postprocess", units: tiles.columns * tiles.dq_width() / 32, cubes };
     job.launcher.launch::<Postprocess, (usize, TileLayout)>(
         spec,
         kernel::expand,

@@ -19,7 +19,7 @@ use cubecl::prelude::*;
 #[cube]
 fn load_columns(args: &Args, memory: &Memory, iter: u32, item: WorkItem, bounds: Bounds, tile: i32) {
     let (tiling, layout) = (comptime!(memory.tiles.tiling()), comptime!(memory.layout));
-    let columns = loaded_columns(item.segment, item.columns(&args.params, bounds, tile, tiling), tiling);
+    let columns = loaded_columns(&args.params, item.columns(&args.params, bounds, tile, tiling), tiling);
     let statistics_bytes = comptime!(if tiling.transposed { layout.statistics.layout.bytes() } else { 0 });
     let bytes = comptime!(layout.qk.layout.bytes() + layout.vo.layout.bytes() + statistics_bytes);
     memory.pipeline.producer_acquire(iter);
@@ -52,18 +52,19 @@ pub(super) fn produce(args: &Args, memory: &Memory) {
     let mut iter = 0u32;
     while number < args.scheduler.count() {
         let coord = args.scheduler.locate(number, tiling);
-        let item = args.scheduler.item(params, coord);
-        let (first_head, end_head) = params.query_heads(item.head, tiling.transposed);
+        let item = args.scheduler.item(params, coord, tiling);
+        let (first_head, end_head) = item.query_heads(params, tiling);
         let bounds = item.bounds(params, &params.site::<Warp>(item.segment, first_head), tiling);
-        let rows = rows_of(item, bounds, tiling);
+        let rows = rows_of(params, item, bounds, tiling);
         args.rows.qk.prefetch(rows, comptime!(memory.row_qk.layout));
         args.rows.vo.prefetch(rows, comptime!(memory.row_vo.layout));
         // The first columns go ahead of the rows, whose buffers are the last to become free.
         let mut waiting = true;
         for head in first_head..end_head {
-            let steps = Steps::new(bounds, &args.lists, item.of_head(head), tiling);
+            let of_head = item.of_head(params, head, tiling);
+            let steps = Steps::new(bounds, &args.lists, of_head, tiling);
             for index in 0..steps.count {
-                load_columns(args, memory, iter, item.of_head(head), bounds, steps.at(&args.lists, index).tile);
+                load_columns(args, memory, iter, of_head, bounds, steps.at(&args.lists, index).tile);
                 iter += 1;
                 if waiting {
                     push_item(args, memory, nth, coord, rows);

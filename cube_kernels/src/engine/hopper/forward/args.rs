@@ -2,13 +2,16 @@
 
 use super::epilogue::Epilogue;
 use crate::{
-    engine::hopper::{
-        pipeline::{ItemQueue, Pipeline},
-        tiles::{ForwardLayout, ForwardTiles, GROUP_ROWS},
-        tma::{TmaTensor, key_window},
+    engine::{
+        hopper::{
+            pipeline::{ItemQueue, Pipeline},
+            tiles::{ForwardLayout, ForwardTiles, GROUP_ROWS},
+            tma::{TmaTensor, key_window},
+        },
+        tensor_core::BiasMatrices,
     },
-    geometry::{Bounds, KernelParams, RowRange, Segment},
-    schedule::{BlockLists, Scheduler, Steps, WorkCounter},
+    geometry::{Bounds, KernelParams, Pages, RowRange, Tiling},
+    schedule::{BlockLists, Scheduler, Steps, WorkCounter, WorkItem},
     tile::{SharedMemory, Tile},
 };
 use cubecl::prelude::*;
@@ -18,11 +21,19 @@ pub(super) struct Args {
     pub q: TmaTensor,
     pub k: TmaTensor,
     pub v: TmaTensor,
+    pub bias: ComptimeOption<TmaBias>,
     pub params: KernelParams,
+    pub pages: Pages,
     pub lists: BlockLists,
     pub counter: WorkCounter,
     pub scheduler: Scheduler,
     pub epilogue: Epilogue,
+}
+
+#[derive(CubeType, CubeLaunch)]
+pub(super) struct TmaBias {
+    pub tensor: TmaTensor,
+    pub matrices: BiasMatrices,
 }
 
 #[derive(CubeType)]
@@ -58,6 +69,11 @@ impl Memory {
         self.shared.staged_tile(self.layout.k, iter)
     }
 
+    /// It comes and goes with K.
+    pub fn bias(&self, iter: u32) -> Tile {
+        self.shared.staged_tile(self.layout.bias, iter)
+    }
+
     pub fn v(&self, iter: u32) -> Tile {
         self.shared.staged_tile(self.layout.v, iter)
     }
@@ -65,19 +81,19 @@ impl Memory {
 
 /// The key from which step `index` is loaded.
 #[cube]
-pub(super) fn first_key(
-    args: &Args,
-    segment: Segment,
-    steps: Steps,
-    index: i32,
-    bounds: Bounds,
-    #[comptime] keys: usize,
-) -> i32 {
-    key_window(segment, steps.at(&args.lists, index).tile * comptime!(keys as i32), bounds.end_column, keys)
+pub(super) fn first_key(args: &Args, steps: Steps, index: i32, bounds: Bounds, #[comptime] keys: usize) -> i32 {
+    key_window(&args.params, steps.at(&args.lists, index).tile * comptime!(keys as i32), bounds.end_column, keys)
 }
 
 /// A warpgroup's share of an item's queries.
 #[cube]
 pub(super) fn own_queries(queries: RowRange, group: u32) -> RowRange {
     queries.from(queries.first + group as i32 * comptime!(GROUP_ROWS as i32))
+}
+
+/// The queries of slot number `index` of a tile that packs GQA.
+#[cube]
+pub(super) fn slot_queries(params: &KernelParams, item: WorkItem, index: u32, #[comptime] tiling: Tiling) -> RowRange {
+    let slot = item.slot(params, index, tiling);
+    item.segment.range(false, slot.head, slot.query, item.segment.queries)
 }

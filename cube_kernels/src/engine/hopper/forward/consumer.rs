@@ -12,45 +12,73 @@
 //! ```
 
 use super::{
-    args::{Args, Memory, first_key, own_queries},
+    args::{Args, Memory, first_key, own_queries, slot_queries},
     step::{Iteration, start_output},
 };
 use crate::{
     algorithm::{Columns, Rows, Softmax},
     engine::{
         hopper::{
-            tiles::GROUP_ROWS,
-            tma::{clear_foreign_rows, finish_clearing, key_window},
+            tiles::{GROUP_ROWS, STRIP},
+            tma::{clear_foreign_rows, clear_rows, finish_clearing, key_window},
             warpgroups::PingPong,
         },
-        tensor_core::{Attended, Warp, first_column, first_row, warp_fragment, warp_in_group},
+        tensor_core::{Attended, Warp, first_column, first_row, warp_in_group},
     },
-    geometry::{Bounds, RowRange, Segment},
-    schedule::{Slot, Steps},
-    tile::ptx,
+    geometry::{Bounds, Tiling},
+    schedule::{Slot, Step, Steps, WorkItem},
+    tile::{Tile, ptx},
 };
 use cubecl::prelude::*;
 
 #[cube]
-fn columns(
-    args: &Args,
-    segment: Segment,
-    steps: Steps,
-    index: i32,
-    bounds: Bounds,
-    #[comptime] keys: usize,
-) -> Columns {
+fn columns(args: &Args, steps: Steps, index: i32, bounds: Bounds, #[comptime] keys: usize) -> Columns {
     let step = steps.at(&args.lists, index);
     let first = step.tile * comptime!(keys as i32);
-    Columns { own: key_window(segment, first, bounds.end_column, keys) + first_column(), first, partial: step.partial }
+    Columns { own: key_window(&args.params, first, bounds.end_column, keys) + first_column(), first, step }
 }
 
-/// The steps that a warpgroup takes, given its `queries`. It leaves out a last one that the band hides from them all.
+/// The steps that a warpgroup takes, whose queries lie before `end`. It leaves out a last one that the band hides from
+/// them all.
 #[cube]
-fn own_count(args: &Args, steps: Steps, bounds: Bounds, queries: RowRange, #[comptime] keys: usize) -> i32 {
+fn own_count(args: &Args, steps: Steps, bounds: Bounds, end: i32, #[comptime] keys: usize) -> i32 {
     let last_first_key = steps.at(&args.lists, max(steps.count - 1, 0i32)).tile * comptime!(keys as i32);
-    let end_key = queries.first + comptime!(GROUP_ROWS as i32) + bounds.highest;
-    ptx::uniform((steps.count - select(steps.count > 1 && last_first_key >= end_key, 1i32, 0i32)) as u32) as i32
+    let is_hidden = steps.count > 1 && last_first_key >= end + bounds.highest;
+    ptx::uniform((steps.count - select(is_hidden, 1i32, 0i32)) as u32) as i32
+}
+
+/// Finds the queries of a warpgroup in its tile `q`, and gives this unit's first and the end of them all. Another
+/// sequence's queries are never stored, but huge ones would change how their warp rounds, so they are cleared.
+#[cube]
+fn take_queries(
+    args: &Args,
+    item: WorkItem,
+    bounds: Bounds,
+    q: Tile,
+    group: u32,
+    #[comptime] tiling: Tiling,
+) -> (i32, i32) {
+    let is_varlen = comptime!(args.params.source.is_varlen());
+    if comptime!(tiling.packs_gqa()) {
+        let own = slot_queries(&args.params, item, UNIT_POS_X / 32, tiling);
+        let last = slot_queries(&args.params, item, 4 * group + 3, tiling);
+        if is_varlen {
+            if last.is_cut(STRIP) {
+                clear_rows(q.down(warp_in_group(), STRIP), own, STRIP, 32u32);
+                finish_clearing(group);
+            }
+        }
+        (own.first + first_row(0u32), last.first + comptime!(STRIP as i32))
+    } else {
+        let queries = own_queries(item.segment.range(false, item.head, bounds.first_row, bounds.end_row), group);
+        if is_varlen {
+            if queries.is_cut(GROUP_ROWS) {
+                clear_foreign_rows(q, queries);
+                finish_clearing(group);
+            }
+        }
+        (queries.first + first_row(warp_in_group()), queries.first + comptime!(GROUP_ROWS as i32))
+    }
 }
 
 /// Takes the cube's `nth` item from iteration `first_iter` on, and gives the next item's first iteration.
@@ -59,41 +87,34 @@ fn own_count(args: &Args, steps: Steps, bounds: Bounds, queries: RowRange, #[com
 fn attend(args: &Args, memory: &Memory, group: u32, ping_pong: PingPong, nth: u32, first_iter: u32) -> u32 {
     let (params, tiles, tiling) = (&args.params, comptime!(memory.tiles), comptime!(memory.tiles.tiling()));
     let (queue, q) = (memory.queue(group), memory.q(group, nth));
-    let item = args.scheduler.item(params, queue.coord(nth));
+    let item = args.scheduler.item(params, queue.coord(nth), tiling);
     let (segment, is_varlen) = (item.segment, comptime!(params.source.is_varlen()));
-    let site = params.site::<Warp>(segment, item.head);
+    let head = item.slot(params, UNIT_POS_X / 32, tiling).head;
+    let site = params.site::<Warp>(segment, head);
     let bounds = item.bounds(params, &site, tiling);
-    let queries = own_queries(segment.range(false, item.head, bounds.first_row, bounds.end_row), group);
-    if is_varlen {
-        // Another sequence's queries are never stored, but huge ones would change how their warp rounds.
-        if queries.is_cut(GROUP_ROWS) {
-            clear_foreign_rows(q, queries);
-            finish_clearing(group);
-        }
-    }
+    let (query, end_query) = take_queries(args, item, bounds, q, group, tiling);
 
     let first = Iteration { iter: first_iter, is_first: true };
     first.start(memory, ping_pong, q);
     let steps = Steps::new(bounds, &args.lists, item, tiling);
-    let (count, has_keys) = (own_count(args, steps, bounds, queries, tiles.keys), steps.count > 0);
-    let (query, fragment) =
-        (queries.first + first_row(warp_in_group()), comptime!(warp_fragment(1, tiles.keys, false)));
-    let rows = Rows::new::<Warp>(params, &site, bounds, query, fragment);
+    let (count, has_keys) = (own_count(args, steps, bounds, end_query, tiles.keys), steps.count > 0);
+    let fragment = comptime!(tiles.fragment());
+    let rows = Rows::new::<Warp>(params, &site, bounds, args.lists.bits.of(segment, head), query, fragment);
     let mut softmax = Softmax::new(fragment);
-    let listed = columns(args, segment, steps, 0i32, bounds, tiles.keys);
+    let listed = columns(args, steps, 0i32, bounds, tiles.keys);
     let first_columns = Columns {
         own: select(has_keys, listed.own, 0i32),
         first: select(has_keys, listed.first, bounds.end_column),
-        partial: listed.partial || !has_keys,
+        step: Step { tile: 0i32, partial: listed.step.partial || !has_keys, evaluates: listed.step.evaluates },
     };
-    first.wait_for_scores(memory, queue, nth, count <= 1);
-    first.softmax(memory, &rows, first_columns, &mut softmax);
+    let bias = first.wait_for_scores(memory, queue, nth, count <= 1);
+    first.softmax(memory, &rows, first_columns, &bias, &mut softmax);
     for index in 1..count {
         let step = Iteration { iter: first_iter + index as u32, is_first: false };
-        let step_columns = columns(args, segment, steps, index, bounds, tiles.keys);
+        let step_columns = columns(args, steps, index, bounds, tiles.keys);
         step.start(memory, ping_pong, q);
-        step.wait_for_scores(memory, queue, nth, index + 1 == count);
-        step.softmax(memory, &rows, step_columns, &mut softmax);
+        let bias = step.wait_for_scores(memory, queue, nth, index + 1 == count);
+        step.softmax(memory, &rows, step_columns, &bias, &mut softmax);
     }
 
     let (iter, leaves_one_out) = (first_iter + max(count - 1, 0i32) as u32, count < steps.count);
@@ -101,7 +122,7 @@ fn attend(args: &Args, memory: &Memory, group: u32, ping_pong: PingPong, nth: u3
         // Only the last step can reach past the sequence. The mask hides those keys' scores, but their values, which
         // may be NaN, would still be multiplied by zero.
         if has_keys {
-            let last = first_key(args, segment, steps, count - 1, bounds, tiles.keys);
+            let last = first_key(args, steps, count - 1, bounds, tiles.keys);
             let keys = segment.range(true, 0i32, last, bounds.end_column);
             if keys.is_cut(tiles.keys) {
                 memory.v_pipeline.consumer_wait(iter);
@@ -116,14 +137,22 @@ fn attend(args: &Args, memory: &Memory, group: u32, ping_pong: PingPong, nth: u3
         ping_pong.pass();
     }
     start_output(memory, iter);
-    let attended = Attended { segment, slot: Slot { head: item.head, query }, site, scale: rows.scale, softmax };
-    let finished = attended.finish(params, &args.epilogue.output, 0u32);
+    let attended = Attended { segment, slot: Slot { head, query }, site, scale: rows.scale, softmax };
+    let is_whole = comptime!(!tiling.is_split) || item.splits == 1;
+    let finished = attended.finish_if(is_whole, params, &args.epilogue.output, 0u32);
     ptx::wgmma_wait(0usize);
     memory.v_pipeline.consumer_release(iter);
     if leaves_one_out {
         memory.k_pipeline.consumer_skip(iter + 1);
     }
-    args.epilogue.store(memory.shared, &finished, tiles);
+    if is_whole {
+        args.epilogue.store(memory.shared, &finished, tiles);
+    } else {
+        #[comptime]
+        if let ComptimeOption::Some(partials) = &args.epilogue.partials {
+            attended.store_partial(partials, item, first_row(UNIT_POS_X / 32), comptime!(tiles.products().o.result));
+        }
+    }
     if leaves_one_out {
         memory.v_pipeline.consumer_skip(iter + 1);
     }

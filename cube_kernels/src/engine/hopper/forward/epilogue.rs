@@ -4,7 +4,7 @@
 //! in shared memory instead, and TMA stores it while the warp goes on.
 
 use crate::{
-    algorithm::{Output, Targets},
+    algorithm::{Output, Partials, SplitKv, Targets},
     engine::{
         hopper::{
             tiles::{ForwardTiles, PANEL},
@@ -22,19 +22,20 @@ use cubecl_cpp::cuda::ptx::tensor_map_address;
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Epilogue {
     pub output: Output,
+    pub partials: ComptimeOption<Partials>,
     /// Only with a TMA store.
     map: ComptimeOption<TensorMap<u16, Tiled>>,
 }
 
 impl Epilogue {
-    pub fn bind(job: Job<'_>, targets: Targets<'_>, tiles: ForwardTiles) -> EpilogueLaunch {
+    pub fn bind(job: Job<'_>, targets: Targets<'_>, split: &SplitKv, tiles: ForwardTiles) -> EpilogueLaunch {
         let map = tiles.has_tma_store.then(|| {
             // Its rows have room for whole octets, and backward reads them so.
             let mut padded = targets.out.clone();
             padded.shape[3] = padded.shape[3].next_multiple_of(OCTET);
             panel_map(&padded, tiles.layout().out.layout.rows)
         });
-        EpilogueLaunch { output: Output::bind(job, targets), map: map.into() }
+        EpilogueLaunch { output: Output::bind(job, targets), partials: split.partials(), map: map.into() }
     }
 }
 

@@ -1,24 +1,24 @@
 //! The kernel, which gives each warpgroup its role, and its launch.
 
 use super::{
-    args::{Args, ArgsLaunch, Memory},
+    args::{Args, ArgsLaunch, Memory, TmaBiasLaunch},
     consumer::consume,
     epilogue::Epilogue,
     producer::produce,
 };
 use crate::{
-    algorithm::Targets,
+    algorithm::{SplitKv, Targets},
     engine::{
         common::Pass,
         hopper::{
-            plan::HopperPlan,
-            tiles::{ForwardTiles, GROUP_ROWS},
+            tiles::{ForwardTiles, GROUP_ROWS, STRIP},
             tma::TmaTensor,
             warpgroups::{persistent, register_split},
         },
-        tensor_core::warp_in_group,
+        tensor_core::{BiasMatrices, bias_registers, readable_bias, warp_in_group},
     },
-    schedule::{Splitting, WorkCounter},
+    geometry::Pages,
+    schedule::WorkCounter,
     tile::ptx,
 };
 use cubecl::prelude::*;
@@ -27,6 +27,7 @@ use cubecl::prelude::*;
 fn kernel(args: &Args, #[comptime] tiles: ForwardTiles) {
     let groups = comptime!(tiles.groups);
     ptx::declare(comptime!(tiles.products().registers()));
+    ptx::declare(comptime!(vec![bias_registers(tiles.bias, tiles.fragment())]));
     let memory = Memory::new(tiles);
     if ptx::uniform(UNIT_POS_X / 32) == 1 {
         args.q.prefetch_map();
@@ -57,23 +58,31 @@ fn kernel(args: &Args, #[comptime] tiles: ForwardTiles) {
     }
 }
 
-impl HopperPlan {
-    pub fn forward(&self, pass: Pass<'_>, targets: Targets<'_>) {
-        let (job, tiles @ ForwardTiles { operands, .. }) = (pass.job, self.forward);
-        let (work, lists) = pass.work(tiles.tiling(), Splitting::default());
-        let [q, k, v] = operands.readable(job);
+impl ForwardTiles {
+    pub fn forward(self, pass: Pass<'_>, targets: Targets<'_>) {
+        let job = pass.job;
+        let (work, lists) = pass.work(self.tiling(), self.pace(&job.launcher.hardware));
+        let (split, [q, k, v]) = (SplitKv::new(job, &work), self.operands.readable(job));
+        let keys = if job.problem.is_paged { self.keys.min(k.shape[2]) } else { self.keys };
+        let bias = self.bias.map(|format| readable_bias(job, format));
+        let bias = bias.map(|bias| TmaBiasLaunch {
+            tensor: TmaTensor::bind(&bias, work.tiling.rows),
+            matrices: BiasMatrices::bind(&bias),
+        });
         let args = ArgsLaunch {
-            q: TmaTensor::bind(&q, GROUP_ROWS),
-            k: TmaTensor::bind(&k, tiles.keys),
-            v: TmaTensor::bind(&v, tiles.keys),
+            q: TmaTensor::bind(&q, if self.packs_gqa { STRIP } else { GROUP_ROWS }),
+            k: TmaTensor::bind(&k, keys),
+            v: TmaTensor::bind(&v, keys),
+            bias: bias.into(),
             params: job.params(),
+            pages: Pages::bind(job.inputs),
             lists,
-            counter: WorkCounter::if_needed(job, &work, &pass.tables.counters),
-            scheduler: work
-                .scheduler(job, [operands.k, operands.v].iter().map(|of| of.channels * of.format.size()).sum()),
-            epilogue: Epilogue::bind(job, targets, tiles),
+            counter: WorkCounter::if_needed(job, &work),
+            scheduler: work.scheduler(job, self.operands.column_bytes()),
+            epilogue: Epilogue::bind(job, targets, &split, self),
         };
-        let spec = persistent(job, &work, "attention_hopper_forward", tiles.groups);
-        job.launcher.launch_alone::<Args, ForwardTiles>(spec, kernel::expand, args, tiles);
+        let spec = persistent(job, &work, "attention_hopper_forward", self.groups);
+        job.launcher.launch_alone::<Args, Self>(spec, kernel::expand, args, self);
+        split.combine(job, &work, targets);
     }
 }

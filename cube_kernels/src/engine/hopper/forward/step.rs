@@ -4,10 +4,10 @@ use super::args::Memory;
 use crate::{
     algorithm::{Columns, Rows, Softmax},
     engine::{
-        hopper::{pipeline::ItemQueue, tiles::ForwardTiles, warpgroups::PingPong},
-        tensor_core::{Warp, read_result, write_rounded},
+        hopper::{pipeline::ItemQueue, tiles::STRIP, warpgroups::PingPong},
+        tensor_core::{Warp, read_bias, read_result, rescale, write_rounded},
     },
-    launch::real,
+    launch::Real,
     tile::{Tile, ptx},
 };
 use cubecl::prelude::*;
@@ -20,18 +20,6 @@ pub(super) fn start_output(memory: &Memory, iter: u32) {
     ptx::wgmma_fence();
     ptx::wgmma_registers(products.o, products.p, memory.v(iter));
     ptx::wgmma_commit();
-}
-
-#[cube]
-fn rescale(softmax: &Softmax, #[comptime] tiles: ForwardTiles) {
-    let o = comptime!(tiles.products().o.result);
-    if comptime!(tiles.rescales_lazily()) {
-        if plane_any(softmax.correction[0usize] != real(1.0) || softmax.correction[1usize] != real(1.0)) {
-            ptx::scale_rows(o, &softmax.correction, 2usize);
-        }
-    } else {
-        ptx::scale_rows(o, &softmax.correction, 2usize);
-    }
 }
 
 #[derive(CubeType, Clone, Copy)]
@@ -63,18 +51,33 @@ impl Iteration {
         }
     }
 
-    /// Waits for its S, which frees its K. If it `is_last`, that also frees the Q of the cube's `nth` item.
-    pub fn wait_for_scores(&self, memory: &Memory, queue: ItemQueue, nth: u32, is_last: bool) {
+    /// Waits for its S, which frees its K, and gives the unit's bias if that came with K. If it `is_last`, that also
+    /// frees the Q of the cube's `nth` item.
+    pub fn wait_for_scores(&self, memory: &Memory, queue: ItemQueue, nth: u32, is_last: bool) -> Sequence<Real> {
+        let tiles = comptime!(memory.tiles);
+        let bias = if comptime!(tiles.bias.is_some()) {
+            read_bias(memory.bias(self.iter).down(UNIT_POS_X / 32, STRIP), comptime!(tiles.fragment()))
+        } else {
+            Sequence::<Real>::new()
+        };
         ptx::wgmma_wait(comptime!(usize::from(!self.is_first)));
         memory.k_pipeline.consumer_release(self.iter);
         queue.pipeline.consumer_release_if(is_last, nth);
+        bias
     }
 
     /// Turns S into P. The registers of P and O are written only once the last `P V` has ended.
-    pub fn softmax(&self, memory: &Memory, rows: &Rows, columns: Columns, softmax: &mut Softmax) {
+    pub fn softmax(
+        &self,
+        memory: &Memory,
+        rows: &Rows,
+        columns: Columns,
+        bias: &Sequence<Real>,
+        softmax: &mut Softmax,
+    ) {
         let (tiles, products) = (comptime!(memory.tiles), comptime!(memory.tiles.products()));
         let mut scores = read_result(products.s);
-        softmax.step::<Warp>(rows, columns, &mut scores);
+        softmax.step::<Warp>(rows, columns, &mut scores, bias);
         if comptime!(!self.is_first) {
             if comptime!(tiles.rescales_lazily()) {
                 // It returns at once, but keeps ptxas from moving the next wait ahead of the softmax.
@@ -85,7 +88,7 @@ impl Iteration {
         }
         write_rounded(products.p, &scores);
         if comptime!(!self.is_first) {
-            rescale(&*softmax, tiles);
+            rescale(&*softmax, products.o.result, comptime!(tiles.rescales_lazily()));
         }
     }
 }

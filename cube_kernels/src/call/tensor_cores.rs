@@ -1,0 +1,181 @@
+//! The kernels of a call on tensor cores. Both engines save the same for backward, so each pass takes the one that suits it.
+
+use crate::{
+    algorithm::Targets,
+    engine::{
+        BackwardKind, BackwardTensors, BackwardTiles, DecodeTiles, ForwardTiles, Operands, Pass, SHORT, Unfit,
+        WarpBackward, WarpTiles, fitted,
+    },
+    geometry::{Tier, Tiling},
+    problem::{Arrangement, Hardware, Lengths, Problem},
+    rule::Rule,
+};
+use std::fmt;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+enum ForwardKernel {
+    Hopper(ForwardTiles),
+    Ampere(WarpTiles),
+    Decode(DecodeTiles),
+}
+
+/// In the order of their launches. The first owns keys.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+enum BackwardKernels {
+    Hopper(Vec<BackwardTiles>),
+    Ampere(Vec<WarpBackward>),
+    /// A cache has no backward pass.
+    None,
+}
+
+/// The kernels for the [short](Tier::Short) sequences of a pack.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+struct ShortKernels {
+    tokens: usize,
+    forward: WarpTiles,
+    backward: WarpBackward,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub(super) struct TensorCores {
+    forward: ForwardKernel,
+    backward: BackwardKernels,
+    short: Option<ShortKernels>,
+}
+
+/// Which passes take the Hopper engine. The others take the Ampere engine.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum OnHopper {
+    Both,
+    /// Those whose Hopper tiles would not be mostly padding.
+    WhereFaster,
+    Neither,
+}
+
+impl OnHopper {
+    fn forward(self, problem: &Problem, rule: &Rule) -> bool {
+        let (rows, keys) = (WarpTiles::rows_needed(problem), problem.keys);
+        // Under a mask, the smaller tiles of the Ampere engine skip more of a short sequence.
+        let has_few_keys = keys <= SHORT || (keys <= 2 * SHORT && rule.keep.is_some());
+        let is_small =
+            has_few_keys || rows <= SHORT / 2 || (rows <= SHORT && keys <= 4 * SHORT) || DecodeTiles::suit(problem);
+        self == Self::Both || (self == Self::WhereFaster && !is_small)
+    }
+
+    fn backward(self, problem: &Problem) -> bool {
+        let is_one_tile =
+            problem.is_dense() && problem.keys <= 2 * SHORT && problem.head_size + problem.value_size <= 256;
+        let is_small = is_one_tile || problem.keys <= SHORT || problem.queries <= SHORT / 2;
+        self == Self::Both || (self == Self::WhereFaster && !is_small)
+    }
+}
+
+impl ShortKernels {
+    /// If a pack seems to have so many short sequences that they are worth launches of their own.
+    fn new(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Option<Self> {
+        let Lengths { sequences, queries, keys } = problem.typical();
+        let (mean, is_packed) = (queries.max(keys), matches!(problem.arrangement, Arrangement::Packed(_)));
+        if !is_packed || mean > 3 * SHORT / 4 || sequences * problem.heads < 2 * hardware.multiprocessors {
+            return None;
+        }
+        let tokens = fitted(2 * mean);
+        let short = &Problem { queries: tokens, longest_queries: tokens, keys: tokens, ..*problem };
+        let backward = WarpBackward::unsplit(short, rule, hardware, BackwardKind::OneTile).ok()?;
+        Some(Self { tokens, forward: WarpTiles::unpacked(short, rule, hardware).ok()?, backward })
+    }
+}
+
+impl TensorCores {
+    pub fn new(problem: &Problem, rule: &Rule, hardware: &Hardware, hopper: OnHopper) -> Result<Self, Unfit> {
+        let forward = match hopper.forward(problem, rule) {
+            true => ForwardKernel::Hopper(ForwardTiles::new(problem, rule, hardware)?),
+            false if DecodeTiles::suit(problem) => ForwardKernel::Decode(DecodeTiles::new(problem, hardware)?),
+            false => ForwardKernel::Ampere(WarpTiles::new(problem, rule, hardware)?),
+        };
+        let backward = match hopper.backward(problem) {
+            _ if problem.is_cached() => BackwardKernels::None,
+            true => BackwardKernels::Hopper(BackwardTiles::of_pass(problem, rule, hardware)?),
+            false => BackwardKernels::Ampere(WarpBackward::of_pass(problem, rule, hardware)?),
+        };
+        let short = (hopper != OnHopper::Both).then(|| ShortKernels::new(problem, rule, hardware)).flatten();
+        Ok(Self { forward, backward, short })
+    }
+
+    pub fn is_forward_on_hopper(&self) -> bool {
+        matches!(self.forward, ForwardKernel::Hopper(_))
+    }
+
+    /// The sequences of a pack that the main kernels take.
+    pub fn tier(&self) -> Tier {
+        Tier::Long(self.short.map_or(0, |short| short.tokens))
+    }
+
+    pub fn forward(&self, pass: Pass<'_>, targets: Targets<'_>) {
+        match self.forward {
+            ForwardKernel::Hopper(tiles) => tiles.forward(pass, targets),
+            ForwardKernel::Ampere(tiles) => tiles.forward(pass, targets),
+            ForwardKernel::Decode(tiles) => tiles.forward(pass, targets),
+        }
+        self.short.inspect(|short| short.forward.forward(pass.of_short(short.tokens), targets));
+    }
+
+    pub fn backward(&self, pass: Pass<'_>, tensors: &BackwardTensors<'_>) {
+        match &self.backward {
+            BackwardKernels::Hopper(all) => BackwardTiles::backward(all, pass, tensors),
+            BackwardKernels::Ampere(all) => WarpBackward::backward(all, pass, tensors),
+            BackwardKernels::None => unreachable!("a cache has no backward pass"),
+        }
+        // It must come last, since rounding the accumulator writes every query's gradient.
+        self.short.inspect(|short| WarpBackward::backward(&[short.backward], pass.of_short(short.tokens), tensors));
+    }
+
+    /// The most that a cube of any of the kernels takes, in bytes.
+    pub fn shared_memory(&self) -> usize {
+        let forward = match self.forward {
+            ForwardKernel::Hopper(tiles) => tiles.layout().bytes,
+            ForwardKernel::Ampere(tiles) => tiles.forward_layout().1,
+            ForwardKernel::Decode(decode) => decode.layout().2,
+        };
+        let backward = match &self.backward {
+            BackwardKernels::Hopper(all) => all.iter().map(|tiles| tiles.layout().bytes).max(),
+            BackwardKernels::Ampere(all) => all.iter().map(|shape| shape.layout().bytes).max(),
+            BackwardKernels::None => None,
+        };
+        let short = self.short.map(|short| short.forward.forward_layout().1.max(short.backward.layout().bytes));
+        backward.into_iter().chain(short).fold(forward, usize::max)
+    }
+}
+
+/// A kernel's tiles, as queries by keys.
+fn describe(tiling: Tiling) -> String {
+    let (queries, keys) = tiling.orient(tiling.rows, tiling.columns);
+    let packed = if tiling.packs_gqa() { " that hold the query heads of one key head" } else { "" };
+    format!("tiles of {queries} x {keys}{packed}{}", if tiling.is_split { " and may be split" } else { "" })
+}
+
+impl fmt::Display for TensorCores {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Operands { k, v, .. }, tiling) = match self.forward {
+            ForwardKernel::Hopper(tiles) => (tiles.operands, tiles.tiling()),
+            ForwardKernel::Ampere(tiles) | ForwardKernel::Decode(DecodeTiles { tiles, .. }) => {
+                (tiles.operands, tiles.tiling(false))
+            }
+        };
+        write!(f, "in {}, heads {} and {} wide, {}", k.format.name(), k.channels, v.channels, describe(tiling))?;
+        if let ForwardKernel::Decode(decode) = self.forward {
+            write!(f, ", for each of {} decoding warps", decode.warps)?;
+        }
+        let backward = match &self.backward {
+            BackwardKernels::Hopper(all) => Some(("Hopper", all[0].tiling(), all[0].kind)),
+            BackwardKernels::Ampere(all) => Some(("Ampere", all[0].tiling(), all[0].kind)),
+            BackwardKernels::None => None,
+        };
+        if let Some((engine, tiling, kind)) = backward {
+            let alone = if kind == BackwardKind::OneTile { ", each with all the keys of its sequence" } else { "" };
+            write!(f, "; backward on the {engine} engine, {}{alone}", describe(tiling))?;
+        }
+        self.short
+            .iter()
+            .try_for_each(|short| write!(f, "; small tiles for sequences of up to {} tokens", short.tokens))
+    }
+}

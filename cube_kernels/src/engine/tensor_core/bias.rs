@@ -1,0 +1,92 @@
+//! A bias as tiles in shared memory, for the forward pass. Read score by score, it would cost more than the products.
+
+use super::{
+    octet::{OCTET, readable},
+    warp::lane,
+};
+use crate::{
+    geometry::{Job, RowRange},
+    launch::{DeviceTensor, Real},
+    problem::Problem,
+    rule::{Node, Rule},
+    tile::{Format, Fragment, Registers, Tile, ptx},
+};
+use cubecl::{ir::FloatKind, prelude::*};
+
+/// The format of the bias, if tiles of one head's queries can take it. A key limit would move them off its octets.
+pub fn bias_format(problem: &Problem, rule: &Rule) -> Option<Format> {
+    let bias = problem.bias.filter(|bias| bias.dtype != ElemType::Float(FloatKind::F64) && rule.key_limit.is_none())?;
+    // A copy that pads its rows is worth it only if a batch shares it.
+    let is_worth_it = problem.keys % OCTET == 0 || (bias.is_shared && problem.batch > 1);
+    (is_worth_it).then(|| Format::of(bias.dtype))
+}
+
+/// The bias as a [`readable`] tensor. An axis that all read alike has a size of one.
+pub fn readable_bias(Job { launcher, rule, inputs, .. }: Job<'_>, format: Format) -> DeviceTensor {
+    let (capture, load) = rule.pairwise_load().expect("the problem has a bias");
+    let mut bias = inputs.captures[capture].clone();
+    for (axis, index) in rule.graph.node(load).operands().into_iter().take(2).enumerate() {
+        if bias.strides[axis] == 0 || *rule.graph.node(index) == Node::Int(0) {
+            bias.shape[axis] = 1;
+        }
+    }
+    readable(launcher, &bias, format)
+}
+
+/// The last batch entry and the last head of a bias. Any later ones read these.
+#[derive(CubeType, CubeLaunch)]
+pub struct BiasMatrices {
+    last_batch: i32,
+    last_head: i32,
+}
+
+impl BiasMatrices {
+    pub fn bind(bias: &DeviceTensor) -> BiasMatricesLaunch {
+        let [last_batch, last_head] = [0, 1].map(|axis| i32::try_from(bias.shape[axis] - 1).unwrap_or(i32::MAX));
+        BiasMatricesLaunch { last_batch, last_head }
+    }
+}
+
+#[cube]
+impl BiasMatrices {
+    /// The rows of the bias that belong to `queries`.
+    pub fn rows(&self, queries: RowRange) -> RowRange {
+        let (batch, head) = (min(queries.batch, self.last_batch), min(queries.head, self.last_head));
+        RowRange { batch, head, origin: 0i32, first: queries.first, end: queries.end, may_start_early: false }
+    }
+}
+
+/// Where a unit holds the bias of its scores, by strip, octet and row. It has none without a `format`.
+pub fn bias_registers(format: Option<Format>, fragment: Fragment) -> Registers {
+    Registers::new("bias", format.map_or(0, |format| fragment.len() * format.size() / 4))
+}
+
+/// The bias of the unit's scores, in their order. `tile` starts at the first row of the unit's warp.
+#[cube]
+pub fn read_bias(tile: Tile, #[comptime] fragment: Fragment) -> Sequence<Real> {
+    let (format, octets) = (comptime!(tile.layout.format), comptime!(fragment.columns / 2));
+    let registers = comptime!(bias_registers(Some(format), fragment));
+    let is_wide = comptime!(format == Format::F32);
+    let own = if is_wide { tile.from(lane() / 4, lane() % 4 * 2) } else { tile.from(lane() % 16, lane() / 16 * 8) };
+    #[unroll]
+    for pair in 0..comptime!(fragment.len() / 2) {
+        let address = own.at(comptime!(pair / (2 * octets) * 16 + pair % 2 * 8), comptime!(pair / 2 % octets * 8));
+        if is_wide {
+            ptx::load_shared_pair(comptime!(registers.chunk(pair, 2)), address);
+        } else if comptime!(pair % 4 == 0) {
+            ptx::ldmatrix(comptime!(registers.chunk(pair / 4, 4)), address);
+        }
+    }
+    let mut values = Sequence::<Real>::new();
+    #[unroll]
+    for i in 0..comptime!(fragment.len()) {
+        let (octet, row) = (comptime!(i / (2 * fragment.rows)), comptime!(i / 2 % fragment.rows));
+        let pair = comptime!((row / 2 * octets + octet) * 2 + row % 2);
+        values.push(if is_wide {
+            ptx::get::<Real>(registers, comptime!(2 * pair + i % 2))
+        } else {
+            ptx::unpack(ptx::get::<u32>(registers, pair), comptime!(i % 2), format)
+        });
+    }
+    values
+}
