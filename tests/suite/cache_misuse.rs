@@ -5,7 +5,7 @@ use burn::tensor::{Bool, DType, Tensor};
 use burn_flash_attention::{Attention, AttentionError, CachedKeys, KvCache, KvCacheConfig, Mask, SequenceId, Step};
 
 tests! {
-    Caches: keys_of_a_freed_sequence, keys_follow_their_step, keys_that_were_never_written, queries_that_do_not_fit,
+    All: keys_of_a_freed_sequence, keys_follow_their_step, keys_that_were_never_written, queries_that_do_not_fit,
         earlier_tokens_that_were_never_written, skipped_step_among_several, other_queries_on_unwritten_tokens, pools_that_do_not_fit,
         tensors_shorter_than_a_sequence;
 }

@@ -10,13 +10,14 @@ use burn_flash_attention_kernels::plan::Hardware;
 use std::thread;
 
 tests! {
-    Caches: nan_in_unused_slots, decoding, many_short_sequences, more_splits_than_cubes, mixed_batches,
+    All: nan_in_unused_slots, decoding, many_short_sequences, more_splits_than_cubes, mixed_batches,
         group_and_head_sizes, rules, huge_scores_in_splits, wrong_lengths_and_pages_are_clamped, nothing_to_attend,
         calls_that_are_refused;
-    FusedCaches: a_window_reads_only_its_keys, pools_are_read_in_place, replayed_with_other_tables,
+    Engines: a_window_reads_only_its_keys, pools_are_read_in_place, replayed_with_other_tables,
         splits_merge_alike_every_time;
     Host: validation_names_the_fault;
-    TensorCores: hopper_hands_a_cache_over;
+    Hopper: steps_take_the_engine_that_suits_them;
+    Ampere: decoding_in_a_graph_is_one_launch_for_a_layer;
 }
 
 fn causal() -> Attention {
@@ -87,7 +88,7 @@ fn many_short_sequences(target: &Target) {
     let case = pack.case([16, 8], target.size(8, 128), target.dtype());
     verify(target, &case, &pack, &[16], &causal(), Meaning::causal());
 
-    if target.engine.is_none() {
+    if target.engine != Some(Engine::Ampere) {
         return;
     }
     let plan = |sequences: usize| {
@@ -96,12 +97,8 @@ fn many_short_sequences(target: &Target) {
         let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
         target.forced(causal()).plan_cached(&as_pack(case.q.tensor(&device, case.dtype)), &keys).unwrap()
     };
-    let is_crowded = target.has_tensor_cores() && 8 * lengths.len() > 3 * multiprocessors(target);
-    assert_eq!(
-        is_crowded,
-        target.has_tensor_cores() && target.size(false, true),
-        "the card is too large for this test"
-    );
+    let is_crowded = 8 * lengths.len() > multiprocessors(target);
+    assert_eq!(is_crowded, target.size(false, true), "this test does not suit the size of the card");
     // A small card has room only for the loads that a crowded call gets.
     let has_choice = Hardware::of(&client(target)).unwrap().shared_memory > SMALL_CARD_BYTES;
     assert_eq!(plan(2) != plan(lengths.len()), is_crowded && has_choice);
@@ -126,7 +123,7 @@ fn more_splits_than_cubes(target: &Target) {
         }
         if target.has_tensor_cores() {
             let (splits, cubes) = (splits(target, &keys), multiprocessors(target));
-            let is_one_wave = cubes % (sequences * key_heads) <= cubes / 10;
+            let is_one_wave = cubes % (sequences * key_heads) <= cubes / 4;
             has_waited |= is_one_wave && splits[sequences - 3] > 1 && splits.iter().sum::<usize>() * key_heads > cubes;
         }
     }
@@ -218,23 +215,23 @@ fn a_window_reads_only_its_keys(target: &Target) {
 
 /// They are stored `[pages, page size, heads, head size]`. Not even a lower precision copies them.
 fn pools_are_read_in_place(target: &Target) {
-    let (pack, device) = (Pack::cross(&[1, 1], &[100, 40]), target.plain_device());
-    let case = pack.case([4, 2], 32, DType::F32);
+    let (pack, device) = (Pack::cross(&[1, 1], &[200, 40]), target.plain_device());
+    let dtype = *target.dtypes().iter().max_by_key(|dtype| dtype.size()).unwrap();
+    let case = pack.case([4, 2], 32, dtype);
     let stored = Stored::paged(&case, &pack, 16);
     let [k, v] = stored.pools.each_ref().map(|pool| {
         let swapped = Array::from_fn([pool.shape[0], 16, 2, 32], |[page, row, head, channel]| {
             pool.part(&[page, head, row])[channel]
         });
-        swapped.tensor::<4>(&device, DType::F32).swap_dims(1, 2)
+        swapped.tensor::<4>(&device, dtype).swap_dims(1, 2)
     });
-    let keys = stored.keys_of(&pack, DType::F32, &device).with_tensors(k, v);
-    let (attention, q) =
-        (target.forced(causal().precision(Precision::Bf16)), as_pack(case.q.tensor(&device, DType::F32)));
+    let keys = stored.keys_of(&pack, dtype, &device).with_tensors(k, v);
+    let (attention, q) = (target.forced(causal().precision(Precision::Bf16)), as_pack(case.q.tensor(&device, dtype)));
     let (results, kernels) = launched(target, || [(); 2].map(|()| attention.forward_cached_with_lse(q.clone(), &keys)));
-    let count = |name: &str| kernels.iter().filter(|kernel| kernel.ends_with(name)).count();
-    let (main, combines) = if target.engine == Some(Engine::Portable) { ("_forward", 2) } else { ("_decode", 0) };
-    let counts = [count("_schedule"), count(main), count("_combine"), kernels.len()];
-    assert_eq!(counts, [1, 2, combines, 3 + combines], "{kernels:?}");
+    let count =
+        |names: &[&str]| kernels.iter().filter(|kernel| names.iter().any(|name| kernel.ends_with(name))).count();
+    let counts = [count(&["_schedule"]), count(&["_forward", "_decode"])];
+    assert_eq!((counts, kernels.len() - count(&["_combine", "_zero"])), ([1, 2], 3), "{kernels:?}");
     case.assert_outputs_meet(target, as_batch(results[1].clone()), &Meaning::causal().within(&pack));
 }
 
@@ -345,13 +342,33 @@ fn validation_names_the_fault(target: &Target) {
     }
 }
 
-fn hopper_hands_a_cache_over(target: &Target) {
+fn steps_take_the_engine_that_suits_them(target: &Target) {
     let device = target.plain_device();
-    let pool = || Tensor::<4>::ones([1, 1, 8, 64], (&device, DType::F16));
-    let keys = CachedKeys::contiguous(pool(), pool(), vector([8], DType::I32, &device));
-    let call =
-        |attention: Attention| attention.try_forward_cached(Tensor::ones([1, 1, 64], (&device, DType::F16)), &keys);
-    assert!(call(causal().engine(Engine::Hopper)).unwrap_err().to_string().contains("it does not read a cache"));
-    let (_out, kernels) = launched(target, || call(causal()).unwrap());
-    assert!(kernels.contains(&"attention_ampere_decode"), "{kernels:?}");
+    let step = |attention: Attention, queries: usize, dtype: DType| {
+        let pool = || Tensor::<4>::ones([1, 1, 1024, 64], (&device, dtype));
+        let keys = CachedKeys::contiguous(pool(), pool(), vector([1000], DType::I32, &device));
+        launched(target, || attention.try_forward_cached(Tensor::ones([queries, 1, 64], (&device, dtype)), &keys))
+    };
+    for (queries, kernel) in [(1, "attention_ampere_decode"), (512, "attention_hopper_forward")] {
+        let (_out, kernels) = step(causal(), queries, DType::F16);
+        assert!(kernels.contains(&kernel), "{kernels:?}");
+    }
+    // Rounding it would copy the whole cache.
+    let refused = step(causal().engine(Engine::Hopper).precision(Precision::Bf16), 512, DType::F32).0.unwrap_err();
+    assert!(refused.to_string().contains("it does not read a cache of f32"), "{refused}");
+}
+
+/// The graph runs the closure to warm up, and then to record it.
+fn decoding_in_a_graph_is_one_launch_for_a_layer(target: &Target) {
+    let (pack, device) = (Pack::cross(&[1, 1], &[900, 40]), target.plain_device());
+    let case = pack.case([4, 2], 64, DType::F16);
+    let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
+    let (attention, q) = (target.forced(causal()), as_pack(case.q.tensor(&device, case.dtype)));
+    let layers = || (0..5).fold(q.clone(), |q, _| attention.forward_cached(q, &keys));
+    let expected = Array::of(layers());
+    let (mut graph, kernels) = launched(target, || capture(&device, layers));
+    let recorded = &kernels[kernels.iter().rposition(|&name| name == "attention_schedule").unwrap() + 1..];
+    assert_eq!(recorded, ["attention_ampere_decode"; 5], "{kernels:?}");
+    // SAFETY: the tensors that the graph reads are alive, and nothing else uses the device.
+    assert_equal(&Array::of(unsafe { graph.replay() }.clone()), &expected);
 }

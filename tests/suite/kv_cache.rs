@@ -5,9 +5,9 @@ use burn::tensor::{DType, Device, Tensor, capture};
 use burn_flash_attention::{Attention, CacheError, KvCache, KvCacheConfig, Mask, Score, SequenceId, Step, overwrite};
 
 tests! {
-    Caches: decoding_equals_one_causal_pass, forks_share_their_prefix, running_out_of_pages_changes_nothing,
+    All: decoding_equals_one_causal_pass, forks_share_their_prefix, running_out_of_pages_changes_nothing,
         refilled_step_ignores_spare_tokens, position_is_the_same_in_decoding;
-    FusedCaches: appends_in_place, threads_take_turns, decode_step_in_a_graph;
+    Engines: appends_in_place, threads_take_turns, decode_step_in_a_graph;
     Host: freed_pages_are_handed_out_again, mistakes_are_named;
 }
 

@@ -26,6 +26,7 @@ mod harness;
 #[path = "../support/large_rule.rs"]
 mod large_rule;
 
+mod blocks;
 mod cache_misuse;
 mod cached;
 mod dense;
@@ -57,6 +58,7 @@ mod recovery;
 mod ring;
 mod rollback;
 mod scores;
+mod shapes;
 mod shards;
 mod shared_keys;
 mod stand_ins;
@@ -81,11 +83,13 @@ pub(crate) struct Test {
 fn trials() -> Vec<Trial> {
     let tests = [
         dense::tests,
+        shapes::tests,
         head_sizes::tests,
         precision::tests,
         layouts::tests,
         masks::tests,
         tables::tests,
+        blocks::tests,
         scores::tests,
         language::tests,
         sums::tests,

@@ -17,7 +17,8 @@ tests! {
         nan_stays_in_its_sequence, nan_reaches_no_other_tokens_gradient, neighbours_change_no_bit, wrong_offsets_are_mended, nothing_to_attend;
     Engines: many_short_sequences, deterministic_gradients, hidden_tiles_are_not_read, tables_follow_the_packing,
         layers_share_a_schedule_and_copy_nothing, new_lengths_compile_nothing, packed_without_a_host_read;
-    TensorCores: every_tile_shape;
+    TensorCores: every_tile_shape, few_long_sequences_are_split;
+    Ampere: short_sequences_take_small_tiles;
 }
 
 fn causal() -> Attention {
@@ -355,7 +356,7 @@ fn layers_share_a_schedule_and_copy_nothing(target: &Target) {
 fn new_lengths_compile_nothing(target: &Target) {
     let device = target.plain_device();
     let call = |sequences: usize| {
-        let pack = Pack::of(&vec![sequences * 7; sequences]);
+        let pack = Pack::of(&vec![260 + sequences * 7; sequences]);
         let x = Array::full(&[pack.tokens()[0], 1, 16], 0.5).tensor::<3>(&device, DType::F16);
         target.forced(causal()).forward_packed(x.clone(), x.clone(), x, &pack.packing(&device))
     };
@@ -397,4 +398,33 @@ fn packed_without_a_host_read(target: &Target) {
             case.assert_meets(&results, &Meaning::causal().within(pack));
         }
     }
+}
+
+fn plan_of(target: &Target, pack: &Pack, heads: [usize; 2], size: usize) -> String {
+    let (case, device) = (pack.case(heads, size, target.dtype()), &target.device);
+    let [q, k, v] = [&case.q, &case.k, &case.v].map(|array| as_pack(array.tensor(device, case.dtype)));
+    target.forced(causal()).plan_packed(&q, &k, &v, &pack.packing(device)).unwrap().to_string()
+}
+
+fn few_long_sequences_are_split(target: &Target) {
+    for (pack, heads) in
+        [(Pack::cross(&[3, 40, 0], &[5000, 700, 9]), [4, 1]), (Pack::cross(&[900, 5], &[130, 70]), [6, 1])]
+    {
+        let (pack, size) = (pack.between(2, 3), 64);
+        assert!(
+            plan_of(target, &pack, heads, size).contains("may be split"),
+            "{}",
+            plan_of(target, &pack, heads, size)
+        );
+        verify_among_nan(target, &pack, heads, size, &causal());
+    }
+}
+
+/// The longer ones among them are left to the usual kernels.
+fn short_sequences_take_small_tiles(target: &Target) {
+    let lengths: Vec<_> = (0..50).map(|sequence| sequence * 7 % 23).chain([31, 32, 33, 63, 64, 65, 200]).collect();
+    let (pack, heads) = (Pack::of(&lengths).between(1, 2), [8, 4]);
+    assert!(plan_of(target, &pack, heads, 32).contains("small tiles"), "{}", plan_of(target, &pack, heads, 32));
+    verify_among_nan(target, &pack, heads, 32, &causal());
+    verify_among_nan(target, &pack, heads, 32, &Attention::new().mask(Mask::keep(|at| at.distance.ge(0))));
 }

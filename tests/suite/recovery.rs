@@ -2,7 +2,7 @@
 
 use crate::harness::{Array, Case, Target, as_pack, assert_equal, dirty_memory, launched, while_full};
 use burn::tensor::{Int, Tensor};
-use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Packing};
+use burn_flash_attention::{Attention, CachedKeys, Mask, Packing};
 use cubecl::dry_run::DryRun;
 use std::thread;
 
@@ -21,7 +21,7 @@ struct Keepers {
 impl Keepers {
     fn new(target: &Target) -> Self {
         // On a GPU there are more tiles than multiprocessors, so that they are queued through a counter.
-        let (case, device) = (Case::new([1, 2, target.size(200, 9000), 16], target.dtype()), target.plain_device());
+        let (case, device) = (Case::new([1, 2, target.size(260, 9000), 16], target.dtype()), target.plain_device());
         let x = case.q.tensor::<4>(&device, case.dtype);
         Self {
             attention: target.forced(Attention::new().mask(Mask::keep(|at| (at.q / 70).eq(at.kv / 70)))),
@@ -31,47 +31,44 @@ impl Keepers {
         }
     }
 
-    fn call(&self, target: &Target) -> Vec<Tensor<3>> {
+    fn call(&self) -> Vec<Tensor<3>> {
         let Self { attention, packing, keys, x } = self;
         let pack = as_pack(x.clone());
-        let mut outs = vec![
+        vec![
             as_pack(attention.forward(x.clone(), x.clone(), x.clone())),
             attention.forward_packed(pack.clone(), pack.clone(), pack.clone(), packing),
-        ];
-        if target.engine != Some(Engine::Hopper) {
-            outs.push(attention.forward_cached(pack.narrow(0, 0, 1), keys));
-        }
-        outs
+            attention.forward_cached(pack.narrow(0, 0, 1), keys),
+        ]
     }
 
-    fn results(&self, target: &Target) -> Vec<Array> {
-        self.call(target).into_iter().map(Array::of).collect()
+    fn results(&self) -> Vec<Array> {
+        self.call().into_iter().map(Array::of).collect()
     }
 }
 
 /// `spoil` makes the first calls of a mask, a packing and some keys.
 fn assert_recovers(target: &Target, spoil: impl FnOnce(&Keepers)) {
-    let expected = Keepers::new(target).results(target);
+    let expected = Keepers::new(target).results();
     dirty_memory(target, [1 << 16, 1 << 12, 1 << 8, 1 << 4]);
     let keepers = Keepers::new(target);
     target.device.sync().unwrap();
     spoil(&keepers);
     for _ in 0..2 {
-        keepers.results(target).iter().zip(&expected).for_each(|(got, expected)| assert_equal(got, expected));
+        keepers.results().iter().zip(&expected).for_each(|(got, expected)| assert_equal(got, expected));
     }
 }
 
 fn dry_run_leaves_nothing_behind(target: &Target) {
     assert_recovers(target, |keepers| {
         let _dry_run = DryRun::new();
-        let _unwritten = keepers.call(target);
+        let _unwritten = keepers.call();
         target.device.sync().unwrap();
     });
 }
 
 fn full_device_leaves_nothing_behind(target: &Target) {
     assert_recovers(target, |keepers| {
-        let failed = while_full(target, || keepers.call(target));
+        let failed = while_full(target, || keepers.call());
         assert!(failed.into_iter().all(|out| out.try_into_data().is_err()));
     });
 }
@@ -80,7 +77,7 @@ fn full_device_leaves_nothing_behind(target: &Target) {
 fn streams_share_no_table(target: &Target) {
     let keepers = Keepers::new(target);
     let builders = || {
-        let (_outs, mut kernels) = launched(target, || keepers.call(target));
+        let (_outs, mut kernels) = launched(target, || keepers.call());
         kernels.retain(|name| ["classify", "list", "schedule"].iter().any(|kind| name.contains(kind)));
         kernels
     };

@@ -8,8 +8,8 @@ use burn::tensor::{DType, Tensor, capture};
 use burn_flash_attention::{Attention, CacheError, KvCache, KvCacheConfig, Mask, Score, Step, lookup, overwrite};
 
 tests! {
-    Caches: truncation_needs_no_page, branch_moves_its_keys_too, window_equals_one_pass, returned_pages_are_not_read;
-    FusedCaches: long_text_in_a_few_pages;
+    All: truncation_needs_no_page, branch_moves_its_keys_too, window_equals_one_pass, returned_pages_are_not_read;
+    Engines: long_text_in_a_few_pages;
     Host: outdated_steps_are_refused, unwritten_nodes_stay_unwritten, both_caches_or_neither, mistakes_are_named;
 }
 

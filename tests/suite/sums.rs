@@ -6,7 +6,7 @@ use burn_flash_attention::{Attention, Mask, Score, lookup, sum};
 
 tests! {
     All: second_dot_product, terms_of_the_score, one_sum_after_another, sum_in_an_index, sum_in_a_mask;
-    Caches: sum_in_a_cache;
+    All: sum_in_a_cache;
 }
 
 /// As unfused attention would add them up.

@@ -1,14 +1,14 @@
 //! Random problems of every kind against the oracle. `SWEEP_SEEDS=A..B/STEP` draws other seeds.
 //!
-//! Whatever needs a kernel of its own follows from the seed modulo 64, so a process that takes every
-//! sixteenth seed compiles four sets. Lengths, strides, heads and windows are drawn freely.
+//! The call, the rule, the type and the head size follow from the seed modulo 64, so a process that takes every sixteenth
+//! seed compiles few kernels. Lengths, strides, heads and windows are drawn freely.
 
 use crate::{
     harness::{Array, Case, Meaning, Pack, Stored, Target, as_batch, as_pack},
     layouts::views,
 };
 use burn::tensor::{DType, Tensor};
-use burn_flash_attention::{Attention, Engine, Mask, Score, lookup, param};
+use burn_flash_attention::{Attention, Mask, Score, lookup, param};
 use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 tests! {
@@ -51,10 +51,11 @@ struct Problem {
 impl Problem {
     fn draw(target: &Target, seed: u64, rng: &mut StdRng) -> Self {
         let kind = seed as usize % 64;
-        let calls = if target.engine == Some(Engine::Hopper) { 2 } else { 4 };
-        let call = [Call::Batch, Call::Pack, Call::Cache, Call::Pages][kind % calls];
+        let call = [Call::Batch, Call::Pack, Call::Cache, Call::Pages][kind % 4];
         let is_cached = matches!(call, Call::Cache | Call::Pages);
         let (sequences, key_heads) = (rng.random_range(1..=4), rng.random_range(1..=2));
+        // Then tiles are split: in forward if there are few queries, and in backward if there are few keys.
+        let is_lopsided = target.has_tensor_cores() && rng.random_bool(0.25);
         let mut lengths = |longest: &[usize]| -> Vec<usize> {
             let length = |_| {
                 let longest = *longest.choose(rng).unwrap();
@@ -64,12 +65,15 @@ impl Problem {
         };
         let (queries, keys) = match is_cached {
             true => (lengths(&[1, 1, 4, 90]), lengths(&[20, 300, 1200])),
+            false if is_lopsided => (lengths(&[4, 70]), lengths(&[3000])),
             false => (lengths(&[4, 70, 200]), lengths(&[4, 70, 200])),
         };
+        let is_turned = is_lopsided && !is_cached && rng.random_bool(0.5);
+        let (queries, keys) = if is_turned { (keys, queries) } else { (queries, keys) };
         // The yardstick is the largest unfused error, which over a few rows can be small by luck.
         let rows = if call == Call::Batch { sequences * queries[0] } else { queries.iter().sum() };
         let key_heads = FEWEST_ROWS.div_ceil(rows.max(1)).clamp(key_heads, if is_cached { 4 } else { FEWEST_ROWS });
-        let is_self_attention = !is_cached && rng.random_bool(0.5);
+        let is_self_attention = !is_cached && !is_lopsided && rng.random_bool(0.5);
         Self {
             call,
             rule: [Rule::Band, Rule::Deterministic, Rule::BlocksAndSoftcap, Rule::TableAndSinks][(kind + kind / 4) % 4],

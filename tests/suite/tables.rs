@@ -10,7 +10,8 @@ use burn_flash_attention::{Attention, Mask, Score, overwrite, param};
 tests! {
     Engines: mask_reused_at_another_length, built_once_for_all_layers, bands_need_no_table, hidden_tiles_are_not_read,
         mask_inside_a_graph, new_values_compile_nothing, table_of_a_long_sequence;
-    Gpu: one_mask_queues_tiles_for_all_shapes_and_threads;
+    TensorCores: short_sequences_need_no_table, costly_mask_is_kept_as_bits;
+    Gpu: more_partial_cells_than_the_pool_holds, one_mask_queues_tiles_for_all_shapes_and_threads;
 }
 
 const CLASSIFY: &str = "attention_classify_cells";
@@ -18,21 +19,21 @@ const CLASSIFY: &str = "attention_classify_cells";
 fn mask_reused_at_another_length(target: &Target) {
     let attention = Attention::new().mask(Mask::keep(|at| at.distance.ge(0) & (at.kv / 70).ne(at.batch)));
     let meaning = Meaning::keeping(|at| at.distance >= 0 && at.kv / 70 != at.batch);
-    for (batch, queries, keys) in [(1, 256, 256), (1, 100, 100), (1, 100, 256), (3, 100, 256), (1, 256, 256)] {
+    for (batch, queries, keys) in [(1, 260, 260), (1, 100, 100), (1, 100, 260), (3, 100, 260), (1, 260, 260)] {
         Case::cross([batch, 1, queries, 64], [1, keys, 64], DType::F16).verify(target, &attention, &meaning);
     }
 }
 
 /// The gradient of `x` through three layers.
 fn three_layers(target: &Target, attention: &Attention) -> Tensor<4> {
-    let x = Array::random(&[2, 2, 150, 64], 1).tensor::<4>(&target.device, DType::F16).require_grad();
+    let x = Array::random(&[2, 1, 260, 64], 1).tensor::<4>(&target.device, DType::F16).require_grad();
     let layer = |x: Tensor<4>, _| target.forced(attention.clone()).forward(x.clone(), x.clone(), x);
     x.grad(&(0..3).fold(x.clone(), layer).backward()).unwrap()
 }
 
 fn built_once_for_all_layers(target: &Target) {
-    let ids: Vec<i32> = (0..300).map(|token| token / 40).collect();
-    let attention = Attention::new().mask(Mask::documents(ints(&ids, [2, 150], &target.device)));
+    let ids: Vec<i32> = (0..520).map(|token| token / 40).collect();
+    let attention = Attention::new().mask(Mask::documents(ints(&ids, [2, 260], &target.device)));
     let count = |kernels: &[&str], name| kernels.iter().filter(|&&kernel| kernel == name).count();
     let (_, first) = launched(target, || three_layers(target, &attention));
     assert_eq!([count(&first, CLASSIFY), count(&first, "attention_list_tiles")], [1, 2]);
@@ -52,7 +53,6 @@ fn one_mask_queues_tiles_for_all_shapes_and_threads(target: &Target) {
         let outs: Vec<_> = inputs.iter().cycle().take(12).map(|x| attend(&shared, x)).collect();
         assert!(outs.into_iter().zip(expected.iter().cycle()).all(|(out, expected)| out.into_data() == *expected));
     };
-    // More threads than a mask keeps counters for.
     std::thread::scope(|scope| (0..18).for_each(|_| drop(scope.spawn(rounds))));
     rounds();
     let (_out, kernels) = launched(target, || attend(&shared, &inputs[0]));
@@ -102,8 +102,9 @@ fn new_values_compile_nothing(target: &Target) {
         let out = target.forced(attention).forward(q.clone(), x.clone(), x);
         q.grad(&crate::backward_from::seeded(out, incoming).backward())
     };
-    let one = distinct_kernels(target, || call(100));
-    let all = distinct_kernels(target, || (100..=300).map(call).collect::<Vec<_>>());
+    // These lengths are of one class.
+    let one = distinct_kernels(target, || call(260));
+    let all = distinct_kernels(target, || (260..=380).map(call).collect::<Vec<_>>());
     assert!(one > 0 && all == one, "{one} kernels for one length, and {all} for all");
 }
 
@@ -122,4 +123,40 @@ fn table_of_a_long_sequence(target: &Target) {
     let grown = in_use() - before;
     assert!(grown < 48 << 20, "the output and the tables take {grown} bytes");
     assert!(Array::of(out.slice(s![.., .., window..])).values.iter().all(|&value| value == 1.5));
+}
+
+fn short_sequences_need_no_table(target: &Target) {
+    let attention = Attention::new().mask(Mask::keep(|at| (at.q / 40).eq(at.kv / 40)));
+    let case = Case::new([2, 2, 150, 64], DType::F16);
+    let (results, kernels) = launched(target, || case.run(target, &attention));
+    assert!(!kernels.contains(&CLASSIFY), "{kernels:?}");
+    case.assert_meets(&results, &Meaning::keeping(|at| at.q / 40 == at.kv / 40));
+}
+
+/// Leaves every cell partial, and takes too many operations to evaluate for each head and pass.
+fn scattered() -> Attention {
+    Attention::new().mask(Mask::keep(|at| ((at.q * 31 + at.kv * 17 + at.q * at.kv + at.batch) % 7).lt(3)))
+}
+
+fn is_scattered(q: i32, kv: i32, batch: i32) -> bool {
+    (q * 31 + kv * 17 + q * kv + batch) % 7 < 3
+}
+
+fn costly_mask_is_kept_as_bits(target: &Target) {
+    for (queries, keys, size) in [(150, 150, 64), (131, 333, 128), (270, 70, 256)] {
+        let case = Case::cross([2, 2, queries, size], [1, keys, size], target.dtype());
+        let (results, kernels) = launched(target, || case.run(target, &scattered()));
+        assert!(kernels.contains(&CLASSIFY), "{kernels:?}");
+        case.assert_meets(&results, &Meaning::keeping(|at| is_scattered(at.q, at.kv, at.batch)));
+    }
+}
+
+/// The pool takes 32 MiB, at two bits for a score. The cells that find it full are evaluated.
+fn more_partial_cells_than_the_pool_holds(target: &Target) {
+    let (length, device) = (12_000, target.plain_device());
+    let q = Array::full(&[1, 1, length, 8], 0.0).tensor::<4>(&device, DType::F16);
+    let (_out, lse) = target.forced(scattered()).forward_with_lse(q.clone(), q.clone(), q);
+    let visible = |q: i32| (0..length as i32).filter(|&kv| is_scattered(q, kv, 0)).count() as f64;
+    let counted: Vec<f64> = Array::of(lse).values.iter().map(|lse| lse.exp().round()).collect();
+    assert!(counted.into_iter().eq((0..length as i32).map(visible)));
 }

@@ -11,7 +11,7 @@ use burn_flash_attention::{Attention, Mask, merge_packed};
 tests! {
     All: prefix_lm, dilated_window, global_plus_window, neighbourhood_2d, block_diffusion, tree_attention, t5_bias,
         t5_causal_bias, swin_bias, chunked, top_k_blocks;
-    Caches: tree_beside_a_cache;
+    All: tree_beside_a_cache;
 }
 
 fn verify(target: &Target, [queries, keys]: [usize; 2], mask: Mask, keep: impl Fn(At) -> bool) {

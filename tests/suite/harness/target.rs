@@ -15,13 +15,10 @@ pub enum Scope {
     Engines,
     /// Every engine, on a GPU only.
     Gpu,
-    /// The reference, and the engines that read a cache.
-    Caches,
-    /// The engines that read a cache.
-    FusedCaches,
     /// Hopper and Ampere.
     TensorCores,
     Hopper,
+    Ampere,
     Portable,
     /// As `Models`, if `TEST_PRETRAINED` allows downloads.
     Pretrained,
@@ -77,10 +74,9 @@ impl Target {
         match scope {
             Scope::All => true,
             Scope::Engines | Scope::Gpu => self.engine.is_some(),
-            Scope::Caches => self.engine != Some(Engine::Hopper),
-            Scope::FusedCaches => self.engine.is_some_and(|engine| engine != Engine::Hopper),
             Scope::TensorCores => self.has_tensor_cores(),
             Scope::Hopper => self.engine == Some(Engine::Hopper),
+            Scope::Ampere => self.engine == Some(Engine::Ampere),
             Scope::Portable => self.engine == Some(Engine::Portable),
             Scope::Pretrained | Scope::PretrainedWhole | Scope::Models => !self.has_tensor_cores(),
             Scope::Host => self.engine.is_none(),

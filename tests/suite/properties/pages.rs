@@ -12,7 +12,7 @@ use std::{
 
 tests! {
     Host: cache_equals_its_model;
-    FusedCaches: cache_in_a_graph_equals_its_model;
+    Engines: cache_in_a_graph_equals_its_model;
 }
 
 const PAGES: usize = 9;

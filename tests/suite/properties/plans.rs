@@ -10,9 +10,10 @@ use burn_flash_attention_kernels::{
 };
 use cubecl::ir::{DeviceProperties, ElemType, FloatKind};
 use proptest::{prelude::*, sample::select};
+use std::collections::HashSet;
 
 tests! {
-    Host: plan_fits_its_card, lengths_change_no_plan, band_keeps_its_diagonals;
+    Host: plan_fits_its_card, lengths_make_few_plans, band_keeps_its_diagonals;
     Portable: what_a_device_lacks_is_named;
 }
 
@@ -55,6 +56,8 @@ fn problems() -> impl Strategy<Value = Problem> {
                 heads: key_heads * group,
                 key_heads,
                 queries: queries >> (head_size % 20),
+                longest_queries: queries >> (head_size % 20),
+                keys: 1 + (queries >> (value_size % 20)),
                 head_size,
                 value_size,
                 dtype: ElemType::Float(kind),
@@ -81,13 +84,18 @@ fn cards() -> impl Strategy<Value = Hardware> {
     )
 }
 
-/// The plan that is chosen is that of the first engine that can be forced. An RTX card has room for any head up to 256.
+/// Tensor cores are chosen whenever they can be forced. An RTX card has room for any head up to 256.
 fn plan_fits_its_card(_: &Target) {
     check(5000, (problems(), cards()), |(problem, card)| {
         let plan = Plan::fastest(&problem, &Rule::default(), &card);
         prop_assert!(plan.shared_memory() <= card.shared_memory, "{plan}");
         let fits = |&engine: &Engine| Plan::forced(&problem, &Rule::default(), &card, engine).is_ok();
-        prop_assert_eq!(Some(plan.engine()), [Engine::Hopper, Engine::Ampere, Engine::Portable].into_iter().find(fits));
+        prop_assert_eq!(
+            plan.engine() != Engine::Portable,
+            [Engine::Hopper, Engine::Ampere].iter().any(fits),
+            "{}",
+            plan
+        );
         let is_exact = problem.dtype.size() == 8 || (problem.dtype == F32 && problem.precision == Precision::Exact);
         let is_wide = problem.head_size.max(problem.value_size) > 256;
         if card.shared_memory >= 99 << 10 {
@@ -102,13 +110,15 @@ fn plan_fits_its_card(_: &Target) {
     });
 }
 
-fn lengths_change_no_plan(_: &Target) {
-    check(2000, (problems(), cards(), [0..=MAX_LENGTH, 1..=MAX_LENGTH]), |(problem, card, [queries, keys])| {
-        // A cache has a kernel for few queries.
-        let queries = if matches!(problem.arrangement, Arrangement::Cached(_)) { problem.queries } else { queries };
-        let plans =
-            [problem, Problem { queries, keys, ..problem }].map(|own| Plan::fastest(&own, &Rule::default(), &card));
-        prop_assert_eq!(&plans[0], &plans[1]);
+/// Each plan has kernels to compile, so a model that meets every length must soon have met every plan.
+fn lengths_make_few_plans(_: &Target) {
+    check(100, (problems(), cards()), |(problem, card)| {
+        let plans = (1..300).chain((300..MAX_LENGTH / 512).step_by(7919)).map(|length| {
+            let sized = Problem { queries: length, longest_queries: length, keys: length, ..problem };
+            Plan::fastest(&sized, &Rule::default(), &card).to_string()
+        });
+        let plans: HashSet<_> = plans.collect();
+        prop_assert!(plans.len() <= 16, "{plans:#?}");
         Ok(())
     });
 }

@@ -1,0 +1,139 @@
+//! The kernels for shapes that plain tiles would leave most of a GPU idle on. Each test shows that it got them.
+
+use crate::harness::{Array, Case, Learned, Meaning, Target, launched};
+use burn::tensor::{DType, Tensor};
+use burn_flash_attention::{Attention, Mask, Score, lookup};
+
+tests! {
+    TensorCores: few_queries_split_their_keys, split_keys_under_rules, few_keys_split_backward, keys_wider_than_values,
+        bias_in_tiles;
+    Ampere: short_sequences_take_one_tile, one_tile_under_rules;
+    Hopper: passes_take_different_engines;
+}
+
+fn causal() -> Attention {
+    Attention::new().mask(Mask::causal())
+}
+
+fn plan_of(target: &Target, case: &Case, attention: &Attention) -> String {
+    let [q, k, v] = [&case.q, &case.k, &case.v].map(|array| array.tensor::<4>(&target.device, case.dtype));
+    attention.plan(&q, &k, &v).unwrap().to_string()
+}
+
+/// Gives the names of the kernels that ran.
+#[track_caller]
+fn verify(
+    target: &Target,
+    case: &Case,
+    build: impl FnOnce(&Learned<'_>) -> Attention,
+    meaning: &Meaning<'_>,
+) -> Vec<&'static str> {
+    let (results, kernels) = launched(target, || case.run_learned(target, build));
+    case.assert_meets(&results, meaning);
+    kernels
+}
+
+#[track_caller]
+fn assert_splits_keys(kernels: &[&str]) {
+    assert!(kernels.contains(&"attention_combine") || kernels.contains(&"attention_ampere_decode"), "{kernels:?}");
+}
+
+fn few_queries_split_their_keys(target: &Target) {
+    for (queries, heads, size) in [(1, 8, 40), (9, 6, 128), (140, 2, 64)] {
+        let case = Case::cross([1, heads, queries, size], [2, 4001, size], target.dtype()).with_lse_gradient();
+        assert_splits_keys(&verify(target, &case, |_| causal(), &Meaning::causal()));
+    }
+}
+
+/// Of a case that has learned sinks and a table.
+fn with_rules(learned: &Learned<'_>) -> Attention {
+    let table = lookup(learned.get::<2>(1));
+    causal()
+        .mask(Mask::keep(|at| ((at.kv / 300 + at.head + at.batch) % 3).ne(0)))
+        .score(Score::from_fn(|score, at| score * 0.5 + table.at((at.head, at.distance))))
+        .sinks(learned.get(0))
+}
+
+fn meaning_of_rules() -> Meaning<'static> {
+    Meaning::keeping(|at| at.distance >= 0 && (at.kv / 300 + at.head + at.batch) % 3 != 0)
+        .scoring(|score, at, read| score * 0.5 + read.at(1, &[at.head, at.distance]))
+        .with_sinks(0)
+}
+
+/// The heads of a tile differ in what they see, and some splits see nothing.
+fn split_keys_under_rules(target: &Target) {
+    for queries in [2, 20] {
+        let case = Case::cross([2, 4, queries, 32], [1, 3000, 32], target.dtype());
+        let case = case.learning_random(&[4]).learning_random(&[4, 50]);
+        assert_splits_keys(&verify(target, &case, with_rules, &meaning_of_rules()));
+    }
+}
+
+/// By heads, by queries, and by both.
+fn few_keys_split_backward(target: &Target) {
+    for (heads, queries, keys) in [(16, 200, 200), (1, 3000, 77), (2, 1500, 130)] {
+        let case = Case::cross([1, heads, queries, 64], [1, keys, 64], target.dtype());
+        let kernels = verify(target, &case, |_| Attention::new(), &Meaning::full());
+        assert!(kernels.contains(&"attention_sum_splits"), "{kernels:?}");
+
+        let (results, kernels) = launched(target, || case.run(target, &Attention::new().deterministic(true)));
+        assert!(kernels.contains(&"attention_sum_splits"), "{kernels:?}");
+        case.assert_meets(&results, &Meaning::full());
+        case.run(target, &Attention::new().deterministic(true)).assert_equal(&results);
+    }
+}
+
+fn keys_wider_than_values(target: &Target) {
+    let case = Case::cross([1, 2, 270, 192], [2, 300, 128], target.dtype());
+    let plan = plan_of(target, &case, &target.forced(causal()));
+    assert!(plan.contains("heads 192 and 128 wide"), "{plan}");
+    case.verify(target, &causal(), &Meaning::causal());
+}
+
+/// Of either width, with rows that are whole octets and rows that are not, and shared in each way.
+fn bias_in_tiles(target: &Target) {
+    let biases = [([2, 2, 150, 264], DType::F16), ([1, 2, 49, 49], DType::F32), ([1, 1, 131, 203], DType::F32)];
+    for (shape @ [_, _, queries, keys], dtype) in biases {
+        let case = Case::cross([2, 2, queries, 64], [2, keys, 64], DType::F16);
+        let case = case.learning(Array::random(&shape, 9).rounded(dtype));
+        let meaning =
+            Meaning::causal().scoring(|score, at, read| score + read.at(0, &[at.batch, at.head, at.q, at.kv]));
+        case.verify_learned(target, |learned| causal().bias(learned.get::<4>(0).cast(dtype)), &meaning);
+    }
+}
+
+#[track_caller]
+fn assert_one_launch_for_each_pass(kernels: &[&str]) {
+    let own: Vec<_> =
+        kernels.iter().filter(|name| name.starts_with("attention_") && !name.ends_with("_zero")).collect();
+    assert_eq!(own, [&"attention_ampere_forward", &"attention_ampere_backward"]);
+}
+
+fn short_sequences_take_one_tile(target: &Target) {
+    let shapes = [(5, 16, 32), (17, 17, 64), (49, 49, 32), (64, 33, 128), (77, 77, 64), (128, 128, 64)];
+    for ((queries, keys, size), &dtype) in shapes.into_iter().zip(target.dtypes().iter().cycle()) {
+        let case = Case::cross([3, 2, queries, size], [2, keys, size], dtype).with_lse_gradient();
+        assert_one_launch_for_each_pass(&verify(target, &case, |_| causal(), &Meaning::causal()));
+    }
+}
+
+fn one_tile_under_rules(target: &Target) {
+    for (queries, keys) in [(30, 30), (150, 100)] {
+        let case = Case::cross([2, 4, queries, 32], [2, keys, 32], target.dtype());
+        let case = case.learning_random(&[4]).learning_random(&[4, 50]);
+        let kernels = verify(target, &case, with_rules, &meaning_of_rules());
+        assert!(!kernels.contains(&"attention_ampere_postprocess"), "{kernels:?}");
+    }
+}
+
+/// What one engine's forward saves, the other's backward reads.
+fn passes_take_different_engines(target: &Target) {
+    let shapes = [(300, 128, ["hopper_forward", "ampere_backward"]), (50, 200, ["ampere_forward", "hopper_backward"])];
+    for (queries, keys, expected) in shapes {
+        let case = Case::cross([2, 2, queries, 64], [2, keys, 64], DType::BF16).with_lse_gradient();
+        let attend = |_: &Learned<'_>, [q, k, v]: [Tensor<4>; 3]| Attention::new().forward_with_lse(q, k, v);
+        let (results, kernels) = launched(target, || case.run_with(target, attend));
+        assert!(expected.iter().all(|name| kernels.iter().any(|kernel| kernel.ends_with(name))), "{kernels:?}");
+        case.assert_meets(&results, &Meaning::full());
+    }
+}
