@@ -85,7 +85,7 @@ impl Attention {
     }
 
     /// Makes each call one block of the scores of a longer sequence: its first query is at position `first_query`, and
-    /// its first key at `first_key`. Changing them compiles nothing, and a causal mask or a window keeps its loop bounds.
+    /// its first key at `first_key`. They are run-time values, and a causal mask or a window keeps its loop bounds.
     ///
     /// Masks, rules and their tensors are those of the whole sequence, and see its positions. A pack or a cache has
     /// positions of its own, and is an error. Join the blocks of a row with [`merge`](crate::merge).

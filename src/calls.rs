@@ -31,8 +31,8 @@ impl Attention {
     /// As [`forward`](Self::forward), with bad input as an error.
     ///
     /// Like any Burn op this only queues work, so a launch that fails later, for want of memory say,
-    /// is reported when its result is read. On an NVIDIA GPU, the first call of a new rule waits for its forward
-    /// kernels to compile.
+    /// is reported when its result is read. On an NVIDIA GPU, the first call of a new rule, or of a new class
+    /// of lengths, waits for its forward kernels to compile.
     pub fn try_forward(&self, q: Tensor<4>, k: Tensor<4>, v: Tensor<4>) -> Result<Tensor<4>, AttentionError> {
         self.run_batch(q, [k, v], None).map(|(out, _)| out)
     }

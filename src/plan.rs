@@ -48,7 +48,7 @@ impl Plan {
         Ok(Self { fused: Some(plan) })
     }
 
-    /// The engine, or `None` on a backend that is not CubeCL's and so runs
+    /// The engine of the forward pass, or `None` on a backend that is not CubeCL's and so runs
     /// [`reference`](crate::Attention::reference).
     pub fn engine(&self) -> Option<Engine> {
         self.fused.as_ref().map(kernels::Plan::engine)

@@ -24,8 +24,8 @@ use std::{
 /// Which keys each query sees. Masks combine with `&`, `|` and `!`.
 ///
 /// Tiles that a mask hides are skipped. For anything but a band of distances, the first call of each
-/// shape builds a table of those tiles on the device. The mask and its clones keep it, so build a
-/// mask once and share it among the layers.
+/// shape builds a table of those tiles on the device, unless it has too few tokens or queries to gain by it. The mask
+/// and its clones keep the table, so build a mask once and share it among the layers.
 ///
 /// Hidden keys and values must still be finite, except past [`key_lengths`](Self::key_lengths).
 ///

@@ -24,7 +24,7 @@ pub(crate) enum Axis {
     Keys,
     /// The keys, of which the queries are the last. It does not broadcast.
     Tokens,
-    /// None.
+    /// Any size will do.
     Any,
 }
 

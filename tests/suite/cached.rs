@@ -181,7 +181,7 @@ fn huge_scores_in_splits(target: &Target) {
 
 /// On a GPU, the long sequence has so many splits that they are merged in several rounds. Several threads share the keys.
 fn splits_merge_alike_every_time(target: &Target) {
-    let (long, size, calls) = target.size((900, 8, 2), (140_000, 128, 250));
+    let (long, size, calls) = target.size((if target.is_gpu { 9000 } else { 900 }, 8, 2), (140_000, 128, 250));
     let pack = Pack::cross(&[1; 23], &[vec![long], vec![9; 22]].concat());
     let (case, device) = (pack.case([4, 1], size, target.dtype()), target.plain_device());
     let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);

@@ -115,9 +115,10 @@ fn broadcast_mask_or_bias(target: &Target) {
 
 fn broadcasts_are_not_copied(target: &Target) {
     let device = target.plain_device();
-    let x = Array::random(&[2, 3, 127, 64], 1).tensor::<4>(&device, DType::F16);
-    let bias = Array::random(&[1, 3, 127, 127], 2).tensor::<4>(&device, DType::F32);
-    let attention = masked(Mask::hide(bools(&[false; 254], [2, 1, 1, 127], &device))).bias(bias);
+    let x = Array::random(&[2, 3, 120, 64], 1).tensor::<4>(&device, DType::F16);
+    // Tensor cores would pad rows that are not whole octets.
+    let bias = Array::random(&[1, 3, 120, 120], 2).tensor::<4>(&device, DType::F32);
+    let attention = masked(Mask::hide(bools(&[false; 240], [2, 1, 1, 120], &device))).bias(bias);
     let (_out, kernels) = launched(target, || target.forced(attention).forward(x.clone(), x.clone(), x.clone()));
     assert!(kernels.iter().all(|name| name.starts_with("attention_") && *name != "attention_copy"), "{kernels:?}");
 }

@@ -119,10 +119,9 @@ fn encoder_equals_burns(target: &Target) {
         assert_results_agree(target, results(&ours, got), results(&theirs, expected));
         let count =
             |end: &str| kernels.iter().filter(|name| name.starts_with("attention_") && name.ends_with(end)).count();
-        assert_eq!(
-            [count("_forward"), count("_classify_cells")],
-            if target.engine.is_some() { [2, 1] } else { [0, 0] }
-        );
+        // The layers share a table. Tensor cores need none for so few tokens.
+        let expected = if target.engine.is_some() { [2, usize::from(!target.is_gpu)] } else { [0, 0] };
+        assert_eq!([count("_forward"), count("_classify_cells")], expected);
     }
 }
 

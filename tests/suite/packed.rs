@@ -360,8 +360,9 @@ fn new_lengths_compile_nothing(target: &Target) {
         let x = Array::full(&[pack.tokens()[0], 1, 16], 0.5).tensor::<3>(&device, DType::F16);
         target.forced(causal()).forward_packed(x.clone(), x.clone(), x, &pack.packing(&device))
     };
-    // The schedule, the pass, and perhaps the clearing of its queue.
-    assert!(distinct_kernels(target, || (1..7).map(call).collect::<Vec<_>>()) <= 3);
+    // The schedule, the pass, and perhaps the clearing of its queue. These lengths are of one class.
+    let kernels = distinct_kernels(target, || (1..7).map(call).collect::<Vec<_>>());
+    assert!(kernels <= 3, "{kernels}");
 }
 
 /// A kind of packing, and the values of its tensor.

@@ -102,9 +102,9 @@ fn offsets_keep_the_loop_bounds(target: &Target) {
         attention.clone().position_offsets(first_key + 512, first_key).forward(x.clone(), k.clone(), v.clone())
     };
     let (out, kernels) = launched(target, || attend(5000));
-    assert!(matches!(kernels[..], [only] if only.ends_with("_forward")), "{kernels:?}");
+    assert!(matches!(kernels[..], [only] | [only, "attention_combine"] if only.ends_with("_forward")), "{kernels:?}");
     assert!(Array::of(out).values.iter().all(|value| (value - 1.0).abs() < 1e-2));
-    assert_eq!(distinct_kernels(target, || [0, 1, 77, 1 << 20].map(attend)), 1);
+    assert_eq!(distinct_kernels(target, || [0, 1, 77, 1 << 20].map(attend)), kernels.len());
 }
 
 /// Some rows have no key at all. The merged output has the other memory order than the kernels would give it.

@@ -30,8 +30,14 @@ const AMPERE_RULE_BUDGETS: [(&str, usize); 6] = [
     ("every_operation", 1024),
 ];
 
-/// For packs and caches: the engine, the card, the variant with its budget, and the head size.
-const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 10] = [
+/// For other kinds of call: the engine, the card, the variant with its budget, and the head size.
+const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 16] = [
+    ("hopper", 90, ("split_full", 0), 128),
+    ("hopper", 90, ("bias", 64), 64),
+    ("ampere", 89, ("split_full", 128), 128),
+    ("ampere", 86, ("bias", 256), 64),
+    ("ampere", 89, ("short_causal", 0), 64),
+    ("ampere", 120, ("short_f32", 128), 32),
     ("hopper", 90, ("packed_causal", 0), 64),
     ("hopper", 90, ("packed_causal", 0), 128),
     ("hopper", 90, ("packed_causal", 0), 256),
@@ -70,8 +76,10 @@ fn assembled(toolkit: &str, capability: u32, work: &str) -> Vec<(String, String)
     let folder = tempfile::tempdir().unwrap();
     let [readable, _] =
         output_of(child(capability, work).env("CUDA_PATH", toolkit).env("FLASH_ATTENTION_DUMP", folder.path()));
-    // A cache has two kernels. Others have forward, preprocess, backward, and postprocess or a second backward.
-    let (results, kernels) = if work.starts_with("cached") { ("true", 2) } else { (ALL_RESULTS, 4) };
+    // A cache has two kernels, and so has a short sequence. Others have forward, preprocess, backward, and postprocess or
+    // a second backward.
+    let results = if work.starts_with("cached") { "true" } else { ALL_RESULTS };
+    let kernels = if work.starts_with("cached") || work.contains("short_") { 2 } else { 4 };
     assert_eq!(readable, results);
     let [ptx, reports] = ["ptx", "log"].map(|extension| {
         let mut files = dumped(folder.path(), extension);

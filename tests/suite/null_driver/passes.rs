@@ -12,13 +12,16 @@ use burn_flash_attention::{
 use libtest_mimic::Trial;
 
 pub const ALL_RESULTS: &str = "out lse dq dk dv";
+/// What may stand before the name of a variant.
+const FORMS: [&str; 3] = ["packed", "split", "short"];
+const PACKED_TOKENS: usize = 1 << 16;
 
-fn variant(name: &str, device: &Device) -> Attention {
+fn variant(name: &str, tokens: usize, device: &Device) -> Attention {
     let causal = Attention::new().mask(Mask::causal());
     match name {
         "full" => Attention::new(),
         "causal" | "f32" | "f16" => causal,
-        "documents" => causal.mask(Mask::documents(Tensor::<2, Int>::empty([1, 1024], device))),
+        "documents" => causal.mask(Mask::documents(Tensor::<2, Int>::empty([1, tokens], device))),
         "alibi" => causal.score(Score::alibi(Tensor::empty([4], device))),
         "softcap" => causal.score(Score::softcap(50.0)),
         "learned_table" => {
@@ -30,6 +33,7 @@ fn variant(name: &str, device: &Device) -> Attention {
             let product = |at: Position| sum(256, |i| a.at((at.q, i)) * b.at((at.kv, i)));
             causal.score(Score::from_fn(|score, at| score.erf() + product(at).atan()))
         }
+        "bias" => causal.bias(Tensor::empty([1, 4, tokens, tokens], (device, DType::BF16))),
         "dropout" => causal.dropout(0.1),
         "deterministic" => causal.deterministic(true),
         "every_operation" => {
@@ -54,7 +58,8 @@ fn variant(name: &str, device: &Device) -> Attention {
 
 /// Prints which results can be read.
 pub fn run(engine: &str, name: &str, [size, value_size]: [usize; 2]) {
-    let (is_packed, name) = name.strip_prefix("packed_").map_or((false, name), |name| (true, name));
+    let (form, name) = name.split_once('_').filter(|(form, _)| FORMS.contains(form)).unwrap_or(("", name));
+    let is_packed = form == "packed";
     let device = Device::default().autodiff();
     let engine = match engine {
         "hopper" => Engine::Hopper,
@@ -66,14 +71,26 @@ pub fn run(engine: &str, name: &str, [size, value_size]: [usize; 2]) {
         "f16" => DType::F16,
         _ => DType::BF16,
     };
-    let empty = |heads, size| Tensor::<4>::empty([1, heads, 1024, size], (&device, dtype));
+    // Only with many tiles is none of them split.
+    let (batch, length) = match form {
+        "packed" => (1, PACKED_TOKENS),
+        "split" => (1, 1024),
+        "short" => (64, 64),
+        _ => (64, 1024),
+    };
+    let empty = |heads, size| Tensor::<4>::empty([batch, heads, length, size], (&device, dtype));
     let leaves = [empty(4, size), empty(2, size), empty(2, value_size)].map(Tensor::require_grad);
     let [q, k, v] = leaves.clone();
-    let attention = variant(name, &device).engine(engine);
+    let attention = variant(name, length, &device).engine(engine);
     let (out, lse) = match is_packed {
         true => {
             let [q, k, v] = [q, k, v].map(as_pack);
-            as_batch(attention.forward_packed_with_lse(q, k, v, &Packing::offsets(Tensor::empty([9], &device))))
+            as_batch(attention.forward_packed_with_lse(
+                q,
+                k,
+                v,
+                &Packing::offsets(Tensor::empty([PACKED_TOKENS / 1024 + 1], &device)),
+            ))
         }
         false => attention.forward_with_lse(q, k, v),
     };
@@ -91,9 +108,9 @@ pub fn run(engine: &str, name: &str, [size, value_size]: [usize; 2]) {
 pub fn run_cached(name: &str, [size, value_size]: [usize; 2]) {
     let (device, dtype) = (Device::default(), if name == "f32" { DType::F32 } else { DType::BF16 });
     let [k, v] = [size, value_size].map(|size| Tensor::<4>::empty([64, 1, 16, size], (&device, dtype)));
-    let keys = CachedKeys::paged(k, v, Tensor::empty([1, 64], &device), Tensor::empty([1], &device));
+    let keys = CachedKeys::paged(k, v, Tensor::empty([1, 1024], &device), Tensor::empty([1], &device));
     let attend = |tokens: usize| {
-        variant(name, &device).forward_cached(Tensor::empty([tokens, 4, size], (&device, dtype)), &keys)
+        variant(name, 1024, &device).forward_cached(Tensor::empty([tokens, 4, size], (&device, dtype)), &keys)
     };
     println!("{}", [1, 500].map(attend).into_iter().all(|out| out.try_into_data().is_ok()));
     let _ = device.sync();
@@ -105,7 +122,10 @@ pub fn decode_in_turn(names: [&str; 2]) {
     let pool = || Tensor::<4>::empty([1, 1, 4096, 64], (&device, DType::BF16));
     let keys = CachedKeys::contiguous(pool(), pool(), Tensor::empty([1], &device));
     let q = Tensor::<3>::empty([1, 4, 64], (&device, DType::BF16));
-    println!("{:?}", names.map(|name| variant(name, &device).forward_cached(q.clone(), &keys).try_into_data().is_ok()));
+    println!(
+        "{:?}",
+        names.map(|name| variant(name, 1024, &device).forward_cached(q.clone(), &keys).try_into_data().is_ok())
+    );
     let _ = device.sync();
 }
 
@@ -148,8 +168,9 @@ fn failed_launch_is_no_result(engine: &str) {
     }
     let without = |work: &str, kernel: &str| output_of(child(90, work).env("NULL_CUDA_REFUSE", kernel))[0].clone();
     assert_eq!(without(&format!("{engine} packed_causal 64"), "attention_schedule"), "");
+    assert_eq!(without(&format!("{engine} split_full 64"), "attention_sum_splits"), "out lse dq");
     if engine == "ampere" {
-        for kernel in ["schedule", "ampere_decode", "ampere_forward", "combine"] {
+        for kernel in ["schedule", "ampere_decode", "hopper_forward", "combine"] {
             assert_eq!(without("cached causal 64", &format!("attention_{kernel}")), "false", "without {kernel}");
         }
         let mut refused_once = child(90, "decode causal causal");

@@ -72,6 +72,11 @@ impl Call {
         })
     }
 
+    /// Whether Hopper's tiles might be mostly padding.
+    fn is_small(&self) -> bool {
+        self.shapes[0][2] <= 64 || self.shapes[1][2] <= 128
+    }
+
     /// What keeps `engine` from this call, apart from shared memory, in the words of the error.
     fn obstacle(&self, engine: Engine, capability: u32) -> Option<&'static str> {
         let is_f32_at = |precision| self.dtype == DType::F32 && self.precision == precision;
@@ -100,8 +105,8 @@ pub fn check(capability: u32, shared_memory: usize) {
                     .into_iter()
                     .find(|&engine| call.obstacle(engine, capability).is_none());
                 // Only a limit below the card's own may cost a call its tensor cores.
-                let is_wanted =
-                    call.engine.or(fastest) == Some(engine) || call.engine.is_none() && offered < shared_memory;
+                let may_be_slower = offered < shared_memory || (engine == Engine::Ampere && call.is_small());
+                let is_wanted = call.engine.or(fastest) == Some(engine) || call.engine.is_none() && may_be_slower;
                 plan.shared_memory() <= offered && call.obstacle(engine, capability).is_none() && is_wanted
             }
             Err(error @ AttentionError::EngineUnfit { engine, .. }) => {
@@ -122,28 +127,25 @@ fn check_sequences(capability: u32, shared_memory: usize) {
     let (device, attention) = (Device::default(), Attention::new());
     let batch = |entries, keys| Tensor::<4>::empty([entries, 8, keys, 128], (&device, DType::BF16));
     let pack = |tokens| Tensor::<3>::empty([tokens, 8, 128], (&device, DType::BF16));
-    let (x, packing) = (pack(64), Packing::offsets(Tensor::empty([3], &device)));
-    let dense = attention.plan(&batch(1, 64), &batch(1, 64), &batch(1, 64)).unwrap();
-    assert_eq!(attention.plan_packed(&x, &x, &x, &packing).unwrap(), dense);
+    let fastest = if capability == 90 { Engine::Hopper } else { Engine::Ampere };
+    let (x, packing) = (pack(8192), Packing::offsets(Tensor::empty([3], &device)));
+    assert_eq!(attention.plan_packed(&x, &x, &x, &packing).unwrap().engine(), Some(fastest));
 
     let printed = |tokens, keys: CachedKeys| attention.plan_cached(&pack(tokens), &keys).unwrap().to_string();
     let lengths = |sequences| Tensor::empty([sequences], &device);
     let paged = |sequences| {
-        CachedKeys::paged(batch(4, 16), batch(4, 16), Tensor::empty([sequences, 4], &device), lengths(sequences))
+        CachedKeys::paged(batch(4, 16), batch(4, 16), Tensor::empty([sequences, 256], &device), lengths(sequences))
     };
-    let decoding = |keys: usize| {
-        format!(
-            "Ampere engine in bf16, heads 128 and 128 wide, tiles of 16 x {keys} that hold the query heads of one key head, \
-             for each of 4 decoding warps, since Hopper does not fit: it does not read a cache"
-        )
+    let assert_decodes = |plan: String, keys: usize| {
+        let start =
+            format!("Ampere engine in bf16, heads 128 and 128 wide, tiles of 16 x {keys} that hold the query heads");
+        assert!(plan.starts_with(&start) && plan.contains("decoding warps"), "{plan}");
     };
-    assert_eq!(printed(1, paged(1)), decoding(if shared_memory > 99 << 10 { 64 } else { 32 }));
-    assert_eq!(printed(70, paged(70)), decoding(32));
-    assert_eq!(printed(1, CachedKeys::contiguous(batch(1, 64), batch(1, 64), lengths(1))), decoding(32));
+    assert_decodes(printed(1, paged(1)), if shared_memory > 99 << 10 { 64 } else { 32 });
+    assert_decodes(printed(70, paged(70)), 32);
     let prefill = printed(500, paged(1));
-    assert!(prefill.contains("the query heads of one key head, since Hopper"), "{prefill}");
+    assert!(prefill.starts_with(&format!("{fastest} engine")) && !prefill.contains("decoding"), "{prefill}");
 
     let without_keys = attention.plan(&batch(1, 64), &batch(1, 0), &batch(1, 0)).unwrap();
-    let fastest = if capability == 90 { "Hopper" } else { "Ampere" };
-    assert_eq!(without_keys.to_string(), format!("Portable engine, since {fastest} does not fit: there are no keys"));
+    assert_eq!(without_keys.to_string(), "Portable engine, since Ampere does not fit: there are no keys");
 }

@@ -1,4 +1,4 @@
-//! The Ampere forward kernel, for batches, packs, and caches with many queries.
+//! The Ampere forward kernel, for every call that does not suit the decode kernel.
 
 use super::{
     mainloop::{Forward, Memory},
