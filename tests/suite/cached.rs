@@ -92,7 +92,7 @@ fn many_short_sequences(target: &Target) {
         return;
     }
     let plan = |sequences: usize| {
-        let (pack, device) = (Pack::cross(&vec![1; sequences], &lengths[..sequences]), target.plain_device());
+        let (pack, device) = (Pack::cross(&vec![1; sequences], &vec![300; sequences]), target.plain_device());
         let case = pack.case([16, 8], case.q.shape[3], case.dtype);
         let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
         target.forced(causal()).plan_cached(&as_pack(case.q.tensor(&device, case.dtype)), &keys).unwrap()
@@ -121,13 +121,13 @@ fn more_splits_than_cubes(target: &Target) {
         for _ in 0..2 {
             case.assert_outputs_meet(target, attend(target, &causal(), &case, &keys), &Meaning::causal().within(&pack));
         }
-        if target.has_tensor_cores() {
+        if target.engine == Some(Engine::Ampere) {
             let (splits, cubes) = (splits(target, &keys), multiprocessors(target));
             let is_one_wave = cubes % (sequences * key_heads) <= cubes / 4;
             has_waited |= is_one_wave && splits[sequences - 3] > 1 && splits.iter().sum::<usize>() * key_heads > cubes;
         }
     }
-    assert!(has_waited || !target.has_tensor_cores() || ![108, 132].contains(&multiprocessors(target)));
+    assert!(has_waited || target.engine != Some(Engine::Ampere) || ![108, 132].contains(&multiprocessors(target)));
 }
 
 /// Decoding, speculation, a chunk of a prompt and a whole one, with spare queries.

@@ -70,10 +70,10 @@ fn wider_heads_stay_fused(target: &Target) {
 /// The output is then stored plainly.
 fn no_room_for_an_outbox(target: &Target) {
     let (x, limited) =
-        (Tensor::<4>::empty([1, 2, 150, 128], (&target.device, BF16)), causal().shared_memory_limit(200 << 10));
+        (Tensor::<4>::empty([1, 2, 250, 128], (&target.device, BF16)), causal().shared_memory_limit(200 << 10));
     let bytes = |attention: &Attention| target.forced(attention.clone()).plan(&x, &x, &x).unwrap().shared_memory();
     assert!(bytes(&limited) <= 200 << 10 && bytes(&causal()) > 200 << 10, "the limit changes no kernel");
-    Case::new([1, 2, 150, 128], BF16).verify(target, &limited, &Meaning::causal());
+    Case::new([1, 2, 250, 128], BF16).verify(target, &limited, &Meaning::causal());
 }
 
 fn small_shared_memory(target: &Target) {

@@ -417,8 +417,11 @@ fn few_long_sequences_are_split(target: &Target) {
             "{}",
             plan_of(target, &pack, heads, size)
         );
-        verify_among_nan(target, &pack, heads, size, &causal());
+        pack.case(heads, size, target.dtype()).verify_packed(target, &pack, &causal(), Meaning::causal());
     }
+    let pack = Pack::of(&[700, 3, 500]).between(1, 1);
+    assert!(plan_of(target, &pack, [8, 1], 32).contains("may be split"));
+    verify_among_nan(target, &pack, [8, 1], 32, &causal());
 }
 
 /// The longer ones among them are left to the usual kernels.

@@ -6,7 +6,7 @@ use burn_flash_attention::{Attention, Mask, Score, lookup};
 
 tests! {
     TensorCores: few_queries_split_their_keys, split_keys_under_rules, few_keys_split_backward, keys_wider_than_values,
-        bias_in_tiles;
+        bias_in_tiles, expanded_bias_is_not_copied;
     Ampere: short_sequences_take_one_tile, one_tile_under_rules;
     Hopper: passes_take_different_engines;
 }
@@ -102,10 +102,26 @@ fn bias_in_tiles(target: &Target) {
     }
 }
 
+fn expanded_bias_is_not_copied(target: &Target) {
+    for shape in [[1, 2, 1, 203], [1, 2, 150, 1], [2, 1, 1, 264]] {
+        let keys = shape[3].max(203);
+        let case = Case::cross([2, 2, 150, 64], [2, keys, 64], DType::F16);
+        let case = case.learning(Array::random(&shape, 9).rounded(DType::F16));
+        let [q, k, v, bias] =
+            [&case.q, &case.k, &case.v, &case.learned[0]].map(|array| array.tensor(&target.plain_device(), case.dtype));
+        let attention = target.forced(Attention::new().bias(bias.expand([shape[0], shape[1], 150, keys])));
+        let (results, kernels) = launched(target, || attention.forward_with_lse(q, k, v));
+        assert!(!kernels.contains(&"attention_copy"), "{kernels:?}");
+        let meaning = Meaning::full().scoring(|score, at, read| score + read.at(0, &[at.batch, at.head, at.q, at.kv]));
+        case.assert_outputs_meet(target, results, &meaning);
+    }
+}
+
 #[track_caller]
 fn assert_one_launch_for_each_pass(kernels: &[&str]) {
-    let own: Vec<_> =
-        kernels.iter().filter(|name| name.starts_with("attention_") && !name.ends_with("_zero")).collect();
+    // So few tiles may be split.
+    let is_own = |name: &&&str| name.starts_with("attention_") && !name.ends_with("_sum_splits");
+    let own: Vec<_> = kernels.iter().filter(is_own).collect();
     assert_eq!(own, [&"attention_ampere_forward", &"attention_ampere_backward"]);
 }
 

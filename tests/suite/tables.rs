@@ -5,12 +5,12 @@ use crate::{
     masks::ints,
 };
 use burn::tensor::{DType, Tensor, capture, s};
-use burn_flash_attention::{Attention, Mask, Score, overwrite, param};
+use burn_flash_attention::{Attention, Mask, Score, lookup, overwrite, param};
 
 tests! {
     Engines: mask_reused_at_another_length, built_once_for_all_layers, bands_need_no_table, hidden_tiles_are_not_read,
         mask_inside_a_graph, new_values_compile_nothing, table_of_a_long_sequence;
-    TensorCores: short_sequences_need_no_table, costly_mask_is_kept_as_bits;
+    TensorCores: short_sequences_need_no_table, short_call_in_a_graph_outdates_tables, costly_mask_is_kept_as_bits;
     Gpu: more_partial_cells_than_the_pool_holds, one_mask_queues_tiles_for_all_shapes_and_threads;
 }
 
@@ -131,6 +131,17 @@ fn short_sequences_need_no_table(target: &Target) {
     let (results, kernels) = launched(target, || case.run(target, &attention));
     assert!(!kernels.contains(&CLASSIFY), "{kernels:?}");
     case.assert_meets(&results, &Meaning::keeping(|at| at.q / 40 == at.kv / 40));
+}
+
+/// The graph's user may now rewrite the ids by any means.
+fn short_call_in_a_graph_outdates_tables(target: &Target) {
+    let device = target.plain_device();
+    let ids = lookup(ints(&(0..300).map(|token| token / 40).collect::<Vec<_>>(), [300], &device));
+    let attention = target.forced(Attention::new().mask(Mask::keep(|at| ids.at(at.q).eq(ids.at(at.kv)))));
+    let [short, long] = [30, 300].map(|len| Array::random(&[1, 1, len, 16], 1).tensor::<4>(&device, DType::F16));
+    let attend = |x: &Tensor<4>| attention.forward(x.clone(), x.clone(), x.clone());
+    let _graph = capture(&device, || attend(&short));
+    (0..2).for_each(|_| assert!(launched(target, || attend(&long)).1.contains(&CLASSIFY)));
 }
 
 /// Leaves every cell partial, and takes too many operations to evaluate for each head and pass.

@@ -64,6 +64,15 @@ pub struct TableCache {
 }
 
 impl TableCache {
+    /// For a kernel that evaluates the mask in each step.
+    pub(crate) fn no_lists(&self, Job { launcher, rule, .. }: Job<'_>) -> BlockListsLaunch {
+        // A graph that records the call outdates the tables of other shapes too.
+        if rule.keep.is_some() {
+            self.freshness.may_keep(launcher);
+        }
+        BlockLists::absent(rule.keep.is_some())
+    }
+
     /// The lists for the kernel that does `work` in steps of `tiling`, built now unless they are kept.
     pub(crate) fn lists(&self, job: Job<'_>, work: &Work, tiling: Tiling, takes_bits: bool) -> BlockListsLaunch {
         let (job, Job { launcher, problem, rule, .. }) = (job.without_gradients(), job);
@@ -74,7 +83,7 @@ impl TableCache {
         let is_short =
             takes_bits && problem.queries.max(problem.keys) <= MOST_UNLISTED_TOKENS && !rule.has_costly_mask();
         if rule.keep.is_none() || is_short || (tiling.packs_gqa() && !is_worth_listing()) {
-            return BlockLists::absent(rule.keep.is_some());
+            return self.no_lists(job);
         }
         let told_apart = |axis: Depends, size: usize| if rule.mask_depends().on(axis) { size } else { 1 };
         let matrices = [told_apart(Depends::BATCH, problem.batch), told_apart(Depends::HEAD, problem.heads)];

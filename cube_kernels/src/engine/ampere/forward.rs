@@ -6,7 +6,7 @@ use super::{
 };
 use crate::{
     algorithm::{Partials, SplitKv, Targets},
-    engine::common::Pass,
+    engine::{common::Pass, tensor_core::has_bias_rows},
     geometry::KeySource,
     launch::Spec,
     schedule::{Scheduler, TileCoord},
@@ -58,7 +58,8 @@ fn kernel(args: &Args, #[comptime] tiles: WarpTiles) {
 }
 
 impl WarpTiles {
-    pub fn forward(self, pass: Pass<'_>, targets: Targets<'_>) {
+    pub fn forward(mut self, pass: Pass<'_>, targets: Targets<'_>) {
+        self.bias = self.bias.filter(|_| has_bias_rows(pass.job));
         let (job, tiling) = (pass.job, self.tiling(false));
         let work = pass.items(tiling, self.pace(&job.launcher.hardware));
         let lists = if self.pipeline == Mainloop::Short { pass.no_lists() } else { pass.lists(&work, tiling) };

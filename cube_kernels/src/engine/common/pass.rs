@@ -3,7 +3,7 @@
 use crate::{
     block_mask::TableCache,
     geometry::{Job, Tier, Tiling},
-    schedule::{BlockLists, BlockListsLaunch, Pace, ScheduleCache, Splitting, Work, Workload},
+    schedule::{BlockListsLaunch, Pace, ScheduleCache, Splitting, Work, Workload},
 };
 
 /// What an engine's forward and backward start from.
@@ -37,7 +37,7 @@ impl Pass<'_> {
 
     /// For a kernel with so few steps that it evaluates the mask in each.
     pub fn no_lists(self) -> BlockListsLaunch {
-        BlockLists::absent(self.job.rule.keep.is_some())
+        self.tables.no_lists(self.job)
     }
 
     /// The work items alone.

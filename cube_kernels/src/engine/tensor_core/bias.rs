@@ -21,6 +21,13 @@ pub fn bias_format(problem: &Problem, rule: &Rule) -> Option<Format> {
     (is_worth_it).then(|| Format::of(bias.dtype))
 }
 
+/// Whether the bias lies in rows of its own. A plan knows no strides, and a copy of a view that is expanded along queries
+/// or keys could be larger than the device.
+pub fn has_bias_rows(Job { rule, inputs, .. }: Job<'_>) -> bool {
+    rule.pairwise_load()
+        .is_some_and(|(capture, _)| matches!(inputs.captures[capture].strides[..], [.., row, 1] if row > 0))
+}
+
 /// The bias as a [`readable`] tensor. An axis that all read alike has a size of one.
 pub fn readable_bias(Job { launcher, rule, inputs, .. }: Job<'_>, format: Format) -> DeviceTensor {
     let (capture, load) = rule.pairwise_load().expect("the problem has a bias");

@@ -13,7 +13,7 @@ mod query_blocks;
 mod split_gradients;
 mod warp;
 
-pub use bias::{BiasMatrices, bias_format, bias_registers, read_bias, readable_bias};
+pub use bias::{BiasMatrices, bias_format, bias_registers, has_bias_rows, read_bias, readable_bias};
 pub use delta::{DeltaTile, Deltas, FirstQuery};
 pub use epilogue::{Attended, Destination, FinishedRows, store_gradients, store_row};
 pub use head::{Head, clear_foreign_deltas};

@@ -15,7 +15,7 @@ use crate::{
             tma::TmaTensor,
             warpgroups::{persistent, register_split},
         },
-        tensor_core::{BiasMatrices, bias_registers, readable_bias, warp_in_group},
+        tensor_core::{BiasMatrices, bias_registers, has_bias_rows, readable_bias, warp_in_group},
     },
     geometry::Pages,
     schedule::WorkCounter,
@@ -59,8 +59,9 @@ fn kernel(args: &Args, #[comptime] tiles: ForwardTiles) {
 }
 
 impl ForwardTiles {
-    pub fn forward(self, pass: Pass<'_>, targets: Targets<'_>) {
+    pub fn forward(mut self, pass: Pass<'_>, targets: Targets<'_>) {
         let job = pass.job;
+        self.bias = self.bias.filter(|_| has_bias_rows(job));
         let (work, lists) = pass.work(self.tiling(), self.pace(&job.launcher.hardware));
         let (split, [q, k, v]) = (SplitKv::new(job, &work), self.operands.readable(job));
         let keys = if job.problem.is_paged { self.keys.min(k.shape[2]) } else { self.keys };
