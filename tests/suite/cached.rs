@@ -114,9 +114,10 @@ fn more_splits_than_cubes(target: &Target) {
     let mut has_waited = false;
     for (sequences, key_heads, long) in [(11, 12, 12_000), (9, 12, 12_000), (11, 4, 28_000)] {
         let mut lengths: Vec<_> = (0..sequences).map(|sequence| sequence * 37 % 100).collect();
-        lengths[sequences - 3] = target.size(4000, long);
+        let (length, size) = if target.engine == Some(Engine::Ampere) { (long, 64) } else { (4000, 8) };
+        lengths[sequences - 3] = length;
         let pack = Pack::cross(&vec![1; sequences], &lengths);
-        let case = pack.case([2 * key_heads, key_heads], target.size(8, 64), target.dtype());
+        let case = pack.case([2 * key_heads, key_heads], size, target.dtype());
         let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &target.plain_device());
         for _ in 0..2 {
             case.assert_outputs_meet(target, attend(target, &causal(), &case, &keys), &Meaning::causal().within(&pack));

@@ -67,7 +67,8 @@ pub fn compiled(errors: &str) -> Vec<&str> {
 }
 
 fn attend(device: &Device) -> (Tensor<4>, Tensor<4>) {
-    let x = Tensor::<4>::empty([1, 32, 256, 32], (device, DType::BF16));
+    // Only with many tiles is none of them split.
+    let x = Tensor::<4>::empty([16, 64, 256, 32], (device, DType::BF16));
     let x = if x.is_autodiff() { x.require_grad() } else { x };
     (Attention::new().mask(Mask::causal()).forward(x.clone(), x.clone(), x.clone()), x)
 }
