@@ -1,8 +1,8 @@
 //! Looking into a call: its weights, its largest scores, and the reference of a pack or a cache.
 
-use crate::harness::{Array, Case, Meaning, Pack, Stored, Target, as_batch, as_pack, panic_message, relative_error};
+use crate::harness::{Array, Case, Meaning, Pack, Results, Stored, Target, as_batch, as_pack, panic_message};
 use burn::tensor::{DType, Tensor};
-use burn_flash_attention::{Attention, Mask, Score, merge_packed};
+use burn_flash_attention::{Attention, Mask, Precision, Score, merge_packed};
 
 tests! {
     All: largest_scores, largest_scores_of_a_pack, largest_score_at_the_edges, packs_merge;
@@ -111,17 +111,19 @@ fn reference_of_a_pack_and_a_cache(target: &Target) {
     let (pack, attention) = (Pack::cross(&[9, 0, 1], &[20, 3, 7]), Attention::new().mask(Mask::causal()));
     let (case, meaning) = (pack.case([2, 1], 16, DType::F32), Meaning::causal().within(&pack));
     let (packing, device) = (pack.packing(&target.device), target.plain_device());
-    let exact = attention.clone().precision(burn_flash_attention::Precision::Exact);
+    let exact = attention.clone().precision(Precision::Exact);
     let results = case.run_with(target, |_, inputs| {
         let [q, k, v] = inputs.map(as_pack);
         let (_, lse) = exact.forward_packed_with_lse(q.clone(), k.clone(), v.clone(), &packing);
         as_batch((attention.reference_packed(q, k, v, &packing), lse))
     });
+    // On a GPU, Burn's matrix products round to TF32.
+    let results = Results { rounding: if target.is_gpu { Precision::Tf32 } else { Precision::Exact }, ..results };
     case.assert_meets(&results, &meaning);
     for stored in [Stored::contiguous(&case, &pack, 32), Stored::paged(&case, &pack, 16)] {
         let keys = stored.keys_of(&pack, case.dtype, &device);
         let out = attention.reference_cached(as_pack(case.q.tensor(&device, case.dtype)), &keys);
-        assert!(relative_error(&Array::of(out.swap_dims(0, 1).unsqueeze::<4>()), &results.out) < 1e-6);
+        case.assert_meets(&Results { out: Array::of(out.swap_dims(0, 1).unsqueeze::<4>()), ..results.clone() }, &meaning);
     }
 }
 

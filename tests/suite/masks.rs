@@ -81,10 +81,11 @@ fn key_lengths(target: &Target) {
 
 fn nan_past_key_lengths(target: &Target) {
     for &size in target.size(&[16][..], &[64, 128, 256]) {
-        let mut case = Case::cross([7, 2, 70, size], [1, 200, size], target.dtype());
+        // So many keys get a table on every engine.
+        let mut case = Case::cross([7, 2, 70, size], [1, 260, size], target.dtype());
         for (batch, length) in LENGTHS.into_iter().enumerate() {
             for array in [&mut case.k, &mut case.v] {
-                array.part_mut(&[batch, 0])[length.clamp(0, 200) as usize * size..].fill(f64::NAN);
+                array.part_mut(&[batch, 0])[length.clamp(0, 260) as usize * size..].fill(f64::NAN);
             }
         }
         let mask = Mask::key_lengths(ints(&LENGTHS, [7], &target.device));

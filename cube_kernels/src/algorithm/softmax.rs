@@ -127,7 +127,8 @@ impl Softmax {
         let shifts = self.raise_maxima::<L>(rows.scale, scores);
         #[unroll]
         for r in 0..fragment.rows {
-            let mut sum = self.sum[r] * self.correction[r];
+            // Added one by one to a large sum, equal weights would all round the same way.
+            let mut sum = real(0.0);
             #[unroll]
             for c in 0..fragment.columns {
                 let i = comptime!(fragment.index(r, c));
@@ -137,9 +138,9 @@ impl Softmax {
                 } else {
                     weight
                 };
-                sum += weight;
+                sum = if comptime!(c == 0) { weight } else { sum + weight };
             }
-            self.sum[r] = sum;
+            self.sum[r] = fma(self.sum[r], self.correction[r], sum);
         }
     }
 

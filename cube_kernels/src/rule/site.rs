@@ -409,7 +409,8 @@ impl Site {
     pub fn key_limit(&self, keys: i32) -> i32 {
         intrinsic!(|scope| match self.bound.rule.key_limit {
             Some(limit) => {
-                let limit = max::expand::<i32>(scope, self.value(scope, limit, (0, 0)).into(), 0.into());
+                // On a site of its own, since the right side of an `&&` is a branch too.
+                let limit = max::expand::<i32>(scope, self.clone().value(scope, limit, (0, 0)).into(), 0.into());
                 min::expand::<i32>(scope, limit, keys)
             }
             None => keys,

@@ -106,7 +106,7 @@ impl<'a> Workload<'a> {
 
     /// The splits of each tile with which the launch ends soonest.
     pub fn best_splits(&self) -> usize {
-        if self.tiles == 0 || self.tiles > MOST_WAVES * self.pace.cubes {
+        if self.problem.is_empty() || self.tiles == 0 || self.tiles > MOST_WAVES * self.pace.cubes {
             return 1;
         }
         let most = self.heads * self.longest_steps.max(1);
