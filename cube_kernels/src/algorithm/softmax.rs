@@ -127,8 +127,10 @@ impl Softmax {
         let shifts = self.raise_maxima::<L>(rows.scale, scores);
         #[unroll]
         for r in 0..fragment.rows {
-            // Added one by one to a large sum, equal weights would all round the same way.
-            let mut sum = real(0.0);
+            // Added one by one to a large sum, equal weights would all round the same way. Tensor cores lose more than that
+            // anyway, and with a sum of the step's own, ptxas would release Hopper's values later.
+            let (earlier, is_apart) = (self.sum[r] * self.correction[r], comptime!(!fragment.is_interleaved()));
+            let mut sum = if is_apart { real(0.0) } else { earlier };
             #[unroll]
             for c in 0..fragment.columns {
                 let i = comptime!(fragment.index(r, c));
@@ -138,9 +140,9 @@ impl Softmax {
                 } else {
                     weight
                 };
-                sum = if comptime!(c == 0) { weight } else { sum + weight };
+                sum += weight;
             }
-            self.sum[r] = fma(self.sum[r], self.correction[r], sum);
+            self.sum[r] = if is_apart { earlier + sum } else { sum };
         }
     }
 

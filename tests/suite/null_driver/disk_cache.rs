@@ -52,9 +52,9 @@ fn tells_cards_compilers_and_kernels_apart(folder: &Path) {
     for (name, value) in changes {
         assert_eq!([(); 2].map(|()| compilations(user(folder).env(name, &value))), [1, 0], "with {name}");
     }
-    // The first of these has a schedule to make as well.
+    // The first of these has a schedule to make and counters to clear as well.
     let decode = |rule: &str| compilations(child(89, &format!("decode {rule} {rule}")).env(VARIABLE, folder));
-    assert_eq!(["causal", "softcap", "softcap"].map(decode), [2, 1, 0]);
+    assert_eq!(["causal", "softcap", "softcap"].map(decode), [3, 1, 0]);
 }
 
 fn damaged_entry_costs_a_compile(folder: &Path) {

@@ -9,7 +9,7 @@ use std::{path::Path, process::Command};
 
 /// Prints the plan of a plain call, or why there is none.
 pub fn print_plan() {
-    let x = Tensor::<4>::empty([1, 1, 64, 64], (&Device::default(), DType::BF16));
+    let x = Tensor::<4>::empty([1, 1, 1024, 64], (&Device::default(), DType::BF16));
     match Attention::new().plan(&x, &x, &x) {
         Ok(plan) => println!("{plan}"),
         Err(error) => println!("{error}"),
