@@ -1,12 +1,11 @@
 //! Attention to the keys of a cache, in the user's own tensors.
 
 use crate::harness::{
-    Array, Case, Meaning, Pack, SMALL_CARD_BYTES, Stored, Target, as_batch, as_pack, assert_equal, assert_rounds_to,
-    client, launched, vector,
+    Array, Case, Meaning, Pack, Stored, Target, as_batch, as_pack, assert_equal, assert_rounds_to, client, launched,
+    vector,
 };
 use burn::tensor::{DType, Int, Tensor, capture};
 use burn_flash_attention::{Attention, CachedKeys, Engine, Mask, Precision, Score, lookup, overwrite};
-use burn_flash_attention_kernels::plan::Hardware;
 use std::thread;
 
 tests! {
@@ -91,17 +90,13 @@ fn many_short_sequences(target: &Target) {
     if target.engine != Some(Engine::Ampere) {
         return;
     }
-    let plan = |sequences: usize| {
-        let (pack, device) = (Pack::cross(&vec![1; sequences], &vec![300; sequences]), target.plain_device());
-        let case = pack.case([16, 8], case.q.shape[3], case.dtype);
-        let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
-        target.forced(causal()).plan_cached(&as_pack(case.q.tensor(&device, case.dtype)), &keys).unwrap()
-    };
+    let device = target.plain_device();
+    let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
+    let plan = target.forced(causal()).plan_cached(&as_pack(case.q.tensor(&device, case.dtype)), &keys).unwrap();
     let is_crowded = 8 * lengths.len() > multiprocessors(target);
     assert_eq!(is_crowded, target.size(false, true), "this test does not suit the size of the card");
-    // A small card has room only for the loads that a crowded call gets.
-    let has_choice = Hardware::of(&client(target)).unwrap().shared_memory > SMALL_CARD_BYTES;
-    assert_eq!(plan(2) != plan(lengths.len()), is_crowded && has_choice);
+    // It loads half as much at a time, so that two cubes share a multiprocessor.
+    assert!(!is_crowded || plan.to_string().contains("tiles of 16 x 32"), "{plan}");
 }
 
 fn multiprocessors(target: &Target) -> usize {

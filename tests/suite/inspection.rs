@@ -123,7 +123,10 @@ fn reference_of_a_pack_and_a_cache(target: &Target) {
     for stored in [Stored::contiguous(&case, &pack, 32), Stored::paged(&case, &pack, 16)] {
         let keys = stored.keys_of(&pack, case.dtype, &device);
         let out = attention.reference_cached(as_pack(case.q.tensor(&device, case.dtype)), &keys);
-        case.assert_meets(&Results { out: Array::of(out.swap_dims(0, 1).unsqueeze::<4>()), ..results.clone() }, &meaning);
+        case.assert_meets(
+            &Results { out: Array::of(out.swap_dims(0, 1).unsqueeze::<4>()), ..results.clone() },
+            &meaning,
+        );
     }
 }
 

@@ -184,8 +184,14 @@ impl WarpBackward {
             true => Some(shape(4, 2, 32, 2)).filter(|paired| is_light && fits_twice(paired.layout().bytes, hardware)),
             false => can_share.then(|| shape(4 * warps_across, 2, 64, warps_across)),
         };
-        let others =
-            SHRINKING.into_iter().flat_map(|(warps, columns)| [2, 1].map(|stages| shape(warps, 1, columns, stages)));
+        // With more, wide heads of f32 would spill. For sm_100, ptxas does so sooner.
+        let most_columns = match (operands.k.format.size(), operands.widest(), hardware.capability) {
+            (4, 129.., _) | (4, 65.., Some(100)) => 32,
+            _ => 64,
+        };
+        let others = SHRINKING
+            .into_iter()
+            .flat_map(|(warps, columns)| [2, 1].map(|stages| shape(warps, 1, columns.min(most_columns), stages)));
         Ok(small.chain(two_strips).chain(others).collect())
     }
 
