@@ -225,7 +225,7 @@ impl Rows {
             for r in 0..fragment.rows {
                 let bits = self.bits.row(cell, self.own + comptime!(fragment.row_offset(r)), column, transposed);
                 // The product gathers the unit's two columns of each eight into the top byte.
-                let hidden = ((bits ^ u32::MAX) & 0x0303_0303u32) * 0x0104_1040u32 >> 24u32;
+                let hidden = (((bits ^ u32::MAX) & 0x0303_0303u32) * 0x0104_1040u32) >> 24u32;
                 visible.words[r] &= (hidden << place) ^ u32::MAX;
             }
         }

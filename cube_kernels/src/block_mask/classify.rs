@@ -122,7 +122,7 @@ impl Bits {
                         for half in 0..2usize {
                             // The product gathers one bit of each byte into the top byte.
                             let spread = words[2 * (other * PATCH + block) + half] >> line & 0x0101_0101u32;
-                            column |= (spread * 0x0102_0408u32 >> 24u32) << comptime!(place + 4 * half as u32);
+                            column |= ((spread * 0x0102_0408u32) >> 24u32) << comptime!(place + 4 * half as u32);
                         }
                     }
                     let own = slot as usize * SLOT_WORDS + unit * ROW_WORDS + word;

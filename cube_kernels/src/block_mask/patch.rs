@@ -20,7 +20,7 @@ pub(super) const UNKNOWN: u32 = KEEPS | HIDES;
 #[cube]
 pub(super) fn bounded_class(segment: Segment, site: &Site, first: (i32, i32), queries: i32, keys: i32) -> u32 {
     let (query, key) = first;
-    let is_in_band = key + keys - 1 - query >= segment.lowest && key - query - queries + 1 <= segment.highest;
+    let is_in_band = key + keys - 1 - query >= segment.lowest && key - query - queries < segment.highest;
     let mut class = 0u32;
     if is_in_band && key < site.key_limit(segment.keys) {
         let bounds = keep_bounds(&site.at(query, false).at(key, true), queries, keys);
