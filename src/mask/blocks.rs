@@ -30,7 +30,7 @@ impl Mask {
     /// ```
     pub fn blocks<const D: usize>(indices: Tensor<D, Int>, size: usize) -> Self {
         const { assert!(2 <= D && D <= 4, "the indices of `Mask::blocks` have two to four axes") };
-        let dims = indices.dims();
+        let mut dims = indices.dims();
         if size == 0 {
             return Self::new(
                 Diagonals::ALL,
@@ -38,9 +38,13 @@ impl Mask {
                 Some(Expression::of(|at| at.kv.lt(0)).with_fault(AttentionError::EmptyBlocks {})),
             );
         }
-        if dims[D - 1] == 0 {
-            return Self::keep(|_| false.into());
-        }
+        // No picks are as one that is unused, which leaves the other axes to be checked.
+        let indices = if dims[D - 1] == 0 {
+            dims[D - 1] = 1;
+            Tensor::full(dims, -1, &indices.device())
+        } else {
+            indices
+        };
         let axes = [Axis::Batch, Axis::Heads, Axis::QueryBlocks(size), Axis::Any];
         let indices = Lookup::shaped(indices, "the indices of `Mask::blocks`", &axes[4 - D..]);
         let size = i32::try_from(size).unwrap_or(i32::MAX);

@@ -5,7 +5,7 @@ use burn::tensor::{DType, Device, Int, Tensor, capture};
 use burn_flash_attention::{Attention, Mask, overwrite};
 
 tests! {
-    All: blocks_of_a_batch, blocks_of_a_pack, blocks_of_a_cache, blocks_that_are_refused;
+    All: blocks_of_a_batch, blocks_of_a_pack, blocks_of_a_cache, no_picks_hide_everything, blocks_that_are_refused;
     Engines: blocks_that_are_not_picked_are_not_read, blocks_picked_anew_in_a_graph;
 }
 
@@ -52,6 +52,16 @@ fn blocks_of_a_cache(target: &Target) {
         let results = attention.forward_cached_with_lse(as_pack(case.q.tensor(&device, case.dtype)), &keys);
         case.assert_outputs_meet(target, as_batch(results), &meaning(sizes, 256).within(&pack));
     }
+}
+
+fn no_picks_hide_everything(target: &Target) {
+    let x = Tensor::<4>::ones([1, 1, 100, 16], (&target.device, target.dtype()));
+    let attend = |blocks: usize| {
+        let mask = Mask::blocks(Tensor::<2, Int>::empty([blocks, 0], &target.device), 64);
+        target.forced(Attention::new().mask(mask)).try_forward(x.clone(), x.clone(), x.clone())
+    };
+    assert_equal(&Array::of(attend(2).unwrap()), &Array::full(&[1, 1, 100, 16], 0.0));
+    assert!(attend(3).unwrap_err().to_string().contains("`Mask::blocks`"));
 }
 
 fn blocks_that_are_refused(target: &Target) {
