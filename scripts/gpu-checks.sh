@@ -114,7 +114,7 @@ sanitized_cases=(
   "cached::group_and_head_sizes,cached::huge_scores"
   "cached::more_splits,rollback::window_equals,rollback::branch_moves"
   "shapes::few_queries,shapes::split_keys,shapes::keys_wider,shapes::passes_take"
-  "shapes::few_keys,shapes::bias_in,tables::costly_mask"
+  "shapes::few_keys,shapes::bias_in,shapes::shared_bias,tables::costly_mask"
   "shapes::short_sequences,shapes::one_tile,packed::few_long,packed::short_sequences_take"
   "blocks::blocks_of"
   "sums::second_dot,sums::sum_in_a_mask,shards::backward_without,inspection::largest_scores_of"

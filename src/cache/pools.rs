@@ -23,8 +23,11 @@ pub(super) struct Pools {
 impl Pools {
     pub fn new(config: &KvCacheConfig, device: &Device) -> Result<Self, CacheError> {
         let is_cubecl = hardware(device)?.is_some();
-        let pool =
-            |size| Tensor::zeros([config.pages, config.key_heads, config.page_size, size], (device, config.dtype));
+        let pool = |size: usize| {
+            // Burn would pad the rows of any shape but a flat one, by a third at head sizes 96 and 576.
+            let shape = [config.pages, config.key_heads, config.page_size, size];
+            Tensor::<1>::zeros([shape.iter().product::<usize>()], (device, config.dtype)).reshape(shape)
+        };
         let sizes = [config.head_size, config.value_size.unwrap_or(config.head_size)];
         Ok(Self {
             device: device.clone(),

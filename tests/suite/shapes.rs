@@ -1,12 +1,12 @@
 //! The kernels for shapes that plain tiles would leave most of a GPU idle on. Each test shows that it got them.
 
-use crate::harness::{Array, Case, Learned, Meaning, Target, launched};
+use crate::harness::{Array, Case, Learned, Meaning, Target, launched, vector};
 use burn::tensor::{DType, Tensor};
 use burn_flash_attention::{Attention, Mask, Score, lookup};
 
 tests! {
     TensorCores: few_queries_split_their_keys, split_keys_under_rules, few_keys_split_backward, keys_wider_than_values,
-        bias_in_tiles, expanded_bias_is_not_copied;
+        bias_in_tiles, shared_bias_is_summed_over_the_batch, shared_bias_under_rules, expanded_bias_is_not_copied;
     Ampere: short_sequences_take_one_tile, one_tile_under_rules;
     Hopper: passes_take_different_engines;
 }
@@ -92,7 +92,7 @@ fn keys_wider_than_values(target: &Target) {
 
 /// Of either width, with rows that are whole octets and rows that are not, and shared in each way.
 fn bias_in_tiles(target: &Target) {
-    let biases = [([2, 2, 150, 264], DType::F16), ([1, 2, 49, 49], DType::F32), ([1, 1, 131, 203], DType::F32)];
+    let biases = [([2, 2, 150, 264], DType::F16), ([1, 2, 49, 49], DType::F32), ([1, 1, 131, 203], DType::F32), ([1, 2, 100, 72], DType::F16)];
     for (shape @ [_, _, queries, keys], dtype) in biases {
         let case = Case::cross([2, 2, queries, 64], [2, keys, 64], DType::F16);
         let case = case.learning(Array::random(&shape, 9).rounded(dtype));
@@ -100,6 +100,36 @@ fn bias_in_tiles(target: &Target) {
             Meaning::causal().scoring(|score, at, read| score + read.at(0, &[at.batch, at.head, at.q, at.kv]));
         case.verify_learned(target, |learned| causal().bias(learned.get::<4>(0).cast(dtype)), &meaning);
     }
+}
+
+fn shared_bias_is_summed_over_the_batch(target: &Target) {
+    let shapes = [(19, [1, 2, 49, 49], 32), (16, [1, 1, 70, 139], 64), (17, [1, 2, 7, 90], 136)];
+    for ((batch, shape @ [_, _, queries, keys], size), &dtype) in shapes.into_iter().zip(target.dtypes().iter().cycle()) {
+        let case = Case::cross([batch, 2, queries, size], [1, keys, size], dtype).with_lse_gradient();
+        let meaning =
+            Meaning::causal().scoring(|score, at, read| score + read.at(0, &[at.batch, at.head, at.q, at.kv]));
+        let kernels = verify(target, &case.learning_random(&shape), |learned| causal().bias(learned.get::<4>(0)), &meaning);
+        assert!(kernels.contains(&"attention_bias_gradient"), "{kernels:?}");
+    }
+}
+
+/// The main kernel still sums the gradient of another tensor.
+fn shared_bias_under_rules(target: &Target) {
+    let case = Case::cross([4, 2, 70, 32], [2, 140, 32], target.dtype());
+    let case = case.learning_random(&[1, 2, 70, 140]).learning_random(&[2]);
+    let lengths = [140, 0, 65, 17];
+    let build = |learned: &Learned<'_>| {
+        let (bias, slopes) = (lookup(learned.get::<4>(0)), lookup(learned.get::<1>(1)));
+        Attention::new()
+            .mask(Mask::keep(|at| ((at.kv + at.q + at.batch) % 3).ne(0)))
+            .mask(Mask::key_lengths(vector(lengths.map(i64::from), DType::I32, &target.device)))
+            .score(Score::from_fn(|score, at| score * slopes.at(at.head) + bias.at((0, at.head, at.q, at.kv))))
+            .deterministic(true)
+    };
+    let meaning = Meaning::keeping(|at| (at.kv + at.q + at.batch) % 3 != 0 && at.kv < lengths[at.batch as usize])
+        .scoring(|score, at, read| score * read.at(1, &[at.head]) + read.at(0, &[0, at.head, at.q, at.kv]));
+    let kernels = verify(target, &case, build, &meaning);
+    assert!(kernels.contains(&"attention_bias_gradient"), "{kernels:?}");
 }
 
 fn expanded_bias_is_not_copied(target: &Target) {

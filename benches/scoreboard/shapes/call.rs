@@ -78,7 +78,11 @@ pub trait Call {
 /// A batch lies as a projection leaves it, with the heads of a token side by side.
 pub fn call(shape: &Shape, device: &Device) -> Box<dyn Call> {
     let &Shape { batch, heads: [heads, key_heads], lengths: [queries, keys], sizes: [size, value_size], .. } = shape;
-    let random = |dims: [usize; 4]| Tensor::<4>::random(dims, Distribution::Normal(0.0, 1.0), (device, shape.dtype()));
+    // Burn would pad the rows of any shape but a flat one. Neither a projection's heads nor a `KvCache`'s pages have gaps.
+    let random = |dims: [usize; 4]| {
+        let flat = [dims.iter().product::<usize>()];
+        Tensor::<1>::random(flat, Distribution::Normal(0.0, 1.0), (device, shape.dtype())).reshape(dims)
+    };
     let (build, is_trained) = (build(shape, device), shape.passes().len() > 1);
     let all = |batch, queries, keys| {
         [(queries, heads, size), (keys, key_heads, size), (keys, key_heads, value_size), (queries, heads, value_size)]

@@ -104,9 +104,16 @@ pub struct Weights {
 
 #[cube]
 impl Weights {
-    pub fn recompute<L: Lanes>(rows: &Rows, columns: Columns, products: &Array<Real>, saved: &Normalizers) -> Weights {
+    /// `bias` is as in [`Scores::new`].
+    pub fn recompute<L: Lanes>(
+        rows: &Rows,
+        columns: Columns,
+        products: &Array<Real>,
+        bias: &Sequence<Real>,
+        saved: &Normalizers,
+    ) -> Weights {
         let fragment = comptime!(rows.fragment);
-        let rule = Scores::new(rows, columns, products, &Sequence::<Real>::new(), comptime!(Use::ScoreAndSlope));
+        let rule = Scores::new(rows, columns, products, bias, comptime!(Use::ScoreAndSlope));
         let site = &rule.site;
         let mut scaled = Array::<Real>::new(comptime!(fragment.len()));
         let mut values = Array::<Real>::new(comptime!(fragment.len()));
@@ -182,6 +189,27 @@ impl Weights {
         retained
     }
 
+    /// Weight `i` and its gradient, given its element of dP.
+    fn before_dropout(&self, #[comptime] i: usize, gradient: Real) -> (Real, Real) {
+        let has_dropout = self.site.has_dropout();
+        let weight = if comptime!(has_dropout) { self.values[i].abs() } else { self.values[i] };
+        (weight, if comptime!(has_dropout) { self.if_retained(i, gradient * self.survivor_scale) } else { gradient })
+    }
+
+    /// Adds the gradients of the score rule's results to `sums`, given dP.
+    pub fn add_to(&self, sums: &mut Array<Real>, gradients: &Array<Real>, deltas: &Sequence<Real>) {
+        let fragment = comptime!(self.fragment);
+        #[unroll]
+        for r in 0..fragment.rows {
+            #[unroll]
+            for c in 0..fragment.columns {
+                let i = comptime!(fragment.index(r, c));
+                let (weight, to_weight) = self.before_dropout(i, gradients[i]);
+                sums[i] += weighted(weight, to_weight - deltas[comptime!(fragment.query(r, c))]);
+            }
+        }
+    }
+
     /// Turns dP into dS, in place, and adds to the gradients of the rule's captures.
     ///
     /// Unless `to_lse` is empty, it holds each query's dlse and `deltas` lack that term. That is more accurate: where a
@@ -201,12 +229,7 @@ impl Weights {
             #[unroll]
             for c in 0..fragment.columns {
                 let i = comptime!(fragment.index(r, c));
-                let mut weight = self.values[i];
-                let mut to_weight = gradients[i];
-                if self.site.has_dropout() {
-                    weight = weight.abs();
-                    to_weight = self.if_retained(i, to_weight * self.survivor_scale);
-                }
+                let (weight, to_weight) = self.before_dropout(i, gradients[i]);
                 let query = comptime!(fragment.query(r, c));
                 let centred = to_weight - deltas[query];
                 let centred = if comptime!(apart > 0) { centred + to_lse[query] } else { centred };

@@ -39,8 +39,7 @@ impl Scores {
         let (fragment, site, scale) = (comptime!(rows.fragment), rows.site(columns), rows.scale.whole);
         #[unroll]
         for i in 0..bias.len() {
-            let (r, c) = (comptime!(i / 2 % fragment.rows), comptime!(i / (2 * fragment.rows) * 2 + i % 2));
-            site.set_bias(bias[i], comptime!(fragment.offsets(r, c)));
+            site.set_bias(bias[i], comptime!(fragment.offsets_of(i)));
         }
         let rounds = rounds_for(&site, wanted, fragment);
         let has_slope = site.has_slope();

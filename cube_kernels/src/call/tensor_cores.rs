@@ -3,10 +3,10 @@
 use crate::{
     algorithm::Targets,
     engine::{
-        BackwardKind, BackwardTensors, BackwardTiles, DecodeTiles, ForwardTiles, Operands, Pass, SHORT, Unfit,
-        WarpBackward, WarpTiles, fitted,
+        BackwardKind, BackwardTensors, BackwardTiles, BiasGradient, DecodeTiles, ForwardTiles, Operands, Pass, SHORT,
+        Unfit, WarpBackward, WarpTiles, fitted,
     },
-    geometry::{Tier, Tiling},
+    geometry::{Job, Tier, Tiling},
     problem::{Arrangement, Hardware, Lengths, Problem},
     rule::Rule,
 };
@@ -41,6 +41,8 @@ pub(super) struct TensorCores {
     forward: ForwardKernel,
     backward: BackwardKernels,
     short: Option<ShortKernels>,
+    /// It runs if the bias is learned.
+    bias: Option<BiasGradient>,
 }
 
 /// Which passes take the Hopper engine. The others take the Ampere engine.
@@ -98,7 +100,7 @@ impl TensorCores {
             false => BackwardKernels::Ampere(WarpBackward::of_pass(problem, rule, hardware)?),
         };
         let short = (hopper != OnHopper::Both).then(|| ShortKernels::new(problem, rule, hardware)).flatten();
-        Ok(Self { forward, backward, short })
+        Ok(Self { forward, backward, short, bias: BiasGradient::new(problem, rule, hardware) })
     }
 
     pub fn is_forward_on_hopper(&self) -> bool {
@@ -120,6 +122,17 @@ impl TensorCores {
     }
 
     pub fn backward(&self, pass: Pass<'_>, tensors: &BackwardTensors<'_>) {
+        let all = pass.job.gradients;
+        let Some(bias) = self.bias.filter(|bias| all.get(bias.capture).is_some_and(Option::is_some)) else {
+            return self.main_backward(pass, tensors);
+        };
+        let (mut others, mut own) = (all.to_vec(), vec![None; all.len()]);
+        own[bias.capture] = others[bias.capture].take();
+        self.main_backward(Pass { job: Job { gradients: &others, ..pass.job }, ..pass }, tensors);
+        bias.launch(Job { gradients: &own, ..pass.job }, tensors);
+    }
+
+    fn main_backward(&self, pass: Pass<'_>, tensors: &BackwardTensors<'_>) {
         match &self.backward {
             BackwardKernels::Hopper(all) => BackwardTiles::backward(all, pass, tensors),
             BackwardKernels::Ampere(all) => WarpBackward::backward(all, pass, tensors),
@@ -142,7 +155,7 @@ impl TensorCores {
             BackwardKernels::None => None,
         };
         let short = self.short.map(|short| short.forward.forward_layout().1.max(short.backward.layout().bytes));
-        backward.into_iter().chain(short).fold(forward, usize::max)
+        backward.into_iter().chain(short).chain(self.bias.map(BiasGradient::shared_memory)).fold(forward, usize::max)
     }
 }
 

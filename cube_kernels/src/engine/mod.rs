@@ -6,7 +6,7 @@ mod hopper;
 mod portable;
 mod tensor_core;
 
-pub use ampere::{DecodeTiles, SHORT, WarpBackward, WarpTiles, fitted};
+pub use ampere::{BiasGradient, DecodeTiles, SHORT, WarpBackward, WarpTiles, fitted};
 pub use common::{BackwardTensors, Pass, Unfit};
 pub use hopper::{BackwardTiles, ForwardTiles};
 pub use portable::PortablePlan;

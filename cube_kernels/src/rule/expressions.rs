@@ -73,6 +73,15 @@ impl Rule {
         })
     }
 
+    /// The capture of the [pairwise load](Self::pairwise_load), if that is its only read and is just added to the score.
+    pub(crate) fn added_bias(&self) -> Option<usize> {
+        let (capture, load) = self.pairwise_load()?;
+        let mut graph = self.graph.clone();
+        let derivative = derivative::derivatives(&mut graph, self.score?, &[load])[0]?;
+        let is_only_read = self.reads([self.score, self.sink], capture).len() == 1;
+        (is_only_read && *graph.node(derivative) == Node::float(1.0)).then_some(capture)
+    }
+
     /// Whether the derivative to the score is anything but one.
     pub(crate) fn has_slope(&self) -> bool {
         derivative::slope(&mut self.graph.clone(), self.score).is_some()

@@ -390,6 +390,19 @@ impl Site {
         })
     }
 
+    /// Reads that element.
+    pub fn bias(&self, #[comptime] at: Offsets) -> Real {
+        intrinsic!(|scope| self.value(scope, self.bound.rule.pairwise_load().expect("a bias").1, at).into())
+    }
+
+    /// Adds to its gradient.
+    pub fn add_bias_gradient(&self, gradient: Real, #[comptime] at: Offsets) {
+        intrinsic!(|scope| {
+            let (_, load) = self.bound.rule.pairwise_load().expect("a bias");
+            self.gradient(load).__expand_accumulate_method(scope, self.gradient_offset(scope, load, at), gradient);
+        })
+    }
+
     /// The score rule, applied to a scaled dot product.
     pub fn score(&self, scaled: Real, #[comptime] at: Offsets) -> Real {
         self.set_scaled(scaled, at);

@@ -155,11 +155,6 @@ impl Scheduler {
         }
     }
 
-    /// Whether there is such an item. A varlen launch has cubes for the most entries that its list could have.
-    pub fn has(&self, coord: TileCoord) -> bool {
-        if self.list.words.is_bound() { coord.tile < self.list.entries() } else { true.runtime() }
-    }
-
     pub fn item(&self, params: &KernelParams, coord: TileCoord, #[comptime] tiling: Tiling) -> WorkItem {
         let (head, splits) = (coord.head as i32, self.splits as i32);
         if comptime!(tiling.is_split && !tiling.packs_gqa()) {

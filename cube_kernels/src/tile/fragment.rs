@@ -48,6 +48,11 @@ impl Fragment {
         self.orient(self.row_offset(row), self.column_offset(column))
     }
 
+    /// The offsets of the score whose [place](Self::index) is `index`.
+    pub fn offsets_of(self, index: usize) -> Offsets {
+        self.offsets(index / 2 % self.rows, index / (2 * self.rows) * 2 + index % 2)
+    }
+
     /// The offsets of all its scores.
     pub fn places(self) -> Vec<Offsets> {
         (0..self.rows).flat_map(|row| (0..self.columns).map(move |column| self.offsets(row, column))).collect()

@@ -61,7 +61,8 @@ pub enum Swizzle {
     None,
     /// Each row is followed by a spare chunk.
     Padded,
-    /// Each row is whole lines. In row `r`, chunk `i` of a line lies at place `i ^ r % 8`.
+    /// Each row is whole lines, and in row `r`, chunk `i` of a line lies at place `i ^ r % 8`. Or each row is half a
+    /// line, and that place is `i ^ r % 8 / 2`.
     Lines,
     /// TMA's 128-byte swizzle. Chunks are permuted as in `Lines`, but the first lines of all rows come first, then
     /// their second lines, and so on. Each such group is a *panel*.
@@ -92,12 +93,23 @@ impl TileLayout {
         self.channels.div_ceil(self.format.line())
     }
 
+    /// The bytes within which a swizzle permutes chunks.
+    fn span(self) -> usize {
+        let is_half = self.swizzle == Swizzle::Lines && 2 * self.channels == self.format.line();
+        if is_half { LINE_BYTES / 2 } else { LINE_BYTES }
+    }
+
+    /// The neighbouring rows whose chunks a swizzle permutes alike.
+    pub(super) fn rows_alike(self) -> usize {
+        LINE_BYTES / self.span()
+    }
+
     /// The bytes from one row to the next.
     pub fn pitch(self) -> usize {
         match self.swizzle {
             Swizzle::None => self.channels * self.format.size(),
             Swizzle::Padded => self.channels * self.format.size() + CHUNK_BYTES,
-            Swizzle::Lines => self.lines() * LINE_BYTES,
+            Swizzle::Lines => self.lines() * self.span(),
             Swizzle::Panels => LINE_BYTES,
         }
     }
@@ -127,7 +139,10 @@ impl TileLayout {
     /// tile, neither count may have a bit in common with the row and channel that the address has reached.
     pub(super) fn advance(self, rows: usize, channels: usize) -> (usize, usize) {
         let offset = self.offset(rows, channels);
-        let within_line = if self.is_swizzled() { offset % LINE_BYTES } else { 0 };
-        (if self.is_swizzled() { within_line ^ (rows % 8 * CHUNK_BYTES) } else { 0 }, offset - within_line)
+        let within_line = if self.is_swizzled() { offset % self.span() } else { 0 };
+        (
+            if self.is_swizzled() { within_line ^ (rows % 8 / self.rows_alike() * CHUNK_BYTES) } else { 0 },
+            offset - within_line,
+        )
     }
 }

@@ -42,7 +42,8 @@ impl Tile {
         let byte = channel * comptime!(layout.format.size() as u32);
         if comptime!(layout.swizzle == Swizzle::Lines) {
             // The address may lie within a line already.
-            self.moved_to((self.address + (row * comptime!(layout.pitch() as u32) + byte)) ^ (row % 8 * 16))
+            let flipped = row % 8 / comptime!(layout.rows_alike() as u32) * 16;
+            self.moved_to((self.address + (row * comptime!(layout.pitch() as u32) + byte)) ^ flipped)
         } else {
             let swizzled = if comptime!(layout.is_swizzled()) { byte ^ (row % 8 * 16) } else { byte };
             self.moved_to(self.address + (row * comptime!(layout.pitch() as u32) + swizzled))

@@ -9,7 +9,7 @@ use crate::{
     engine::{common::Pass, tensor_core::has_bias_rows},
     geometry::KeySource,
     launch::Spec,
-    schedule::{Scheduler, TileCoord},
+    schedule::{Scheduler, WorkItem},
     tile::{SharedMemory, ptx},
 };
 use cubecl::prelude::*;
@@ -22,9 +22,8 @@ struct Args {
 }
 
 #[cube]
-fn attend(args: &Args, memory: &Memory, coord: TileCoord, #[comptime] tiles: WarpTiles) {
+fn attend(args: &Args, memory: &Memory, item: WorkItem, #[comptime] tiles: WarpTiles) {
     let (forward, o) = (&args.forward, comptime!(tiles.forward_products().o.result));
-    let item = args.scheduler.item(&forward.params, coord, comptime!(tiles.tiling(false)));
     let attended = forward.attend(memory, item, tiles.warps);
     if comptime!(!tiles.is_split) || item.splits == 1 {
         attended.finish(&forward.params, &forward.output, 0u32).store(&forward.output, o);
@@ -43,16 +42,22 @@ fn kernel(args: &Args, #[comptime] tiles: WarpTiles) {
     let memory = Memory::new(SharedMemory::new(comptime!(layout.1)), comptime!(layout.0), tiles);
     if comptime!(args.forward.params.source == KeySource::Packed) {
         for number in range_stepped(CUBE_POS_X, scheduler.count(), CUBE_COUNT_X) {
-            attend(args, &memory, scheduler.locate(number, tiling), tiles);
+            attend(
+                args,
+                &memory,
+                scheduler.item(&args.forward.params, scheduler.locate(number, tiling), tiling),
+                tiles,
+            );
             // No warp reads Q or K after an item's last barrier, but some may still be reading V.
             if comptime!(tiles.pipeline == Mainloop::Short) {
                 ptx::cube_sync();
             }
         }
     } else {
-        let coord = scheduler.locate(CUBE_POS_X, tiling);
-        if scheduler.has(coord) {
-            attend(args, &memory, coord, tiles);
+        // A cache's launch has cubes for the most entries that its list could have.
+        let (items, item) = scheduler.count_and_item(&args.forward.params, CUBE_POS_X, tiling);
+        if comptime!(args.forward.params.source == KeySource::Dense) || CUBE_POS_X < items {
+            attend(args, &memory, item, tiles);
         }
     }
 }

@@ -2,11 +2,11 @@
 
 use super::tiles::WarpTiles;
 use crate::{
-    engine::tensor_core::lane,
-    geometry::{KernelParams, Pages, RowRange},
+    engine::tensor_core::{BiasMatrices, lane, readable_bias},
+    geometry::{Job, KernelParams, Pages, RowRange},
     launch::View,
     schedule::WorkItem,
-    tile::{LINE_BYTES, Tile, ptx},
+    tile::{Format, LINE_BYTES, Tile, ptx},
 };
 use cubecl::prelude::*;
 
@@ -41,13 +41,29 @@ fn copy_row(view: &View, from: u64, exists: bool, to: Tile, #[comptime] round: u
         // A tile's channels exceed the tensor's by one octet at most.
         let in_row = comptime!(line + 1 < layout.lines()) || view.has(channel + comptime!(skipped as u32));
         let address = own.at(comptime!(done / 8 * 8), skipped);
-        ptx::cp_async_if(in_tile, address, from + comptime!((line * LINE_BYTES) as u64), in_row && exists, false);
+        ptx::cp_async_if(
+            in_tile,
+            address,
+            from + comptime!((line * LINE_BYTES) as u64),
+            in_row && exists,
+            comptime!(ptx::Fetch::Line),
+        );
     }
 }
 
 /// All `warps` start to copy a tile.
 #[cube]
 pub fn load_tile(view: &View, rows: RowRange, to: Tile, #[comptime] warps: usize) {
+    // With eight units to a row of half a line, four would idle.
+    if comptime!(to.layout.pitch() == LINE_BYTES / 2 && to.layout.rows % (8 * warps) == 0) {
+        load_window(view, rows, 0u32, to, warps, false);
+    } else {
+        load_lines(view, rows, to, warps);
+    }
+}
+
+#[cube]
+fn load_lines(view: &View, rows: RowRange, to: Tile, #[comptime] warps: usize) {
     let (each, row) = (comptime!(4 * warps), rows.first + own_row(warps) as i32);
     let left = rows.end - row;
     let stride = view.row_stride as u64 * comptime!((each * to.layout.format.size()) as u64);
@@ -64,7 +80,7 @@ pub fn load_tile(view: &View, rows: RowRange, to: Tile, #[comptime] warps: usize
 /// As [`load_tile`], for the channels from `first` on of a tensor with long rows. If it `is_small`, all cubes
 /// would wait for the same few lines of the L2 cache.
 #[cube]
-pub fn load_window(
+fn load_window(
     view: &View,
     rows: RowRange,
     first: u32,
@@ -83,7 +99,13 @@ pub fn load_window(
     for round in 0..comptime!(to.layout.rows * across / units) {
         let done = comptime!(round * units / across);
         let exists = rows.has(row as i32 + comptime!(done as i32)) && view.has(first + channel);
-        ptx::cp_async_if(true, own.at(done, 0usize), from + stride * comptime!(round as u64), exists, is_small);
+        ptx::cp_async_if(
+            true,
+            own.at(done, 0usize),
+            from + stride * comptime!(round as u64),
+            exists,
+            comptime!(if is_small { ptx::Fetch::Kept } else { ptx::Fetch::Line }),
+        );
     }
 }
 
@@ -112,7 +134,7 @@ fn load_chunks(view: &View, pages: &Pages, keys: RowRange, to: Tile) {
                 own.at(comptime!(group * SMALLEST_PAGE), 0usize),
                 starts[group] + offset,
                 exists,
-                false,
+                comptime!(ptx::Fetch::Sectors),
             );
         }
     }
@@ -155,5 +177,28 @@ pub fn load_slots(view: &View, params: &KernelParams, item: WorkItem, to: Tile, 
         let query = slot.query + (row % warp_rows / 8) as i32;
         let from = view.address(segment.batch, slot.head, segment.first_query + query, own_channel(to));
         copy_row(view, from, query < segment.queries, to, round, tiles.warps);
+    }
+}
+
+/// A bias that is loaded as tiles.
+#[derive(CubeType, CubeLaunch)]
+pub struct BiasView {
+    view: View,
+    matrices: BiasMatrices,
+}
+
+impl BiasView {
+    /// Absent without a `format`.
+    pub fn bind(job: Job<'_>, format: Option<Format>) -> ComptimeOptionArgs<Self> {
+        let bias = format.map(|format| readable_bias(job, format));
+        bias.map(|bias| BiasViewLaunch { view: View::read(&bias), matrices: BiasMatrices::bind(&bias) }).into()
+    }
+}
+
+#[cube]
+impl BiasView {
+    /// As [`load_window`], from key `first` on.
+    pub fn load(&self, queries: RowRange, first: u32, to: Tile, #[comptime] warps: usize, #[comptime] is_small: bool) {
+        load_window(&self.view, self.matrices.rows(queries), first, to, warps, is_small);
     }
 }

@@ -1,14 +1,13 @@
 //! One work item of the Ampere forward pass, up to its epilogue. Batches, packs and caches differ only in the loads.
 
 use super::{
-    load::{load_keys, load_slots, load_tile, load_window},
+    load::{BiasView, load_keys, load_slots, load_tile},
     tiles::{Mainloop, WarpTiles},
 };
 use crate::{
     algorithm::{Columns, Output, Rows, Softmax, Targets},
     engine::tensor_core::{
-        Attended, BiasMatrices, Warp, bias_registers, first_column, first_row, lane, read_bias, read_result,
-        readable_bias, rescale, write_rounded,
+        Attended, Warp, bias_registers, first_column, first_row, lane, read_bias, read_result, rescale, write_rounded,
     },
     geometry::{Job, KernelParams, Pages, RowRange},
     launch::{Real, View},
@@ -30,19 +29,11 @@ pub struct Forward {
     pub output: Output,
 }
 
-#[derive(CubeType, CubeLaunch)]
-struct BiasView {
-    view: View,
-    matrices: BiasMatrices,
-}
-
 impl Forward {
     pub fn bind(job: Job<'_>, tiles: WarpTiles, lists: BlockListsLaunch, targets: Targets<'_>) -> ForwardLaunch {
         let [q, k, v] = tiles.operands.readable(job).each_ref().map(View::read);
         let (pages, output) = (Pages::bind(job.inputs), Output::bind(job, targets));
-        let bias = tiles.bias.map(|format| readable_bias(job, format));
-        let bias =
-            bias.map(|bias| BiasViewLaunch { view: View::read(&bias), matrices: BiasMatrices::bind(&bias) }).into();
+        let bias = BiasView::bind(job, tiles.bias);
         ForwardLaunch { q, k, v, bias, params: job.params(), lists, pages, output }
     }
 }
@@ -83,7 +74,7 @@ fn softmax_step(softmax: &mut Softmax, rows: &Rows, step: Step, memory: &Memory)
     let tiles = comptime!(memory.tiles);
     let (products, first) = (comptime!(tiles.forward_products()), step.tile * comptime!(tiles.columns as i32));
     let bias = if comptime!(tiles.bias.is_some()) {
-        read_bias(memory.bias.down(own_strip(tiles), 16usize), comptime!(rows.fragment))
+        read_bias(memory.bias.down(own_strip(tiles), 16usize), 0u32, comptime!(rows.fragment))
     } else {
         Sequence::<Real>::new()
     };
@@ -107,14 +98,7 @@ impl Forward {
         #[comptime]
         if let ComptimeOption::Some(bias) = &self.bias {
             let first = tile as u32 * comptime!(tiles.columns as u32);
-            load_window(
-                &bias.view,
-                bias.matrices.rows(queries),
-                first,
-                memory.bias,
-                tiles.warps,
-                comptime!(tiles.pipeline == Mainloop::Short),
-            );
+            bias.load(queries, first, memory.bias, tiles.warps, comptime!(tiles.pipeline == Mainloop::Short));
         }
     }
 

@@ -11,5 +11,6 @@ mod mainloop;
 mod plan;
 mod tiles;
 
+pub use backward::BiasGradient;
 pub use plan::{SHORT, fitted};
 pub use tiles::{DecodeTiles, WarpBackward, WarpTiles};

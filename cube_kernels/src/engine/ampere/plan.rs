@@ -14,6 +14,7 @@ use crate::{
     problem::{Hardware, Problem},
     rule::Rule,
     schedule::Pace,
+    tile::Format,
 };
 
 /// What the driver takes of a multiprocessor's shared memory for each cube.
@@ -48,6 +49,7 @@ impl WarpTiles {
             packs_gqa: false,
             is_split: false,
             swizzles: true,
+
             pipeline: Mainloop::Alternating,
             rescales_lazily: false,
             bias: None,
@@ -181,7 +183,10 @@ impl WarpBackward {
             && operands.k.format.size() == 2
             && [operands.k, operands.v].iter().all(|of| of.channels % (16 * warps_across) == 0);
         let two_strips = match is_narrow {
-            true => Some(shape(4, 2, 32, 2)).filter(|paired| is_light && fits_twice(paired.layout().bytes, hardware)),
+            true => [2, 1]
+                .map(|stages| shape(4, 2, 32, stages))
+                .into_iter()
+                .find(|paired| is_light && fits_twice(paired.layout().bytes, hardware)),
             false => can_share.then(|| shape(4 * warps_across, 2, 64, warps_across)),
         };
         // With more, wide heads of f32 would spill. For sm_100, ptxas does so sooner.
@@ -197,11 +202,16 @@ impl WarpBackward {
 
     /// One kernel, whose tiles stay whole.
     pub fn unsplit(problem: &Problem, rule: &Rule, hardware: &Hardware, kind: BackwardKind) -> Result<Self, Unfit> {
-        first_that_fits(
-            Self::choices(problem, rule, hardware, kind)?,
-            |shape| shape.layout().bytes,
-            hardware.shared_memory,
-        )
+        let first = |choices| first_that_fits(choices, |shape: Self| shape.layout().bytes, hardware.shared_memory);
+        let plain = first(Self::choices(problem, rule, hardware, kind)?)?;
+        // The units must share out a tile of the bias evenly, which is not worth smaller tiles.
+        let is_even =
+            |format: &Format| plain.tiles.columns * plain.tiles.rows() % (32 * plain.tiles.warps * format.chunk()) == 0;
+        let tiles = WarpTiles {
+            bias: bias_format(problem, rule).filter(is_even).filter(|_| kind.is_transposed()),
+            ..plain.tiles
+        };
+        first(vec![Self { tiles, ..plain }, Self { tiles, stages: 1, ..plain }, plain])
     }
 
     /// The kernels of a pass, in the order of their launches.

@@ -5,7 +5,7 @@ use crate::{
         BackwardKind, BackwardProducts, ForwardProducts, Operand, Operands, statistics_tile, warp_fragment,
     },
     geometry::Tiling,
-    tile::{Allocator, Buffers, Format, Fragment, Region, Swizzle, TileLayout},
+    tile::{Allocator, Buffers, Format, Fragment, LINE_BYTES, Region, Swizzle, TileLayout},
 };
 
 /// How a cube's warps divide a step. Each has one or two strips of 16 rows.
@@ -25,7 +25,7 @@ pub struct WarpTiles {
     pub pipeline: Mainloop,
     /// A forward kernel tests if a step has raised any maximum before it rescales O.
     pub rescales_lazily: bool,
-    /// Of the bias, if a forward kernel loads it as tiles.
+    /// Of the bias, if it is loaded as tiles.
     pub bias: Option<Format>,
 }
 
@@ -61,11 +61,12 @@ impl WarpTiles {
     }
 
     pub fn tile(self, Operand { format, channels }: Operand, rows: usize) -> TileLayout {
-        // Copies are up to a tenth slower where padding makes them straddle lines. A swizzle needs whole lines, and a
-        // power of two of them for warps to start anywhere among its channels.
+        // Copies are up to a tenth slower where padding makes them straddle lines. A swizzle needs whole lines or a
+        // half, and a power of two of them for warps to start anywhere among its channels.
+        let is_half = format.size() == 2 && 2 * channels == format.line();
         let fills_lines = channels >= format.line()
             && (channels.is_power_of_two() || self.is_decode() && channels % format.line() == 0);
-        let swizzle = match self.swizzles && fills_lines {
+        let swizzle = match self.swizzles && (fills_lines || is_half) {
             true => Swizzle::Lines,
             // Rows that lie as they do in a page are copied line by line, which gains more than conflicts of banks cost,
             // unless long rows all start in the same two banks.
@@ -91,9 +92,14 @@ impl WarpTiles {
         let Operands { q, k, v } = self.operands;
         let [q, k, v] = [(q, self.rows()), (k, self.columns), (v, self.columns)]
             .map(|(of, rows)| memory.tiles(self.tile(of, rows), 1));
-        let format = self.bias.unwrap_or(Format::F32);
-        let bias = TileLayout { format, rows: self.rows(), channels: self.columns, swizzle: Swizzle::Padded };
-        [q, k, v, memory.tiles(bias, self.bias.is_some().into())]
+        [q, k, v, self.allocate_bias(memory, false)]
+    }
+
+    /// Its rows are queries, in a `transposed` kernel too.
+    fn allocate_bias(self, memory: &mut Allocator, transposed: bool) -> Buffers {
+        let (rows, channels) = self.tiling(transposed).orient(self.rows(), self.columns);
+        let layout = TileLayout { format: self.bias.unwrap_or(Format::F32), rows, channels, swizzle: Swizzle::Padded };
+        memory.tiles(layout, self.bias.is_some().into())
     }
 
     /// The shared memory of the forward kernel, and its bytes.
@@ -151,11 +157,12 @@ pub struct WarpBackward {
 pub struct BackwardLayout {
     pub row_qk: Buffers,
     pub row_vo: Buffers,
-    /// Each holds the next three.
+    /// Each holds the next four.
     pub stages: Region,
     pub qk: Buffers,
     pub vo: Buffers,
     pub statistics: Buffers,
+    pub bias: Buffers,
     /// These two exist as far as the warps exchange them.
     pub ds: Buffers,
     pub p: Buffers,
@@ -165,6 +172,11 @@ pub struct BackwardLayout {
 impl WarpBackward {
     pub fn tiling(self) -> Tiling {
         self.tiles.tiling(self.kind.is_transposed())
+    }
+
+    /// The scores that a unit holds.
+    pub fn fragment(self) -> Fragment {
+        warp_fragment(self.tiles.strips, self.tiles.own_columns(), self.kind.is_transposed())
     }
 
     pub fn shares_rows(self) -> bool {
@@ -186,15 +198,17 @@ impl WarpBackward {
         let (tiles, [rows, columns], mut memory) =
             (self.tiles, self.tiles.operands.sides(self.kind), Allocator::default());
         let [row_qk, row_vo] = rows.map(|operand| memory.tiles(tiles.tile(operand, tiles.rows()), 1));
-        let (stages, ([qk, vo], statistics)) = memory.repeat(self.stages, |stage| {
+        let (stages, ([qk, vo], statistics, bias)) = memory.repeat(self.stages, |stage| {
             let operands = columns.map(|operand| stage.tiles(tiles.tile(operand, tiles.columns), 1));
-            (operands, stage.tiles(statistics_tile(tiles.columns), self.kind.is_transposed().into()))
+            let statistics = stage.tiles(statistics_tile(tiles.columns), self.kind.is_transposed().into());
+            (operands, statistics, tiles.allocate_bias(stage, true))
         });
         let [ds, p] = [(columns[0], self.exchanges_ds()), (columns[1], self.shares_rows())].map(|(with, exists)| {
-            let layout =
-                TileLayout { channels: tiles.columns, swizzle: Swizzle::Padded, ..tiles.tile(with, tiles.rows()) };
-            memory.tiles(layout, exists.into())
+            let layout = tiles.tile(Operand { channels: tiles.columns, ..with }, tiles.rows());
+            // Padding would add a quarter to rows of half a line.
+            let swizzle = if layout.pitch() < LINE_BYTES { layout.swizzle } else { Swizzle::Padded };
+            memory.tiles(TileLayout { swizzle, ..layout }, exists.into())
         });
-        BackwardLayout { row_qk, row_vo, stages, qk, vo, statistics, ds, p, bytes: memory.bytes }
+        BackwardLayout { row_qk, row_vo, stages, qk, vo, statistics, bias, ds, p, bytes: memory.bytes }
     }
 }

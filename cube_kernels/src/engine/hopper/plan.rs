@@ -46,6 +46,11 @@ fn operands(problem: &Problem, hardware: &Hardware) -> Result<Operands, Unfit> {
     }
 }
 
+/// The format of the bias, if it can be loaded as tiles. TMA is set up for 16-bit values alone.
+fn tma_bias(problem: &Problem, rule: &Rule) -> Option<Format> {
+    bias_format(problem, rule).filter(|format| format.size() == 2)
+}
+
 /// The keys of a step, from the best to the fewest.
 fn step_keys(operands: Operands, problem: &Problem, rule: &Rule) -> [usize; 2] {
     let most = match width(operands.v) {
@@ -84,8 +89,7 @@ impl ForwardTiles {
         if fits_third && 0.87 * duration(wide) < duration(best) {
             best = wide;
         }
-        // TMA is set up for 16-bit values alone.
-        best.bias = bias_format(problem, rule).filter(|format| format.size() == 2 && !best.packs_gqa);
+        best.bias = tma_bias(problem, rule).filter(|_| !best.packs_gqa);
         let choices = [(keys, best.bias), (fewer_keys, best.bias), (keys, None), (fewer_keys, None)]
             .into_iter()
             .flat_map(|(keys, bias)| {
@@ -125,8 +129,9 @@ impl BackwardTiles {
                 _ if is_tight => (128, 48),
                 _ => (64, 64),
             };
-            let whole = Self { operands, kind, rows, columns, is_split: false };
-            let choices = [whole, Self { rows: GROUP_ROWS, columns: 64, ..whole }];
+            let whole = Self { operands, kind, rows, columns, is_split: false, bias: None };
+            let bias = tma_bias(problem, rule).filter(|_| kind.is_transposed());
+            let choices = [Self { bias, ..whole }, whole, Self { rows: GROUP_ROWS, columns: 64, ..whole }];
             let whole = first_that_fits(choices, |tiles| tiles.layout().bytes, hardware.shared_memory)?;
             Ok(Self { is_split: needs_splitting(problem, whole.tiling(), whole.pace(hardware)), ..whole })
         };

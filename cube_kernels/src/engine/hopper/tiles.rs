@@ -114,6 +114,8 @@ pub struct BackwardTiles {
     /// In one step.
     pub columns: usize,
     pub is_split: bool,
+    /// Of the bias, if it is loaded as tiles.
+    pub bias: Option<Format>,
 }
 
 /// The shared memory of a backward kernel.
@@ -122,10 +124,11 @@ pub struct BackwardLayout {
     /// These two come with an item of `queue`.
     pub row_qk: Buffers,
     pub row_vo: Buffers,
-    /// These three have a tile for each stage of the pipeline with `barriers`.
+    /// These four have a tile for each stage of the pipeline with `barriers`.
     pub qk: Buffers,
     pub vo: Buffers,
     pub statistics: Buffers,
+    pub bias: Buffers,
     /// Two, used in turn. Each holds dS and P as far as the warpgroups exchange them, with the step's columns for rows.
     pub exchanges: Region,
     pub ds: Buffers,
@@ -168,6 +171,11 @@ impl BackwardTiles {
         self.columns - self.second_corner().1
     }
 
+    /// The scores that a unit holds.
+    pub fn fragment(self) -> Fragment {
+        warp_fragment(1, self.own_columns(), self.kind.is_transposed())
+    }
+
     pub fn products(self) -> BackwardProducts {
         let [_, columns] = self.operands.sides(self.kind);
         let own_channels =
@@ -189,10 +197,26 @@ impl BackwardTiles {
                 own.tiles(panels(Operand { channels: self.rows, ..with }, self.columns), exists.into())
             })
         });
+        let keys = Operand { format: self.bias.unwrap_or(columns[0].format), channels: self.rows };
+        let bias = memory.tiles(panels(keys, self.columns), self.bias.map_or(0, |_| stages));
         let statistics =
             memory.tiles(statistics_tile(self.columns), if self.kind.is_transposed() { stages } else { 0 });
         let (queue, barriers) = (ItemQueue::allocate(&mut memory, 1), Pipeline::allocate(&mut memory, stages));
         let (ds_barrier, bytes) = (memory.words(2, 1), memory.bytes);
-        BackwardLayout { row_qk, row_vo, qk, vo, statistics, exchanges, ds, p, queue, barriers, ds_barrier, bytes }
+        BackwardLayout {
+            row_qk,
+            row_vo,
+            qk,
+            vo,
+            statistics,
+            bias,
+            exchanges,
+            ds,
+            p,
+            queue,
+            barriers,
+            ds_barrier,
+            bytes,
+        }
     }
 }

@@ -2,10 +2,10 @@
 
 use super::{tiles::PANEL, warpgroups::GROUP_BARRIER};
 use crate::{
-    engine::tensor_core::lane,
-    geometry::{KernelParams, Pages, RowRange},
+    engine::tensor_core::{BiasMatrices, lane, readable_bias},
+    geometry::{Job, KernelParams, Pages, RowRange},
     launch::{DeviceTensor, relayed},
-    tile::{Tile, TileLayout, ptx},
+    tile::{Format, Tile, TileLayout, ptx},
 };
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
@@ -79,6 +79,30 @@ impl TmaTensor {
         for panel in 0..comptime!(layout.lines()) {
             ptx::tma_prefetch(map, comptime!((panel * PANEL) as i32), rows.row(0i32), rows.head, rows.batch);
         }
+    }
+}
+
+/// A bias that is loaded as tiles.
+#[derive(CubeType, CubeLaunch)]
+pub struct TmaBias {
+    tensor: TmaTensor,
+    matrices: BiasMatrices,
+}
+
+impl TmaBias {
+    /// For tiles of so many `queries`. Absent without a `format`.
+    pub fn bind(job: Job<'_>, format: Option<Format>, queries: usize) -> ComptimeOptionArgs<Self> {
+        let bias = format.map(|format| readable_bias(job, format));
+        bias.map(|bias| TmaBiasLaunch { tensor: TmaTensor::bind(&bias, queries), matrices: BiasMatrices::bind(&bias) })
+            .into()
+    }
+}
+
+#[cube]
+impl TmaBias {
+    /// As [`TmaTensor::load`], from key `first` on.
+    pub fn load(&self, to: Tile, queries: RowRange, first: i32, barrier: u32) {
+        self.tensor.load_from(to, self.matrices.rows(queries), first, barrier);
     }
 }
 

@@ -78,7 +78,13 @@ fn add_head(
             let mut gradients = shared.products(&mut vo, &args.rows.vo, own, &args.columns.vo, pages, other);
             let first_query = if comptime!(shape.transposed) { first } else { place.row };
             let (saved, deltas) = args.statistics.load(params, segment, head, first_query, fragment);
-            let weights = Weights::recompute::<Exact>(&rows, Columns::of(other, first, step), &products, &saved);
+            let weights = Weights::recompute::<Exact>(
+                &rows,
+                Columns::of(other, first, step),
+                &products,
+                &Sequence::<Real>::new(),
+                &saved,
+            );
             let has_lse_gradient = args.to_lse.is_bound();
             let to_lse = if comptime!(has_lse_gradient) {
                 args.to_lse.load(params, segment, head, first_query, fragment).1

@@ -1,4 +1,4 @@
-//! A bias as tiles in shared memory, for the forward pass. Read score by score, it would cost more than the products.
+//! A bias as tiles in shared memory. Read score by score, it would cost more than the products.
 
 use super::{
     octet::{OCTET, readable},
@@ -68,20 +68,39 @@ pub fn bias_registers(format: Option<Format>, fragment: Fragment) -> Registers {
     Registers::new("bias", format.map_or(0, |format| fragment.len() * format.size() / 4))
 }
 
-/// The bias of the unit's scores, in their order. `tile` starts at the first row of the unit's warp.
+/// The bias of the unit's scores, in their order. `tile` starts at the first query of the unit's warp, whose first key is
+/// channel `key`.
 #[cube]
-pub fn read_bias(tile: Tile, #[comptime] fragment: Fragment) -> Sequence<Real> {
+pub fn read_bias(tile: Tile, key: u32, #[comptime] fragment: Fragment) -> Sequence<Real> {
     let (format, octets) = (comptime!(tile.layout.format), comptime!(fragment.columns / 2));
     let registers = comptime!(bias_registers(Some(format), fragment));
-    let is_wide = comptime!(format == Format::F32);
-    let own = if is_wide { tile.from(lane() / 4, lane() % 4 * 2) } else { tile.from(lane() % 16, lane() / 16 * 8) };
+    let (is_wide, transposed) = (comptime!(format == Format::F32), comptime!(fragment.transposed));
+    let (by_four, pair_in_four) = (lane() / 4, lane() % 4 * 2);
+    let own = if comptime!(is_wide && transposed) {
+        tile.from(pair_in_four, key + by_four)
+    } else if is_wide {
+        tile.from(by_four, key + pair_in_four)
+    } else if transposed {
+        tile.from(lane() / 16 * 8 + lane() % 8, key + lane() / 8 % 2 * 8)
+    } else {
+        tile.from(lane() % 16, key + lane() / 16 * 8)
+    };
     #[unroll]
     for pair in 0..comptime!(fragment.len() / 2) {
-        let address = own.at(comptime!(pair / (2 * octets) * 16 + pair % 2 * 8), comptime!(pair / 2 % octets * 8));
-        if is_wide {
-            ptx::load_shared_pair(comptime!(registers.chunk(pair, 2)), address);
+        let at = comptime!(
+            fragment.orient((pair / (2 * octets) * 16 + pair % 2 * 8) as i32, (pair / 2 % octets * 8) as i32)
+        );
+        let (row, channel) = (comptime!(at.0 as usize), comptime!(at.1 as usize));
+        if comptime!(is_wide && transposed) {
+            #[unroll]
+            for member in 0..2usize {
+                let value = ptx::load_shared::<u32>(own.at(comptime!(row + member), channel));
+                ptx::set::<u32>(registers, comptime!(2 * pair + member), value);
+            }
+        } else if is_wide {
+            ptx::load_shared_pair(comptime!(registers.chunk(pair, 2)), own.at(row, channel));
         } else if comptime!(pair % 4 == 0) {
-            ptx::ldmatrix(comptime!(registers.chunk(pair / 4, 4)), address);
+            ptx::ldmatrix(comptime!(registers.chunk(pair / 4, 4)), own.at(row, channel), transposed);
         }
     }
     let mut values = Sequence::<Real>::new();

@@ -79,17 +79,18 @@ impl Head {
         values
     }
 
-    /// P, from a finished S. If rows are keys, it is also left in its registers for dV.
+    /// P, from a finished S. If rows are keys, it is also left in its registers for dV. `bias` is as in [`Weights::recompute`].
     pub fn weights(
         &self,
         #[comptime] products: BackwardProducts,
         statistics: Tile,
         first: u32,
         columns: Columns,
+        bias: &Sequence<Real>,
     ) -> Weights {
         let max = self.statistic(statistics, 0usize, first);
         let saved = Normalizers { max, log_sum: self.statistic(statistics, 1usize, first) };
-        let weights = Weights::recompute::<Warp>(&self.rows, columns, &read_result(products.s), &saved);
+        let weights = Weights::recompute::<Warp>(&self.rows, columns, &read_result(products.s), bias, &saved);
         if comptime!(self.rows.fragment.transposed) {
             write_rounded(products.p, &weights.retained());
         }

@@ -87,9 +87,10 @@ pub fn clear_shared_if(condition: bool, address: u32, #[comptime] words: usize) 
 
 /// Loads the warp's four 8 x 8 blocks of 16-bit values. Lane `8 * b + i` gives the address of row `i` of block `b`.
 #[cube]
-pub fn ldmatrix(#[comptime] into: Registers, address: u32) {
+pub fn ldmatrix(#[comptime] into: Registers, address: u32, #[comptime] transposes: bool) {
     intrinsic!(|scope| {
-        let text = format!("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {}, [$0];", into.list());
+        let how = if transposes { ".trans" } else { "" };
+        let text = format!("ldmatrix.sync.aligned.m8n8.x4{how}.shared.b16 {}, [$0];", into.list());
         run(scope, Effect::Memory, text, &[address.expand])
     })
 }
@@ -194,18 +195,29 @@ pub fn add_quad(address: u64, #[comptime] from: Registers) {
     ))
 }
 
-/// Starts to copy 16 bytes, or to write zeros without reading if they do not `exist`. Bytes that the next cubes will
-/// read too are worth keeping `in_l1`.
+/// What a copy leaves in the caches.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Fetch {
+    /// Its own bytes in L2. The rest of a line may be padding, as Burn leaves it after a row.
+    Sectors,
+    /// The whole line in L2.
+    Line,
+    /// As `Line`, and its own bytes in L1, for the next cubes.
+    Kept,
+}
+
+/// Starts to copy 16 bytes, or to write zeros without reading if they do not `exist`.
 ///
 /// It must take no cache hint. With one, ptxas 13.0 makes an illegal instruction of some addresses.
 #[cube]
-pub fn cp_async_if(condition: bool, to: u32, from: u64, exist: bool, #[comptime] in_l1: bool) {
+pub fn cp_async_if(condition: bool, to: u32, from: u64, exist: bool, #[comptime] fetch: Fetch) {
     intrinsic!(|scope| {
         let [condition, exist] = [condition, exist].map(|flag| select::expand::<u32>(scope, flag, 1.into(), 0.into()));
-        let level = if in_l1 { "ca" } else { "cg" };
+        let level = if fetch == Fetch::Kept { "ca" } else { "cg" };
+        let prefetch = if fetch == Fetch::Sectors { "" } else { ".L2::128B" };
         let text = format!(
             "{{ .reg .pred p, absent; setp.ne.u32 p, $0, 0; setp.eq.u32 absent, $3, 0; \
-             @p cp.async.{level}.shared.global.L2::128B [$1], [$2], 16, absent; }}"
+             @p cp.async.{level}.shared.global{prefetch} [$1], [$2], 16, absent; }}"
         );
         run(scope, Effect::Memory, text, &[condition.expand, to.expand, from.expand, exist.expand])
     })

@@ -22,13 +22,14 @@ use crate::{
     algorithm::{Columns, Statistics},
     engine::{
         ampere::{
-            load::load_tile,
+            load::{BiasView, load_tile},
             tiles::{WarpBackward, WarpTiles},
         },
         common::{BackwardTensors, Pass, Side},
         tensor_core::{
             BackwardKind, DeltaTile, Deltas, Destination, FirstQuery, Head, Preprocess, Preprocessed, QueryBlocks,
-            Warp, clear_foreign_deltas, first_column, first_row, store_gradients, warp_fragment, with_row_gradients,
+            Warp, bias_registers, clear_foreign_deltas, first_column, first_row, has_bias_rows, store_gradients,
+            with_row_gradients,
         },
     },
     geometry::{Bounds, KernelParams, KeySource, RowRange},
@@ -42,6 +43,7 @@ use cubecl::prelude::*;
 struct Args {
     rows: Side,
     columns: Side,
+    bias: ComptimeOption<BiasView>,
     params: KernelParams,
     lists: BlockLists,
     scheduler: Scheduler,
@@ -93,6 +95,16 @@ fn load_columns(args: &Args, memory: &Memory, item: WorkItem, bounds: Bounds, st
         load_tile(&args.columns.qk, columns, to.qk, warps);
         load_tile(&args.columns.vo, columns, to.vo, warps);
         #[comptime]
+        if let ComptimeOption::Some(bias) = &args.bias {
+            bias.load(
+                columns,
+                bounds.first_row as u32,
+                to.bias,
+                warps,
+                comptime!(memory.shape.kind == BackwardKind::OneTile),
+            );
+        }
+        #[comptime]
         if let ComptimeOption::Some(one_tile) = &args.one_tile {
             one_tile.deltas.load(first_query(columns), comptime!(memory.shape.delta_tile()));
         }
@@ -105,7 +117,7 @@ fn load_columns(args: &Args, memory: &Memory, item: WorkItem, bounds: Bounds, st
                 to.statistics.from(0u32, own).address,
                 from.from(0u32, own).address,
                 true,
-                false,
+                comptime!(ptx::Fetch::Line),
             );
         }
     }
@@ -169,7 +181,7 @@ fn mainloop(args: &Args, memory: &Memory, item: WorkItem, bounds: Bounds, #[comp
 fn differentiate(args: &Args, memory: &Memory, number: u32) {
     let (params, tiles, tiling) = (&args.params, comptime!(memory.shape.tiles), comptime!(memory.shape.tiling()));
     let products = comptime!(memory.shape.products());
-    let fragment = comptime!(warp_fragment(tiles.strips, tiles.own_columns(), tiling.transposed));
+    let fragment = comptime!(memory.shape.fragment());
     let item = args.scheduler.item(params, args.scheduler.locate(number, tiling), tiling);
     let (first_head, end_head) = item.query_heads(params, tiling);
     let bounds = item.bounds(params, &params.site::<Warp>(item.segment, first_head), tiling);
@@ -196,6 +208,7 @@ fn differentiate(args: &Args, memory: &Memory, number: u32) {
 #[cube]
 fn kernel(args: &Args, #[comptime] shape: WarpBackward) {
     ptx::declare(comptime!(shape.products().registers(shape.tiles.dq().result)));
+    ptx::declare(comptime!(vec![bias_registers(shape.tiles.bias, shape.fragment())]));
     #[comptime]
     if let ComptimeOption::Some(one_tile) = &args.one_tile {
         one_tile.deltas.declare(comptime!(shape.delta_tile()));
@@ -225,7 +238,8 @@ impl WarpBackward {
             false => Preprocess { operands, queries: tiles.columns, dq_block }.launch(job, tensors),
         };
         let column_bytes = operands.column_bytes() + dq_block.map_or(0, |block| block.bytes() / tiles.columns);
-        for &shape in kernels {
+        for mut shape in kernels.iter().copied() {
+            shape.tiles.bias = shape.tiles.bias.filter(|_| has_bias_rows(job));
             let transposed = shape.kind.is_transposed();
             let work = pass.items(shape.tiling(), shape.pace(&job.launcher.hardware));
             let lists = if is_one_tile { pass.no_lists() } else { pass.lists(&work, shape.tiling()) };
@@ -238,6 +252,7 @@ impl WarpBackward {
                 let args = ArgsLaunch {
                     rows,
                     columns,
+                    bias: BiasView::bind(job, shape.tiles.bias),
                     params: job.of_backward(transposed).params(),
                     lists,
                     scheduler: work.scheduler(job, column_bytes),

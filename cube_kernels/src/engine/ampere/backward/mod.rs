@@ -4,6 +4,9 @@
 //! deterministic pass has no accumulator: it launches the main kernel a second time, with queries and keys changing
 //! places.
 
+mod bias;
 mod dq;
 mod kernel;
 mod step;
+
+pub use bias::BiasGradient;

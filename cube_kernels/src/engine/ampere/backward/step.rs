@@ -4,8 +4,9 @@ use crate::{
     algorithm::Columns,
     engine::{
         ampere::tiles::WarpBackward,
-        tensor_core::{Head, first_column, first_row},
+        tensor_core::{Head, first_column, first_row, read_bias},
     },
+    launch::Real,
     tile::{Product, RegisterOperand, SharedMemory, Tile, ptx},
 };
 use cubecl::prelude::*;
@@ -17,6 +18,7 @@ pub(super) struct ColumnTiles {
     pub vo: Tile,
     /// A [`statistics_tile`], if the columns are queries.
     pub statistics: Tile,
+    pub bias: Tile,
 }
 
 /// A cube's shared memory, and this warp's place in its tiles.
@@ -61,7 +63,7 @@ impl Memory {
         let layout = comptime!(self.shape.layout());
         let stage = self.shared.stage(layout.stages, index as u32);
         let (qk, vo) = (stage.tile(layout.qk, 0u32), stage.tile(layout.vo, 0u32));
-        ColumnTiles { qk, vo, statistics: stage.tile(layout.statistics, 0u32) }
+        ColumnTiles { qk, vo, statistics: stage.tile(layout.statistics, 0u32), bias: stage.tile(layout.bias, 0u32) }
     }
 
     /// The warp's share of `rows x columns^T`.
@@ -78,7 +80,7 @@ impl Memory {
         let tiles = comptime!(self.shape.tiles);
         let (rows, words) = (comptime!(2 * tiles.strips), comptime!(from.format.size() / 2));
         let column = self.across * comptime!(tiles.own_columns() as u32) + first_column() as u32;
-        let own = to.down(first_row(self.strip) as u32, 1usize).across(column, 1usize);
+        let own = to.from(first_row(self.strip) as u32, column);
         #[unroll]
         for pair in 0..comptime!(from.registers.len / words) {
             let address = own.at(comptime!(pair % rows * 8), comptime!(pair / rows * 8));
@@ -111,7 +113,12 @@ impl Memory {
         let (shape, products, tiles) = (comptime!(self.shape), comptime!(self.shape.products()), self.columns(index));
         let first = self.across * comptime!(shape.tiles.own_columns() as u32);
         self.multiply_pairs(products.s, self.row_qk, tiles.qk);
-        let weights = head.weights(products, tiles.statistics, first, columns);
+        let bias = if comptime!(shape.tiles.bias.is_some()) {
+            read_bias(tiles.bias.down(first, 1usize), self.strip * 16, comptime!(shape.fragment()))
+        } else {
+            Sequence::<Real>::new()
+        };
+        let weights = head.weights(products, tiles.statistics, first, columns, &bias);
         if comptime!(shape.shares_rows()) {
             self.exchange(products.p, self.p);
         } else if comptime!(shape.kind.is_transposed()) {

@@ -7,7 +7,7 @@ use crate::{
         hopper::{
             pipeline::{ItemQueue, Pipeline},
             tiles::{BackwardLayout, BackwardTiles},
-            tma::{TmaTensor, key_window},
+            tma::{TmaBias, TmaTensor, key_window},
         },
         tensor_core::QueryBlocks,
     },
@@ -28,6 +28,7 @@ pub(super) struct TmaSide {
 pub(super) struct Args {
     pub rows: TmaSide,
     pub columns: TmaSide,
+    pub bias: ComptimeOption<TmaBias>,
     pub params: KernelParams,
     pub lists: BlockLists,
     pub counter: WorkCounter,
@@ -73,6 +74,10 @@ impl Memory {
 
     pub fn statistics(&self, iter: u32) -> Tile {
         self.shared.staged_tile(self.layout.statistics, iter)
+    }
+
+    pub fn bias(&self, iter: u32) -> Tile {
+        self.shared.staged_tile(self.layout.bias, iter)
     }
 
     pub fn ds(&self, iter: u32) -> Tile {

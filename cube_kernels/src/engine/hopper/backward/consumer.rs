@@ -21,8 +21,7 @@ use crate::{
     engine::{
         hopper::tma::{clear_foreign_rows, finish_clearing},
         tensor_core::{
-            Destination, Head, Warp, clear_foreign_deltas, first_column, first_row, store_gradients, warp_fragment,
-            warp_in_group,
+            Destination, Head, Warp, clear_foreign_deltas, first_column, first_row, store_gradients, warp_in_group,
         },
     },
     geometry::RowRange,
@@ -49,8 +48,7 @@ fn clear_foreign_columns(memory: &Memory, group: u32, iter: u32, columns: RowRan
 #[cube]
 fn differentiate(args: &Args, memory: &Memory, group: u32, nth: u32, first_iter: u32) -> u32 {
     let (params, tiles, tiling) = (&args.params, comptime!(memory.tiles), comptime!(memory.tiles.tiling()));
-    let (products, fragment) =
-        (comptime!(tiles.products()), comptime!(warp_fragment(1, tiles.own_columns(), tiling.transposed)));
+    let (products, fragment) = (comptime!(tiles.products()), comptime!(tiles.fragment()));
     let item = args.scheduler.item(params, memory.queue.coord(nth), tiling);
     // One of these tells the warpgroups apart, and the other is zero.
     let (row_half, other_half) =

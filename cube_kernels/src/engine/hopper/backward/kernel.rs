@@ -11,10 +11,10 @@ use crate::{
         common::{BackwardTensors, Pass},
         hopper::{
             tiles::{BACKWARD_GROUPS, BackwardTiles},
-            tma::TmaTensor,
+            tma::{TmaBias, TmaTensor},
             warpgroups::{persistent, register_split},
         },
-        tensor_core::{Preprocess, warp_in_group, with_row_gradients},
+        tensor_core::{Preprocess, bias_registers, has_bias_rows, warp_in_group, with_row_gradients},
     },
     schedule::WorkCounter,
     tile::ptx,
@@ -24,6 +24,7 @@ use cubecl::prelude::*;
 #[cube]
 fn kernel(args: &Args, #[comptime] tiles: BackwardTiles) {
     ptx::declare(comptime!(tiles.products().registers(tiles.dq())));
+    ptx::declare(comptime!(vec![bias_registers(tiles.bias, tiles.fragment())]));
     let memory = Memory::new(tiles);
     if UNIT_POS_X == 0 {
         memory.queue.pipeline.init(BACKWARD_GROUPS);
@@ -53,7 +54,8 @@ impl BackwardTiles {
         let dq_block = first.kind.accumulates_dq().then(|| first.dq_block());
         let preprocessed = Preprocess { operands, queries: first.columns, dq_block }.launch(job, tensors);
         let column_bytes = operands.column_bytes() + dq_block.map_or(0, |block| block.bytes() / first.columns);
-        for &tiles in kernels {
+        for mut tiles in kernels.iter().copied() {
+            tiles.bias = tiles.bias.filter(|_| has_bias_rows(job));
             let transposed = tiles.kind.is_transposed();
             let (work, lists) = pass.work(tiles.tiling(), tiles.pace(&job.launcher.hardware));
             let side =
@@ -63,6 +65,7 @@ impl BackwardTiles {
                 let args = ArgsLaunch {
                     rows: side(rows, tiles.rows),
                     columns: side(columns, tiles.columns),
+                    bias: TmaBias::bind(job, tiles.bias, tiles.columns),
                     params: job.of_backward(transposed).params(),
                     lists,
                     counter: WorkCounter::if_needed(job, &work),

@@ -21,11 +21,16 @@ fn load_columns(args: &Args, memory: &Memory, iter: u32, item: WorkItem, bounds:
     let (tiling, layout) = (comptime!(memory.tiles.tiling()), comptime!(memory.layout));
     let columns = loaded_columns(&args.params, item.columns(&args.params, bounds, tile, tiling), tiling);
     let statistics_bytes = comptime!(if tiling.transposed { layout.statistics.layout.bytes() } else { 0 });
-    let bytes = comptime!(layout.qk.layout.bytes() + layout.vo.layout.bytes() + statistics_bytes);
+    let bias_bytes = comptime!(memory.tiles.bias.map_or(0, |_| layout.bias.layout.bytes()));
+    let bytes = comptime!(layout.qk.layout.bytes() + layout.vo.layout.bytes() + statistics_bytes + bias_bytes);
     memory.pipeline.producer_acquire(iter);
     let barrier = memory.pipeline.producer_expect(iter, bytes);
     args.columns.qk.load(memory.qk(iter), columns, barrier);
     args.columns.vo.load(memory.vo(iter), columns, barrier);
+    #[comptime]
+    if let ComptimeOption::Some(bias) = &args.bias {
+        bias.load(memory.bias(iter), columns, bounds.first_row, barrier);
+    }
     if comptime!(tiling.transposed) {
         let (to, number) = (memory.statistics(iter), args.blocks.number(&args.params, item, tile, tiling.columns));
         ptx::bulk_load(

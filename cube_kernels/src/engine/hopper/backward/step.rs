@@ -8,8 +8,9 @@ use crate::{
     algorithm::Columns,
     engine::{
         hopper::{tiles::BackwardTiles, warpgroups::PAIR_BARRIER},
-        tensor_core::{Head, lane, warp_in_group},
+        tensor_core::{Head, lane, read_bias, warp_in_group},
     },
+    launch::Real,
     tile::{Product, RegisterOperand, Tile, ptx},
 };
 use cubecl::prelude::*;
@@ -74,8 +75,14 @@ pub(super) fn differentiate_scores(memory: &Memory, group: u32, iter: u32, head:
     memory.pipeline.consumer_wait(iter);
     start_pairs(products.s, memory.row_qk, memory.qk(iter), group, tiles);
     start_pairs(products.dp, memory.row_vo, memory.vo(iter), group, tiles);
+    let bias = if comptime!(tiles.bias.is_some()) {
+        let own = memory.bias(iter).down(first, 1usize).across(group, comptime!(tiles.second_corner().0));
+        read_bias(own, warp_in_group() * 16, comptime!(tiles.fragment()))
+    } else {
+        Sequence::<Real>::new()
+    };
     ptx::wgmma_wait(1usize);
-    let weights = head.weights(products, statistics, first, columns);
+    let weights = head.weights(products, statistics, first, columns, &bias);
     ptx::wgmma_wait(0usize);
     head.differentiate(products, statistics, first, &weights);
 }

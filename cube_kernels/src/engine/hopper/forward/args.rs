@@ -2,13 +2,10 @@
 
 use super::epilogue::Epilogue;
 use crate::{
-    engine::{
-        hopper::{
-            pipeline::{ItemQueue, Pipeline},
-            tiles::{ForwardLayout, ForwardTiles, GROUP_ROWS},
-            tma::{TmaTensor, key_window},
-        },
-        tensor_core::BiasMatrices,
+    engine::hopper::{
+        pipeline::{ItemQueue, Pipeline},
+        tiles::{ForwardLayout, ForwardTiles, GROUP_ROWS},
+        tma::{TmaBias, TmaTensor, key_window},
     },
     geometry::{Bounds, KernelParams, Pages, RowRange, Tiling},
     schedule::{BlockLists, Scheduler, Steps, WorkCounter, WorkItem},
@@ -28,12 +25,6 @@ pub(super) struct Args {
     pub counter: WorkCounter,
     pub scheduler: Scheduler,
     pub epilogue: Epilogue,
-}
-
-#[derive(CubeType, CubeLaunch)]
-pub(super) struct TmaBias {
-    pub tensor: TmaTensor,
-    pub matrices: BiasMatrices,
 }
 
 #[derive(CubeType)]

@@ -1,7 +1,7 @@
 //! The kernel, which gives each warpgroup its role, and its launch.
 
 use super::{
-    args::{Args, ArgsLaunch, Memory, TmaBiasLaunch},
+    args::{Args, ArgsLaunch, Memory},
     consumer::consume,
     epilogue::Epilogue,
     producer::produce,
@@ -12,10 +12,10 @@ use crate::{
         common::Pass,
         hopper::{
             tiles::{ForwardTiles, GROUP_ROWS, STRIP},
-            tma::TmaTensor,
+            tma::{TmaBias, TmaTensor},
             warpgroups::{persistent, register_split},
         },
-        tensor_core::{BiasMatrices, bias_registers, has_bias_rows, readable_bias, warp_in_group},
+        tensor_core::{bias_registers, has_bias_rows, warp_in_group},
     },
     geometry::Pages,
     schedule::WorkCounter,
@@ -65,16 +65,11 @@ impl ForwardTiles {
         let (work, lists) = pass.work(self.tiling(), self.pace(&job.launcher.hardware));
         let (split, [q, k, v]) = (SplitKv::new(job, &work), self.operands.readable(job));
         let keys = if job.problem.is_paged { self.keys.min(k.shape[2]) } else { self.keys };
-        let bias = self.bias.map(|format| readable_bias(job, format));
-        let bias = bias.map(|bias| TmaBiasLaunch {
-            tensor: TmaTensor::bind(&bias, work.tiling.rows),
-            matrices: BiasMatrices::bind(&bias),
-        });
         let args = ArgsLaunch {
             q: TmaTensor::bind(&q, if self.packs_gqa { STRIP } else { GROUP_ROWS }),
             k: TmaTensor::bind(&k, keys),
             v: TmaTensor::bind(&v, keys),
-            bias: bias.into(),
+            bias: TmaBias::bind(job, self.bias, work.tiling.rows),
             params: job.params(),
             pages: Pages::bind(job.inputs),
             lists,

@@ -55,7 +55,7 @@ fn load_keys(args: &Args, memory: &Memory, iter: u32, queries: RowRange, keys: R
     let barrier = load_step(&args.k, &args.pages, memory.k_pipeline, memory.k(iter), iter, keys, more);
     #[comptime]
     if let ComptimeOption::Some(bias) = &args.bias {
-        bias.tensor.load_from(memory.bias(iter), bias.matrices.rows(queries), keys.first, barrier);
+        bias.load(memory.bias(iter), queries, keys.first, barrier);
     }
 }
 

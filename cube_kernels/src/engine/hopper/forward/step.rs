@@ -56,7 +56,7 @@ impl Iteration {
     pub fn wait_for_scores(&self, memory: &Memory, queue: ItemQueue, nth: u32, is_last: bool) -> Sequence<Real> {
         let tiles = comptime!(memory.tiles);
         let bias = if comptime!(tiles.bias.is_some()) {
-            read_bias(memory.bias(self.iter).down(UNIT_POS_X / 32, STRIP), comptime!(tiles.fragment()))
+            read_bias(memory.bias(self.iter).down(UNIT_POS_X / 32, STRIP), 0u32, comptime!(tiles.fragment()))
         } else {
             Sequence::<Real>::new()
         };
