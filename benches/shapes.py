@@ -70,6 +70,8 @@ class Shape:
         if self.kind == "pack":
             return ["fa2"]
         is_small = self.batch * self.heads * self.queries * self.keys <= MOST_SCORES
+        if self.size > 256:
+            return ["efficient"] * (self.kind != "latent") + ["unfused"] * is_small
         has_tensor = self.rule in ("padding", "bias", "learned-bias")
         others = ["fa2"] * (not has_tensor) + ["flex"] * (self.rule == "learned-bias")
         return ["cudnn", *others, "efficient"] + ["unfused"] * is_small
@@ -84,10 +86,12 @@ class Shape:
         ]:
             if self.kind == "pack":
                 made.append(torch.randn(sum(self.pack_lengths()), heads, size, dtype=self.dtype))
-            elif self.kind == "cache":
+            elif self.kind in ("cache", "latent"):
                 made.append(torch.randn(self.batch, heads, length, size, dtype=self.dtype))
             else:
                 made.append(torch.randn(self.batch, length, heads, size, dtype=self.dtype).transpose(1, 2))
+        if self.kind == "latent":
+            made[2] = made[1][..., : self.value_size]
         return [tensor.requires_grad_(self.is_trained) for tensor in made]
 
     def first_key(self) -> int:
@@ -239,6 +243,8 @@ def run(shapes: list[Shape], is_timed: bool) -> None:
             except (RuntimeError, AssertionError) as error:
                 if is_timed and not any(text in str(error) for text in ("No available kernel", "only support fp16")):
                     print(f"{peer} refuses {shape.name}: {str(error)[:100]!r}", file=sys.stderr)
+        if is_timed and shape.kind == "latent":
+            print(f"copy-1gib,fwd,torch,{eager_ms(torch.empty(1 << 28).clone):.5f}", flush=True)
         torch.cuda.empty_cache()
 
 

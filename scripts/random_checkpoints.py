@@ -37,6 +37,8 @@ LAYERS: dict[str, dict[str, Any]] = {
     "gpt_oss": {"head_dim": 8, "sliding_window": 7, "num_local_experts": 2, "num_experts_per_tok": 1,
                 "max_position_embeddings": 131072},
     "glm": {"head_dim": 8},
+    "deepseek_v3": {"num_key_value_heads": 2, "q_lora_rank": 12, "kv_lora_rank": 24, "qk_nope_head_dim": 10,
+                    "qk_rope_head_dim": 8, "v_head_dim": 6, "first_k_dense_replace": 2},
 }  # fmt: skip
 
 

@@ -139,6 +139,11 @@ pub enum AttentionError {
     #[non_exhaustive]
     EmptyHead { tensor: &'static str },
 
+    /// [`CachedKeys::value_size`](crate::CachedKeys::value_size) does not fit v.
+    #[error("the `value_size` is {size}, and v has {channels} channels; pass 1 to {channels}")]
+    #[non_exhaustive]
+    ValueSize { size: usize, channels: usize },
+
     /// An axis is longer than the kernels can index.
     #[error("the {axis} is {size}, above the limit of {limit}; split the call")]
     #[non_exhaustive]

@@ -20,6 +20,8 @@ pub(crate) struct Placement {
     /// So many queries, and so many keys, the host knows a sequence with queries to have.
     pub longest: [Option<usize>; 2],
     pub window: Option<Window>,
+    /// The values are only so many first channels of v.
+    pub value_size: Option<usize>,
 }
 
 /// Of a cache whose sequences lack their early keys.
@@ -32,10 +34,10 @@ pub(crate) struct Window {
 }
 
 impl Placement {
-    pub const DENSE: Self = Self { sequences: Sequences::Dense, schedules: None, longest: [None; 2], window: None };
+    pub const DENSE: Self = Self { sequences: Sequences::Dense, schedules: None, longest: [None; 2], window: None, value_size: None };
 
     pub fn new(sequences: Sequences<Indices>) -> Self {
-        Self { sequences, schedules: Some(Arc::default()), longest: [None; 2], window: None }
+        Self { sequences, schedules: Some(Arc::default()), longest: [None; 2], window: None, value_size: None }
     }
 
     /// Whether the host knows the number of sequences.

@@ -28,6 +28,8 @@ enum Suite {
     Models,
     /// Shapes of every kind, drawn from `--seed`, each beside its fastest peer.
     Random,
+    /// Heads of 512 and latent caches, beside memory-efficient and unfused attention.
+    Wide,
     /// Full and causal attention, beside cuDNN and FlashAttention-2; also with the Ampere engine forced.
     Dense,
     /// f32 beside PyTorch's memory-efficient attention, and dropout beside FlashAttention-2's.
@@ -138,6 +140,7 @@ fn run(options: &Options) -> Result<(), String> {
 
     let of_shapes = [
         (Suite::Models, "models", shapes::models()),
+ (Suite::Wide, "wide", shapes::wide()),
         (Suite::Random, "random", shapes::draw(options.seed, options.count)),
     ];
     for (suite, name, mut cases) in of_shapes {

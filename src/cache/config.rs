@@ -39,9 +39,18 @@ pub struct KvCacheConfig {
     pub window: Option<usize>,
     /// With a window, a sequence can be truncated or forked back to where its latest step began, and so many tokens further.
     pub window_slack: Option<usize>,
+    /// The values are so many first channels of the keys, as in multi-head latent attention, and take no memory of
+    /// their own. Write such a cache with [`Step::write_keys`](super::Step::write_keys).
+    pub values_in_keys: Option<usize>,
 }
 
 impl KvCacheConfig {
+    /// The channels of a layer's pool of keys, and of its pool of values if it has one.
+    pub(super) fn pool_sizes(&self) -> impl Iterator<Item = usize> {
+        let values = self.values_in_keys.is_none().then(|| self.value_size.unwrap_or(self.head_size));
+        [self.head_size].into_iter().chain(values)
+    }
+
     /// Allocates all the pages.
     pub fn init(&self, device: &Device) -> Result<KvCache, CacheError> {
         let sizes = [
@@ -52,6 +61,7 @@ impl KvCacheConfig {
             ("value_size", self.value_size),
             ("max_length", self.max_length),
             ("window", self.window),
+ ("values_in_keys", self.values_in_keys),
         ];
         if let Some((setting, _)) = sizes.into_iter().find(|&(_, size)| size == Some(0)) {
             return Err(CacheError::InvalidSetting { setting, value: "0".into(), expected: "1 or more" });
@@ -59,6 +69,11 @@ impl KvCacheConfig {
         if let (Some(slack), None) = (self.window_slack, self.window) {
             let expected = "a `window` with it, or leave it out";
             return Err(CacheError::InvalidSetting { setting: "window_slack", value: slack.to_string(), expected });
+        }
+        let misfits = |&size: &usize| size > self.head_size || self.value_size.is_some_and(|given| given != size);
+        if let Some(size) = self.values_in_keys.filter(misfits) {
+            let expected = "at most the `head_size`, and no other `value_size`";
+            return Err(CacheError::InvalidSetting { setting: "values_in_keys", value: size.to_string(), expected });
         }
         if !self.dtype.is_float() {
             return Err(CacheError::InvalidSetting {
@@ -70,7 +85,7 @@ impl KvCacheConfig {
         check_page_size(self.page_size)?;
         let capacity = self.pages.saturating_mul(self.page_size);
         check_size("number of tokens in the cache", capacity)?;
-        let channels = self.head_size.saturating_add(self.value_size.unwrap_or(self.head_size));
+        let channels = self.pool_sizes().fold(0, usize::saturating_add);
         let factors = [self.layers, capacity, self.key_heads, channels, self.dtype.size()];
         let bytes = factors.into_iter().fold(1, |bytes: u64, factor| bytes.saturating_mul(factor as u64));
         if bytes > MOST_BYTES {

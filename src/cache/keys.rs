@@ -36,6 +36,7 @@ use std::sync::Arc;
 pub struct CachedKeys {
     pools: Pools,
     layout: Layout,
+    value_size: Option<usize>,
 }
 
 /// k and v.
@@ -60,11 +61,12 @@ impl CachedKeys {
     fn new(pools: [Tensor<4>; 2], lengths: Tensor<1, Int>, table: Option<Tensor<2, Int>>) -> Self {
         let (lengths, table) = (lengths.into_dispatch(), table.map(Tensor::into_dispatch));
         let placement = Placement::new(Sequences::Cached { query_offsets: None, lengths, table });
-        Self { pools: Pools::Given(pools), layout: Layout::Given(placement) }
+        Self { pools: Pools::Given(pools), layout: Layout::Given(placement), value_size: None }
     }
 
     pub(super) fn of_step(step: Step, layer: usize) -> Self {
-        Self { pools: Pools::Layer(step.clone(), layer), layout: Layout::Step(step) }
+        let value_size = step.pools.values_in_keys;
+ Self { pools: Pools::Layer(step.clone(), layer), layout: Layout::Step(step), value_size }
     }
 
     /// Sequence `b` has the first `lengths[b]` rows of batch entry `b`. k is `[B, Hkv, capacity, D]` and v is
@@ -91,9 +93,16 @@ impl CachedKeys {
         Self { layout, ..self }
     }
 
+    /// Takes only the first `size` channels of v for the values, without the copy that Burn's `narrow` would make. For a
+    /// latent cache, whose values are the first channels of its keys, pass k as v too: each key is then loaded once.
+    pub fn value_size(self, size: usize) -> Self {
+        Self { value_size: Some(size), ..self }
+    }
+
     /// The same sequences in the tensors of another layer. The two share their schedule of tiles.
     pub fn with_tensors(&self, k: Tensor<4>, v: Tensor<4>) -> Self {
-        Self { pools: Pools::Given([k, v]), layout: self.layout.clone() }
+        let value_size = self.value_size.filter(|_| matches!(self.pools, Pools::Given(_)));
+ Self { pools: Pools::Given([k, v]), layout: self.layout.clone(), value_size }
     }
 
     /// What a call with so many queries reads now.
@@ -114,7 +123,7 @@ impl CachedKeys {
             }
             Pools::Layer(step, layer) => step.written_pools(*layer, matches!(self.layout, Layout::Requeried(..)))?,
         };
-        Ok((pools, placement))
+        Ok((pools, Placement { value_size: self.value_size, ..placement }))
     }
 
     /// For this crate's tests: among how many cubes the kept schedules split each tile.

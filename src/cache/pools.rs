@@ -13,8 +13,9 @@ pub(super) struct Pools {
     pub device: Device,
     pub dtype: DType,
     pub page_size: usize,
-    /// The keys and the values of each layer, `[pages, heads, page size, head size]`.
-    layers: Vec<Mutex<[Tensor<4>; 2]>>,
+    pub values_in_keys: Option<usize>,
+    /// The keys of each layer, and its values unless they lie in those, `[pages, heads, page size, head size]`.
+    layers: Vec<Mutex<Vec<Tensor<4>>>>,
     is_cubecl: bool,
     /// The stream of the thread that last used the cache.
     stream: Mutex<StreamId>,
@@ -28,12 +29,12 @@ impl Pools {
             let shape = [config.pages, config.key_heads, config.page_size, size];
             Tensor::<1>::zeros([shape.iter().product::<usize>()], (device, config.dtype)).reshape(shape)
         };
-        let sizes = [config.head_size, config.value_size.unwrap_or(config.head_size)];
         Ok(Self {
             device: device.clone(),
             dtype: config.dtype,
             page_size: config.page_size,
-            layers: (0..config.layers).map(|_| Mutex::new(sizes.map(pool))).collect(),
+            values_in_keys: config.values_in_keys,
+ layers: (0..config.layers).map(|_| Mutex::new(config.pool_sizes().map(pool).collect())).collect(),
             is_cubecl,
             stream: Mutex::new(StreamId::current()),
         })
@@ -62,16 +63,22 @@ impl Pools {
         }
     }
 
-    pub fn layer(&self, layer: usize) -> Result<MutexGuard<'_, [Tensor<4>; 2]>, CacheError> {
+    pub fn layer(&self, layer: usize) -> Result<MutexGuard<'_, Vec<Tensor<4>>>, CacheError> {
         let pools = self.layers.get(layer).ok_or(CacheError::NoSuchLayer { layer, layers: self.layers.len() })?;
         Ok(pools.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
     /// A token's place counts the rows of all pages. One with a negative place is skipped.
-    pub fn write(&self, layer: usize, new: [Tensor<3>; 2], places: Tensor<1, Int>) -> Result<(), CacheError> {
+    pub fn write(&self, layer: usize, k: Tensor<3>, v: Option<Tensor<3>>, places: Tensor<1, Int>) -> Result<(), CacheError> {
         let mut pools = self.layer(layer)?;
-        for ((tensor, new), pool) in ["k", "v"].into_iter().zip(&new).zip(pools.iter()) {
-            let forms = [(new.dtype(), new.dims()), (pool.dtype(), [places.dims()[0], pool.dims()[1], pool.dims()[3]])];
+        if v.is_none() && self.values_in_keys.is_none() {
+            let expected = "a size, or `write` the values too";
+            return Err(CacheError::InvalidSetting { setting: "values_in_keys", value: "not set".into(), expected });
+        }
+        let mut new: Vec<_> = [k].into_iter().chain(v).collect();
+        let sizes = pools.iter().map(|pool| pool.dims()[3]).chain(self.values_in_keys);
+        for ((tensor, new), size) in ["k", "v"].into_iter().zip(&new).zip(sizes) {
+            let forms = [(new.dtype(), new.dims()), (self.dtype, [places.dims()[0], pools[0].dims()[1], size])];
             if forms[0] != forms[1] {
                 let [found, expected] = forms.map(|(dtype, shape)| format!("{dtype:?} {shape:?}"));
                 return Err(CacheError::TensorMismatch { tensor, found, expected });
@@ -82,7 +89,12 @@ impl Pools {
             check_devices(&self.device, [(tensor, new.device())].into_iter())?;
         }
         if places.dims() != [0] {
-            self.store(&mut pools, new.map(Tensor::without_autodiff), places);
+            if let (Some(size), [k, v]) = (self.values_in_keys, &new[..]) {
+                // Only the device can tell if they differ, and NaN is how it says so.
+                let differs = k.clone().narrow(2, 0, size).not_equal(v.clone()).any_dim(2);
+                new = vec![k.clone().mask_fill(differs.expand(k.dims()), f32::NAN)];
+            }
+            self.store(&mut pools, new.into_iter().map(Tensor::without_autodiff).collect(), places);
         }
         Ok(())
     }
@@ -105,23 +117,24 @@ impl Pools {
         for layer in &self.layers {
             let mut pools = layer.lock().unwrap_or_else(PoisonError::into_inner);
             // A slice could be a view, and a backend that copies on write would then copy the pool.
-            let copies = pools.each_ref().map(|pool| {
+            let copies = pools.iter().map(|pool| {
                 let [_, heads, _, channels] = pool.dims();
                 let whole_pages = pool.clone().select(0, pages.clone()).swap_dims(0, 1);
                 whole_pages.reshape([1, heads, pages.dims()[0] * size, channels]).select(2, rows.clone())
             });
-            self.store(&mut pools, copies, places.clone());
+            let copies = copies.collect();
+ self.store(&mut pools, copies, places.clone());
         }
     }
 
-    /// `new` holds two packs, or two batches of one.
-    fn store<const D: usize>(&self, pools: &mut [Tensor<4>; 2], new: [Tensor<D>; 2], places: Tensor<1, Int>) {
+    /// `new` holds a pack, or a batch of one, for each pool.
+    fn store<const D: usize>(&self, pools: &mut Vec<Tensor<4>>, new: Vec<Tensor<D>>, places: Tensor<1, Int>) {
         #[cfg(feature = "cubecl")]
         if self.is_cubecl {
             *pools = crate::op::append(pools.clone(), new, places.into_dispatch());
             return;
         }
-        let (size, new) = (pools[0].dims()[2] as i32, new.map(as_batch));
+        let (size, new) = (pools[0].dims()[2] as i32, new.into_iter().map(as_batch).collect::<Vec<_>>());
         let places: Vec<(usize, i32)> =
             places.into_data().iter().enumerate().filter(|&(_, place)| place >= 0).collect();
         for run in places.chunk_by(|a, b| (b.0, b.1) == (a.0 + 1, a.1 + 1) && b.1 % size != 0) {

@@ -149,7 +149,10 @@ impl Step {
         let mut read = batch.earlier.iter().filter(|&&(.., is_growing)| is_growing || other_queries);
         match read.find(|(_, writes, _)| !writes.layers().contains(&layer)) {
             Some(&(sequence, ..)) => Err(AttentionError::UnwrittenTokens { sequence, layer }),
-            None => Ok(self.pools.layer(layer).expect("`keys` has found it").clone()),
+            None => {
+ let pools = self.pools.layer(layer).expect("`keys` has found it");
+ Ok([0, pools.len() - 1].map(|pool| pools[pool].clone()))
+ }
         }
     }
 
@@ -166,6 +169,10 @@ impl Step {
         self.state.lock().unwrap_or_else(PoisonError::into_inner).batch.writes.clone()
     }
 
+    pub(crate) fn values_in_keys(&self) -> Option<usize> {
+ self.pools.values_in_keys
+ }
+
     /// Where the cache is, and in what type.
     pub(crate) fn storage(&self) -> (&Device, DType) {
         (&self.pools.device, self.pools.dtype)
@@ -178,9 +185,21 @@ impl Step {
 
     /// Writes the tokens' keys, `[tokens, Hkv, D]`, and values, `[tokens, Hkv, Dv]`, into the pages of a layer,
     /// in place. The tokens are packed in the order of the batch.
+    ///
+    /// If the cache has its [values in its keys](super::KvCacheConfig::values_in_keys), a key whose first channels differ
+    /// from its value is stored as NaN.
     pub fn write(&self, layer: usize, k: Tensor<3>, v: Tensor<3>) -> Result<(), CacheError> {
+        self.write_pools(layer, k, Some(v))
+    }
+
+    /// As [`write`](Self::write), for a cache that has its [values in its keys](super::KvCacheConfig::values_in_keys).
+    pub fn write_keys(&self, layer: usize, k: Tensor<3>) -> Result<(), CacheError> {
+        self.write_pools(layer, k, None)
+    }
+
+    fn write_pools(&self, layer: usize, k: Tensor<3>, v: Option<Tensor<3>>) -> Result<(), CacheError> {
         let mut state = self.live_state()?;
-        self.pools.write(layer, [k, v], state.tables.places.clone())?;
+        self.pools.write(layer, k, v, state.tables.places.clone())?;
         state.batch.writes.layers().insert(layer);
         if self.pools.is_capturing() {
             state.recorded.insert(layer);

@@ -167,11 +167,7 @@ impl GroupedQueryAttention {
     fn heads(&self, x: Tensor<2>, positions: Tensor<1, Int>) -> [Tensor<3>; 3] {
         let [tokens, _] = x.dims();
         super::assert_channels("input", &x.dims(), ("d_model", self.d_model));
-        assert!(
-            positions.dims() == [tokens],
-            "the input has {tokens} tokens, but there are {} positions",
-            positions.dims()[0]
-        );
+        super::assert_positions(tokens, &positions);
         let rotation =
             self.frequencies.clone().map(|each| Rotation::new(positions, each, self.is_interleaved, x.dtype()));
         let to_heads =

@@ -1,6 +1,6 @@
 //! The settings of a decoder's attention.
 
-use super::GroupedQueryAttention;
+use super::{GroupedQueryAttention, rotary::frequencies};
 use burn::{
     config::Config,
     module::Initializer,
@@ -99,13 +99,6 @@ impl GroupedQueryAttentionConfig {
             size > 0 || self.rotary_interleaved != Some(true),
             "`rotary_interleaved` is set, but `rotary_size` is 0; leave one out"
         );
-        let plain = || (0..size / 2).map(|pair| self.rope_theta.powf(-2.0 * pair as f64 / size as f64)).collect();
-        let frequencies: Vec<f64> = self.rope_frequencies.clone().unwrap_or_else(plain);
-        assert!(
-            frequencies.len() == size / 2 && frequencies.iter().all(|frequency| frequency.is_finite()),
-            "the rotary frequencies are {frequencies:?}; pass {} finite ones, or a positive `rope_theta`",
-            size / 2
-        );
-        frequencies
+        frequencies(size, self.rope_theta, self.rope_frequencies.as_deref())
     }
 }

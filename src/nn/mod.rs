@@ -1,7 +1,8 @@
 //! Ready modules.
 //!
 //! [`MultiHeadAttention`], [`CrossAttention`], [`TransformerEncoder`] and [`TransformerDecoder`] stand in for Burn's own:
-//! change the import, and load the same records. [`GroupedQueryAttention`] is the attention of a decoder such as Llama.
+//! change the import, and load the same records. [`GroupedQueryAttention`] is the attention of a decoder such as Llama,
+//! and [`MultiHeadLatentAttention`] that of DeepSeek.
 //!
 //! ```
 //! use burn::tensor::{Device, Tensor};
@@ -23,6 +24,8 @@ mod encoder_layer;
 mod grouped_query;
 mod grouped_query_config;
 mod heads;
+mod latent;
+mod latent_config;
 mod masks;
 mod multi_head;
 mod overrides;
@@ -39,6 +42,8 @@ pub use encoder::{
 pub use encoder_layer::{TransformerEncoderLayer, TransformerEncoderLayerAutoregressiveCache};
 pub use grouped_query::GroupedQueryAttention;
 pub use grouped_query_config::GroupedQueryAttentionConfig;
+pub use latent::MultiHeadLatentAttention;
+pub use latent_config::MultiHeadLatentAttentionConfig;
 pub use multi_head::{MhaCache, MhaInput, MhaOutput, MultiHeadAttention, MultiHeadAttentionConfig};
 
 use burn::module::Initializer;
@@ -68,6 +73,12 @@ fn assert_channels(tensor: &str, shape: &[usize], (setting, channels): (&str, us
         "the {tensor} has shape {shape:?}, but the module's `{setting}` is {channels}"
     );
     assert!(!shape.contains(&0), "the {tensor} has shape {shape:?}; pass at least one token");
+}
+
+#[track_caller]
+fn assert_positions(tokens: usize, positions: &burn::tensor::Tensor<1, burn::tensor::Int>) {
+    let [given] = positions.dims();
+    assert!(given == tokens, "the input has {tokens} tokens, but there are {given} positions");
 }
 
 #[track_caller]

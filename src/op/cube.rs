@@ -95,8 +95,10 @@ impl FusedAttention for CubeBackend {
         }
     }
 
-    fn append(pools: [CubeTensor; 2], new: [CubeTensor; 2], places: CubeTensor) -> [CubeTensor; 2] {
-        kernels::append(&pools[0].client, &pools.clone().map(lower), &new.map(lower).map(as_batch), &lower(places));
+    fn append(pools: Vec<CubeTensor>, new: Vec<CubeTensor>, places: CubeTensor) -> Vec<CubeTensor> {
+        let lowered: Vec<_> = pools.iter().cloned().map(lower).collect();
+        let new: Vec<_> = new.into_iter().map(lower).map(as_batch).collect();
+        kernels::append(&pools[0].client, &lowered, &new, &lower(places));
         pools
     }
 

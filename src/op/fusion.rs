@@ -127,20 +127,19 @@ impl<B: FusionBackend + FusedAttention> FusedAttention for Fusion<B> {
 
     /// The pools come back under new names, so that whatever reads them later depends on this.
     fn append(
-        pools: [FusionTensor<B::FusionRuntime>; 2],
-        new: [FusionTensor<B::FusionRuntime>; 2],
+        pools: Vec<FusionTensor<B::FusionRuntime>>,
+        new: Vec<FusionTensor<B::FusionRuntime>>,
         places: FusionTensor<B::FusionRuntime>,
-    ) -> [FusionTensor<B::FusionRuntime>; 2] {
-        let client = places.client.clone();
+    ) -> Vec<FusionTensor<B::FusionRuntime>> {
+        let (client, count) = (places.client.clone(), pools.len());
         let outputs = pools.iter().map(|pool| (pool.shape.clone(), pool.dtype)).collect();
         let described: Vec<_> = pools.into_iter().chain(new).chain([places]).map(FusionTensor::into_ir).collect();
-        let mut results =
-            queue::<B>(&client, "flash_attention_append", false, described.clone(), outputs, move |handles| {
-                let [k, v, new_k, new_v, places] =
-                    std::array::from_fn(|input| handles.get_float_tensor::<B>(&described[input]));
-                B::append([k, v], [new_k, new_v], places).into()
-            });
-        [next(&mut results), next(&mut results)]
+        let results = queue::<B>(&client, "flash_attention_append", false, described.clone(), outputs, move |handles| {
+            let mut inputs = described.iter().map(|input| handles.get_float_tensor::<B>(input));
+            let [pools, new] = [(); 2].map(|()| inputs.by_ref().take(count).collect());
+            B::append(pools, new, next(&mut inputs))
+        });
+        results.collect()
     }
 
     /// Drains the stream: any queued op may read the target's memory, under any name.

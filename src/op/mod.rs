@@ -46,12 +46,8 @@ trait FusedAttention: Backend {
         learned: &[usize],
     ) -> Gradients<FloatTensor<Self>>;
 
-    /// Writes `new` keys and values into the memory of `pools`, and gives tensors of that memory.
-    fn append(
-        pools: [FloatTensor<Self>; 2],
-        new: [FloatTensor<Self>; 2],
-        places: FloatTensor<Self>,
-    ) -> [FloatTensor<Self>; 2];
+    /// Writes `new` keys and any values into the memory of `pools`, and gives tensors of that memory.
+    fn append(pools: Vec<FloatTensor<Self>>, new: Vec<FloatTensor<Self>>, places: FloatTensor<Self>) -> Vec<FloatTensor<Self>>;
 
     fn overwrite(target: FloatTensor<Self>, source: FloatTensor<Self>) -> Result<(), Refusal>;
 }
@@ -203,14 +199,11 @@ impl Fused<'_> {
 }
 
 /// The pools have no autodiff.
-pub(crate) fn append<const D: usize>(
-    pools: [Tensor<4>; 2],
-    new: [Tensor<D>; 2],
-    places: DispatchTensor,
-) -> [Tensor<4>; 2] {
+pub(crate) fn append<const D: usize>(pools: Vec<Tensor<4>>, new: Vec<Tensor<D>>, places: DispatchTensor) -> Vec<Tensor<4>> {
     let lower = |tensor: DispatchTensor| unwrap(tensor.kind).plain();
-    let (pools, new) = (pools.map(Tensor::into_dispatch), new.map(Tensor::into_dispatch));
-    Cube::append(pools.map(lower), new.map(lower), lower(places)).map(plain)
+    let pools = pools.into_iter().map(Tensor::into_dispatch).map(lower).collect();
+    let new = new.into_iter().map(Tensor::into_dispatch).map(lower).collect();
+    Cube::append(pools, new, lower(places)).into_iter().map(plain).collect()
 }
 
 pub(crate) fn overwrite(target: DispatchTensor, source: DispatchTensor) -> Result<(), Refusal> {

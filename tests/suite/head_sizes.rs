@@ -53,7 +53,7 @@ fn wide_heads(target: &Target) {
 
 fn every_size_has_tensor_cores(target: &Target) {
     for &dtype in target.dtypes() {
-        for size in 1..=256 {
+        for size in 1..=576 {
             let x = Tensor::<4>::empty([1, 1, 5, size], (&target.device, dtype));
             assert_eq!(target.forced(causal()).plan(&x, &x, &x).unwrap().engine(), target.engine);
         }
@@ -61,10 +61,10 @@ fn every_size_has_tensor_cores(target: &Target) {
 }
 
 fn wider_heads_stay_fused(target: &Target) {
-    let x = Tensor::<4>::empty([1, 1, 5, 512], (&target.device, F16));
+    let x = Tensor::<4>::empty([1, 1, 5, 640], (&target.device, F16));
     let plan = causal().plan(&x, &x, &x).unwrap();
     assert_eq!(plan.engine(), Some(Engine::Portable));
-    assert!(plan.to_string().contains("up to 256, not 512"), "{plan}");
+    assert!(plan.to_string().contains("up to 576, not 640"), "{plan}");
 }
 
 /// The output is then stored plainly.

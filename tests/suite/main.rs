@@ -69,6 +69,7 @@ mod sweep;
 mod tables;
 mod training;
 mod variants;
+mod wide;
 
 use harness::{Scope, Target};
 use libtest_mimic::{Arguments, Trial};
@@ -85,6 +86,7 @@ fn trials() -> Vec<Trial> {
         dense::tests,
         shapes::tests,
         head_sizes::tests,
+        wide::tests,
         precision::tests,
         layouts::tests,
         masks::tests,

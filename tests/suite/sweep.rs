@@ -13,9 +13,14 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 
 tests! {
     All: random_problems;
+    TensorCores: wide_problems;
     Portable: gradients_that_nearly_cancel;
 }
 
+type Sizes = [[usize; 2]; 4];
+
+const NARROW: Sizes = [[24; 2], [64; 2], [128; 2], [200; 2]];
+const WIDE: Sizes = [[320; 2], [384; 2], [512; 2], [576, 512]];
 const FEWEST_ROWS: usize = 48;
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -39,7 +44,8 @@ struct Problem {
     call: Call,
     rule: Rule,
     dtype: DType,
-    size: usize,
+    /// Of a key and of a value.
+    sizes: [usize; 2],
     /// Of q, and of k and v.
     heads: [usize; 2],
     /// A batch has as many entries as this has sequences, each like the first.
@@ -49,7 +55,7 @@ struct Problem {
 }
 
 impl Problem {
-    fn draw(target: &Target, seed: u64, rng: &mut StdRng) -> Self {
+    fn draw(target: &Target, sizes: Sizes, seed: u64, rng: &mut StdRng) -> Self {
         let kind = seed as usize % 64;
         let call = [Call::Batch, Call::Pack, Call::Cache, Call::Pages][kind % 4];
         let is_cached = matches!(call, Call::Cache | Call::Pages);
@@ -78,7 +84,7 @@ impl Problem {
             call,
             rule: [Rule::Band, Rule::Deterministic, Rule::BlocksAndSoftcap, Rule::TableAndSinks][(kind + kind / 4) % 4],
             dtype: target.dtypes()[kind % 5 % target.dtypes().len()],
-            size: [24, 64, 128, 200][(kind / 16 + kind / 2) % 4],
+            sizes: sizes[(kind / 16 + kind / 2) % 4],
             heads: [key_heads * rng.random_range(1..=if is_cached { 9 } else { 3 }), key_heads],
             pack: Pack::cross(&queries, if is_self_attention { &queries } else { &keys })
                 .between(rng.random_range(0..3) * 33, 1),
@@ -89,11 +95,11 @@ impl Problem {
 
     fn case(&self) -> Case {
         let (_, queries, keys) = self.pack.sequences().next().unwrap();
-        let q = [self.pack.sequences().count(), self.heads[0], queries.len(), self.size];
-        let case = match self.call {
-            Call::Batch => Case::cross(q, [self.heads[1], keys.len(), self.size], self.dtype),
-            _ => self.pack.case(self.heads, self.size, self.dtype),
+        let (batch, [queries, keys]) = match self.call {
+            Call::Batch => (self.pack.sequences().count(), [queries.len(), keys.len()]),
+            _ => (1, self.pack.tokens()),
         };
+        let case = Case::cross([batch, self.heads[0], queries, self.sizes[0]], [self.heads[1], keys, self.sizes[1]], self.dtype);
         case.learning_random(&[self.heads[0]]).learning_random(&[41])
     }
 
@@ -158,10 +164,10 @@ impl Problem {
     }
 }
 
-fn verify_seeds(target: &Target, seeds: impl IntoIterator<Item = u64>) {
+fn verify_seeds(target: &Target, sizes: Sizes, seeds: impl IntoIterator<Item = u64>) {
     let fault = |seed: u64| {
         let rng = &mut StdRng::seed_from_u64(seed);
-        let problem = Problem::draw(target, seed, rng);
+        let problem = Problem::draw(target, sizes, seed, rng);
         let faults = problem.faults(target, rng);
         (!faults.is_empty()).then(|| format!("seed {seed}: {problem:?}\n{}", faults.join("\n")))
     };
@@ -170,12 +176,20 @@ fn verify_seeds(target: &Target, seeds: impl IntoIterator<Item = u64>) {
 }
 
 fn random_problems(target: &Target) {
+ verify_seeds(target, NARROW, chosen_seeds());
+}
+
+fn wide_problems(target: &Target) {
+ verify_seeds(target, WIDE, chosen_seeds());
+}
+
+fn chosen_seeds() -> impl Iterator<Item = u64> {
     let text = std::env::var("SWEEP_SEEDS").unwrap_or("0..8/1".into());
     let numbers: Option<Vec<u64>> = text.replace("..", "/").split('/').map(|number| number.parse().ok()).collect();
     let Some(&[first, end, step @ (1..)]) = numbers.as_deref() else {
         panic!("SWEEP_SEEDS is A..B/STEP, not `{text}`")
     };
-    verify_seeds(target, (first..end).step_by(step as usize));
+    (first..end).step_by(step as usize)
 }
 
 /// These have f32 gradients over a few keys or queries, and break the accuracy rule if dot products are summed plainly.
@@ -187,7 +201,7 @@ fn gradients_that_nearly_cancel(target: &Target) {
     ];
     for (size, heads, pack, reach) in cases {
         let (call, rule, dtype) = (Call::Batch, Rule::TableAndSinks, DType::F32);
-        let problem = Problem { call, rule, dtype, size, heads, pack, window: [reach, 0], block: 1 };
+        let problem = Problem { call, rule, dtype, sizes: [size; 2], heads, pack, window: [reach, 0], block: 1 };
         assert_eq!(problem.faults(target, &mut StdRng::seed_from_u64(0)), [""; 0], "{problem:?}");
     }
 }

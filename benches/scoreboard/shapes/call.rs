@@ -98,13 +98,15 @@ pub fn call(shape: &Shape, device: &Device) -> Box<dyn Call> {
             let (tokens, packing) = (shape.offsets()[batch], Packing::offsets(ints(shape.offsets(), device)));
             (all(1, tokens, tokens), Box::new(move |attention, [q, k, v]| attention.forward_packed(q, k, v, &packing)))
         }
-        Kind::Cache => {
+        Kind::Cache | Kind::Latent => {
             // The sequences took their pages in turn, from the pool's end.
             let pages = keys.div_ceil(PAGE);
             let table = (0..batch * pages).map(|i| batch * pages - 1 - (i % pages * batch + i / pages));
-            let [k, v] = [size, value_size].map(|size| random([batch * pages, key_heads, PAGE, size]));
+            let pool = |size| random([batch * pages, key_heads, PAGE, size]);
+ let k = pool(size);
+ let v = if shape.kind == Kind::Latent { k.clone() } else { pool(value_size) };
             let keys =
-                CachedKeys::paged(k, v, ints(table, device).reshape([batch, pages]), ints(vec![keys; batch], device));
+                CachedKeys::paged(k, v, ints(table, device).reshape([batch, pages]), ints(vec![keys; batch], device)).value_size(value_size);
             (all(1, batch * queries, 1), Box::new(move |attention, [q, ..]| attention.forward_cached(q, &keys)))
         }
     };

@@ -1,4 +1,4 @@
-//! The `models` and `random` suites: shapes of every kind, each against its fastest peer.
+//! The `models`, `random` and `wide` suites: shapes of every kind, each against its fastest peer.
 //!
 //! Compiling takes far longer than timing, so both sides first compile in many processes. They then take the card in turn.
 
@@ -21,8 +21,16 @@ use burn_flash_attention::Engine;
 use call::call;
 use std::{env, process::Command, thread};
 
+fn parsed(table: &str) -> Vec<Shape> {
+    table.lines().skip(1).map(|line| line.parse().expect("the table is sound")).collect()
+}
+
 pub fn models() -> Vec<Shape> {
-    include_str!("../../models.csv").lines().skip(1).map(|line| line.parse().expect("the table is sound")).collect()
+    parsed(include_str!("../../models.csv"))
+}
+
+pub fn wide() -> Vec<Shape> {
+    parsed(include_str!("../../wide.csv"))
 }
 
 /// What a process does that [`run`] has started. It checks our results against the portable engine's, and leaves the
@@ -63,6 +71,6 @@ pub fn run(suite: &'static str, shapes: &[Shape], python: Option<&str>, device: 
     let Some(python) = python else { return Ok(()) };
     let lines = shapes.iter().map(Shape::to_string);
     let outcome = python::run(python, include_str!("../../shapes.py"), lines, |line| times.read(line));
-    table::print(&times, shapes);
+    if suite == "wide" { table::print_rates(&times, shapes) } else { table::print(&times, shapes) }
     outcome
 }

@@ -14,6 +14,8 @@ pub enum Kind {
     Infer,
     /// The forward pass over a cache in pages of 64.
     Cache,
+    /// The same, where the values are the first channels of the keys.
+    Latent,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, ValueEnum)]
@@ -70,6 +72,13 @@ impl Shape {
 
     pub fn passes(&self) -> &'static [&'static str] {
         if matches!(self.kind, Kind::Train | Kind::Pack) { &["fwd", "bwd"] } else { &["fwd"] }
+    }
+
+    /// The operations of the forward pass of a batch or a cache, under no mask or a causal one.
+    pub fn flops(&self) -> f64 {
+        let [queries, keys] = self.lengths;
+        let hidden = if self.rule == Rule::Causal { queries * (queries - 1) / 2 } else { 0 };
+        (2 * self.batch * self.heads[0] * (queries * keys - hidden) * (self.sizes[0] + self.sizes[1])) as f64
     }
 
     /// Where each sequence of a pack starts, and where the last ends.

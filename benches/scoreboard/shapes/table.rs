@@ -82,3 +82,23 @@ pub fn print(times: &Times, shapes: &[Shape]) {
     print_mean("all in f32", &outcomes, |shape| shape.float == Float::F32);
     println!();
 }
+
+/// For wide heads: each pass against both peers that take it, and as a rate. A latent cache is timed in a graph.
+pub fn print_rates(times: &Times, shapes: &[Shape]) {
+    println!("\n| wide | pass | microseconds | TFLOP/s | TB/s of keys | vs memory-efficient | vs unfused |");
+    println!("| --- | --- | ---: | ---: | ---: | ---: | ---: |");
+    for (shape, &pass) in shapes.iter().flat_map(|shape| shape.passes().iter().map(move |pass| (shape, pass))) {
+        let is_latent = shape.kind == Kind::Latent;
+        let in_graph = |who| times.get(&shape.name, "fwd-graph", who).filter(|_| is_latent);
+        let time = |who| in_graph(who).or(times.get(&shape.name, pass, who));
+        let Some(ms) = time("ours") else { continue };
+        let [efficient, unfused] = ["efficient", "unfused"].map(|peer| time(peer).map(|own| format!("{:.2}x", own / ms)).unwrap_or_default());
+        let tflops = shape.flops() * if pass == "bwd" { 2.5 } else { 1.0 } / ms / 1e9;
+        let bytes = shape.batch * shape.lengths[1] * shape.sizes[0] * shape.dtype().size();
+        let bandwidth = if is_latent { format!("{:.2}", bytes as f64 / ms / 1e9) } else { String::new() };
+        println!("| {} | {pass} | {:.1} | {tflops:.0} | {bandwidth} | {efficient} | {unfused} |", shape.name, ms * 1e3);
+    }
+    if let Some(ms) = times.get("copy-1gib", "fwd", "torch") {
+        println!("\nA copy reads and writes {:.2} TB/s.\n", 2f64.powi(31) / ms / 1e9);
+    }
+}

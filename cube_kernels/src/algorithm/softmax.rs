@@ -108,6 +108,12 @@ impl Softmax {
 
     /// Turns one step's dot products into weights, in place. `bias` is as in [`Scores::new`].
     pub fn step<L: Lanes>(&mut self, rows: &Rows, columns: Columns, scores: &mut Array<Real>, bias: &Sequence<Real>) {
+        let site = self.score(rows, columns, scores, bias);
+        self.weigh::<L>(&site, rows.scale, scores, &Sequence::<Real>::new());
+    }
+
+    /// The first half of a step, which applies the score rule and the mask. Gives the rule at these scores.
+    pub fn score(&self, rows: &Rows, columns: Columns, scores: &mut Array<Real>, bias: &Sequence<Real>) -> Site {
         let fragment = comptime!(self.fragment);
         let rule = Scores::new(rows, columns, &*scores, bias, comptime!(Use::Score));
         let site = &rule.site;
@@ -124,7 +130,41 @@ impl Softmax {
         if columns.step.partial || rows.scale.sign != real(1.0) {
             rows.hide(columns, scores, rows.scale.sign, real(f64::NEG_INFINITY));
         }
-        let shifts = self.raise_maxima::<L>(rows.scale, scores);
+        rule.site
+    }
+
+    /// Each row's maximum so far, with the unit's `scores` of a step.
+    pub fn own_maxima(&self, scores: &Array<Real>) -> Sequence<Real> {
+        let mut maxima = Sequence::<Real>::new();
+        #[unroll]
+        for r in 0..self.fragment.rows {
+            maxima.push(self.own_max(scores, r));
+        }
+        maxima
+    }
+
+    fn own_max(&self, scores: &Array<Real>, #[comptime] row: usize) -> Real {
+        let fragment = comptime!(self.fragment);
+        let mut top = self.max[row];
+        #[unroll]
+        for c in 0..fragment.columns {
+            top = max(top, scores[comptime!(fragment.index(row, c))]);
+        }
+        top
+    }
+
+    /// Adds the sums of a softmax over other keys that has the same maxima.
+    pub fn add_sums(&mut self, sums: &Sequence<Real>) {
+        #[unroll]
+        for r in 0..sums.len() {
+            self.sum[r] += sums[r];
+        }
+    }
+
+    /// The second half. If other warps have the step's other columns, `others` are their [maxima](Self::own_maxima).
+    pub fn weigh<L: Lanes>(&mut self, site: &Site, scale: Scale, scores: &mut Array<Real>, others: &Sequence<Real>) {
+        let fragment = comptime!(self.fragment);
+        let shifts = self.raise_maxima::<L>(scale, scores, others);
         #[unroll]
         for r in 0..fragment.rows {
             // Added one by one to a large sum, equal weights would all round the same way. Tensor cores lose more than that
@@ -134,7 +174,7 @@ impl Softmax {
             #[unroll]
             for c in 0..fragment.columns {
                 let i = comptime!(fragment.index(r, c));
-                let weight = L::power(fma(scores[i], rows.scale.to_exponent, shifts[r]));
+                let weight = L::power(fma(scores[i], scale.to_exponent, shifts[r]));
                 scores[i] = if site.has_dropout() {
                     select(site.retains(comptime!(fragment.offsets(r, c))), weight, real(0.0))
                 } else {
@@ -147,18 +187,19 @@ impl Softmax {
     }
 
     /// Updates the maxima and corrections. Returns what to add to each row's exponents.
-    fn raise_maxima<L: Lanes>(&mut self, scale: Scale, scores: &mut Array<Real>) -> Array<Real> {
-        let fragment = comptime!(self.fragment);
+    fn raise_maxima<L: Lanes>(
+        &mut self,
+        scale: Scale,
+        scores: &mut Array<Real>,
+        others: &Sequence<Real>,
+    ) -> Array<Real> {
+        let (fragment, shared) = (comptime!(self.fragment), others.len());
         let mut shifts = Array::<Real>::new(fragment.rows);
         let mut huge = false;
         #[unroll]
         for r in 0..fragment.rows {
-            let mut top = self.max[r];
-            #[unroll]
-            for c in 0..fragment.columns {
-                top = max(top, scores[comptime!(fragment.index(r, c))]);
-            }
-            top = L::row_max(top);
+            let own = self.own_max(&*scores, r);
+            let top = L::row_max(if comptime!(shared > 0) { max(own, others[r]) } else { own });
             self.correction[r] = L::power((self.max[r] - origin(top)) * scale.to_exponent);
             self.max[r] = top;
             shifts[r] = -origin(top) * scale.to_exponent;

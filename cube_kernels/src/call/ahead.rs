@@ -51,11 +51,16 @@ pub fn compile_ahead(
     if !matches!(Card::of(client), Ok(Some(_))) || call.problem.is_empty() {
         return Default::default();
     }
-    let kind = kind(client, call, inputs, learned);
+    // A v that has more channels than the values is most likely k itself.
+    let is_latent = inputs.v.shape == inputs.k.shape && inputs.v.shape.last() > Some(&call.problem.value_size);
+    let kind = kind(client, call, inputs, learned) ^ u128::from(is_latent);
     *KNOWN.lock().unwrap_or_else(PoisonError::into_inner).entry(kind).or_insert_with(|| {
         let real = call.problem.real();
         let ((inputs, saved), forward) = Launcher::rehearse(client, real, |launcher| {
-            let inputs = inputs.clone().map(|tensor| launcher.empty(&tensor.shape, tensor.dtype));
+            let mut inputs = inputs.clone().map(|tensor| launcher.empty(&tensor.shape, tensor.dtype));
+            if is_latent {
+                inputs.v = inputs.k.clone();
+            }
             let saved = attend_with_lse(launcher, call, &inputs);
             (inputs, saved)
         });

@@ -107,7 +107,13 @@ fn attend(
     }
     let targets = Targets { out: &out, row_multiple: call.row_multiple(), log_e: call.normalizer_units()[1], lse };
     launcher.address(inputs.iter().chain([&out]).chain(lse.into_iter().flatten()));
-    call.pass(launcher, inputs, &[], |pass| {
+    // The values may be the first channels of a wider tensor, which Burn's own `narrow` would copy.
+    let narrowed = (inputs.v.shape[3] > call.problem.value_size).then(|| {
+        let mut narrowed = inputs.clone();
+        narrowed.v.shape[3] = call.problem.value_size;
+        narrowed
+    });
+    call.pass(launcher, narrowed.as_ref().unwrap_or(inputs), &[], |pass| {
         refresh_seed(pass.job);
         match &call.plan.shapes {
             Shapes::TensorCores(kernels) => kernels.forward(pass, targets),

@@ -15,9 +15,9 @@ use std::fmt;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Engine {
-    /// Tensor cores of compute capability 9.0 (H100, H200): bf16 and f16, with head sizes up to 256.
+    /// Tensor cores of compute capability 9.0 (H100, H200): bf16 and f16, with head sizes up to 576.
     Hopper,
-    /// Tensor cores of compute capability 8.0 or later: bf16, f16 and TF32, with head sizes up to 256.
+    /// Tensor cores of compute capability 8.0 or later: bf16, f16 and TF32, with head sizes up to 576.
     Ampere,
     /// Plain CubeCL, on any of its runtimes: every float type and head size.
     Portable,

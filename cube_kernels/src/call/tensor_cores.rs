@@ -4,7 +4,7 @@ use crate::{
     algorithm::Targets,
     engine::{
         BackwardKind, BackwardTensors, BackwardTiles, BiasGradient, DecodeTiles, ForwardTiles, Operands, Pass, SHORT,
-        Unfit, WarpBackward, WarpTiles, fitted,
+        Unfit, WIDEST_WHOLE_HEAD, WarpBackward, WarpTiles, WideTiles, fitted,
     },
     geometry::{Job, Tier, Tiling},
     problem::{Arrangement, Hardware, Lengths, Problem},
@@ -17,6 +17,7 @@ enum ForwardKernel {
     Hopper(ForwardTiles),
     Ampere(WarpTiles),
     Decode(DecodeTiles),
+    Wide(WideTiles),
 }
 
 /// In the order of their launches. The first owns keys.
@@ -24,6 +25,7 @@ enum ForwardKernel {
 enum BackwardKernels {
     Hopper(Vec<BackwardTiles>),
     Ampere(Vec<WarpBackward>),
+    Wide(Vec<WideTiles>),
     /// A cache has no backward pass.
     None,
 }
@@ -89,6 +91,9 @@ impl ShortKernels {
 
 impl TensorCores {
     pub fn new(problem: &Problem, rule: &Rule, hardware: &Hardware, hopper: OnHopper) -> Result<Self, Unfit> {
+        if problem.widest_head() > WIDEST_WHOLE_HEAD {
+            return Self::wide(problem, rule, hardware, hopper != OnHopper::Neither);
+        }
         let forward = match hopper.forward(problem, rule) {
             true => ForwardKernel::Hopper(ForwardTiles::new(problem, rule, hardware)?),
             false if DecodeTiles::suit(problem) => ForwardKernel::Decode(DecodeTiles::new(problem, hardware)?),
@@ -103,8 +108,19 @@ impl TensorCores {
         Ok(Self { forward, backward, short, bias: BiasGradient::new(problem, rule, hardware) })
     }
 
+    fn wide(problem: &Problem, rule: &Rule, hardware: &Hardware, is_hopper: bool) -> Result<Self, Unfit> {
+        let forward = ForwardKernel::Wide(WideTiles::of_forward(problem, rule, hardware, is_hopper)?);
+        // Hopper's backward takes more shared memory than its forward, and Ampere's no more.
+        let kernels = |is_hopper| WideTiles::of_backward(problem, hardware, is_hopper);
+        let backward = match problem.is_cached() {
+            true => BackwardKernels::None,
+            false => BackwardKernels::Wide(kernels(is_hopper).or_else(|_| kernels(false))?),
+        };
+        Ok(Self { forward, backward, short: None, bias: None })
+    }
+
     pub fn is_forward_on_hopper(&self) -> bool {
-        matches!(self.forward, ForwardKernel::Hopper(_))
+        matches!(self.forward, ForwardKernel::Hopper(_) | ForwardKernel::Wide(WideTiles { is_hopper: true, .. }))
     }
 
     /// The sequences of a pack that the main kernels take.
@@ -117,6 +133,7 @@ impl TensorCores {
             ForwardKernel::Hopper(tiles) => tiles.forward(pass, targets),
             ForwardKernel::Ampere(tiles) => tiles.forward(pass, targets),
             ForwardKernel::Decode(tiles) => tiles.forward(pass, targets),
+            ForwardKernel::Wide(tiles) => tiles.forward(pass, targets),
         }
         self.short.inspect(|short| short.forward.forward(pass.of_short(short.tokens), targets));
     }
@@ -136,6 +153,7 @@ impl TensorCores {
         match &self.backward {
             BackwardKernels::Hopper(all) => BackwardTiles::backward(all, pass, tensors),
             BackwardKernels::Ampere(all) => WarpBackward::backward(all, pass, tensors),
+            BackwardKernels::Wide(all) => WideTiles::backward(all, pass, tensors),
             BackwardKernels::None => unreachable!("a cache has no backward pass"),
         }
         // It must come last, since rounding the accumulator writes every query's gradient.
@@ -148,10 +166,12 @@ impl TensorCores {
             ForwardKernel::Hopper(tiles) => tiles.layout().bytes,
             ForwardKernel::Ampere(tiles) => tiles.forward_layout().1,
             ForwardKernel::Decode(decode) => decode.layout().2,
+            ForwardKernel::Wide(tiles) => tiles.layout().bytes,
         };
         let backward = match &self.backward {
             BackwardKernels::Hopper(all) => all.iter().map(|tiles| tiles.layout().bytes).max(),
             BackwardKernels::Ampere(all) => all.iter().map(|shape| shape.layout().bytes).max(),
+            BackwardKernels::Wide(all) => all.iter().map(|tiles| tiles.layout().bytes).max(),
             BackwardKernels::None => None,
         };
         let short = self.short.map(|short| short.forward.forward_layout().1.max(short.backward.layout().bytes));
@@ -170,6 +190,7 @@ impl fmt::Display for TensorCores {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let (Operands { k, v, .. }, tiling) = match self.forward {
             ForwardKernel::Hopper(tiles) => (tiles.operands, tiles.tiling()),
+            ForwardKernel::Wide(tiles) => (tiles.operands, tiles.tiling()),
             ForwardKernel::Ampere(tiles) | ForwardKernel::Decode(DecodeTiles { tiles, .. }) => {
                 (tiles.operands, tiles.tiling(false))
             }
@@ -181,6 +202,9 @@ impl fmt::Display for TensorCores {
         let backward = match &self.backward {
             BackwardKernels::Hopper(all) => Some(("Hopper", all[0].tiling(), all[0].kind)),
             BackwardKernels::Ampere(all) => Some(("Ampere", all[0].tiling(), all[0].kind)),
+            BackwardKernels::Wide(all) => {
+                Some((if all[0].is_hopper { "Hopper" } else { "Ampere" }, all[0].tiling(), BackwardKind::DkDv))
+            }
             BackwardKernels::None => None,
         };
         if let Some((engine, tiling, kind)) = backward {

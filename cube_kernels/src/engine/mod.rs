@@ -5,9 +5,11 @@ mod common;
 mod hopper;
 mod portable;
 mod tensor_core;
+mod wide;
 
 pub use ampere::{BiasGradient, DecodeTiles, SHORT, WarpBackward, WarpTiles, fitted};
 pub use common::{BackwardTensors, Pass, Unfit};
 pub use hopper::{BackwardTiles, ForwardTiles};
 pub use portable::PortablePlan;
-pub use tensor_core::{BackwardKind, OCTET, Operands, readable};
+pub use tensor_core::{BackwardKind, OCTET, Operands, WIDEST_WHOLE_HEAD, readable};
+pub use wide::WideTiles;

@@ -15,7 +15,10 @@ struct Transfer {
 #[derive(CubeType, CubeLaunch)]
 struct Args {
     keys: Transfer,
-    values: Transfer,
+    /// Absent if they lie in the keys.
+    values: ComptimeOption<Transfer>,
+    /// Of the wider.
+    channels: usize,
     places: Indices,
     heads: usize,
     page_size: i32,
@@ -37,27 +40,31 @@ impl Transfer {
 #[cube]
 fn kernel(args: &Args, #[comptime] _config: ()) {
     if ABSOLUTE_POS < args.len {
-        let channels = max(args.keys.new.channels, args.values.new.channels);
-        let (line, channel) = (ABSOLUTE_POS / channels, ABSOLUTE_POS % channels);
+        let (line, channel) = (ABSOLUTE_POS / args.channels, ABSOLUTE_POS % args.channels);
         let (token, head) = ((line / args.heads) as i32, (line % args.heads) as i32);
         let place = args.places.at(0i32, token);
         if place >= 0 && place < args.capacity {
             args.keys.copy(token, head, place / args.page_size, place % args.page_size, channel);
-            args.values.copy(token, head, place / args.page_size, place % args.page_size, channel);
+            #[comptime]
+            if let ComptimeOption::Some(values) = &args.values {
+                values.copy(token, head, place / args.page_size, place % args.page_size, channel);
+            }
         }
     }
 }
 
-/// Queues a copy of each token of the `new` keys and values, `[1, heads, tokens, channels]`, into the
+/// Queues a copy of each token of the `new` keys and any values, `[1, heads, tokens, channels]`, into the
 /// `pools`, `[pages, heads, page size, channels]`. Its place counts the rows of all pages; a token
 /// whose place is not in the pools is skipped.
-pub fn append(client: &Client, pools: &[DeviceTensor; 2], new: &[DeviceTensor; 2], places: &DeviceTensor) {
+pub fn append(client: &Client, pools: &[DeviceTensor], new: &[DeviceTensor], places: &DeviceTensor) {
     let [pages, heads, page_size, _] = pools[0].shape[..] else { unreachable!("a pool has four axes") };
-    let len = new[0].len().max(new[1].len());
+    let channels = new.iter().map(|new| new.shape[3]).fold(0, usize::max);
+    let len = heads * new[0].shape[2] * channels;
     let launcher = Launcher::new(client, ElemType::Float(FloatKind::F32));
     launcher.address(pools.iter().chain(new));
-    let [keys, values] = [0, 1].map(|side| TransferLaunch::new(View::write(&pools[side]), View::read(&new[side])));
+    let transfer = |side: usize| TransferLaunch::new(View::write(&pools[side]), View::read(&new[side]));
+    let (keys, values) = (transfer(0), (pools.len() > 1).then(|| transfer(1)).into());
     let (places, capacity) = (Indices::bind(Some(places)), (pages * page_size) as i32);
-    let args = ArgsLaunch { keys, values, places, heads, page_size: page_size as i32, capacity, len };
+    let args = ArgsLaunch { keys, values, channels, places, heads, page_size: page_size as i32, capacity, len };
     launcher.launch::<Args, ()>(launcher.elementwise("attention_append", len), kernel::expand, args, ());
 }

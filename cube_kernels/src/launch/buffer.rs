@@ -221,6 +221,19 @@ impl View {
 
 #[cube]
 impl View {
+    /// The same view, for a function to return.
+    pub fn alias(&self) -> View {
+        let (batch_stride, head_stride, row_stride) = (self.batch_stride, self.head_stride, self.row_stride);
+        View {
+            buffer: self.buffer.alias(),
+            batch_stride,
+            head_stride,
+            row_stride,
+            channel_stride: self.channel_stride,
+            channels: self.channels,
+        }
+    }
+
     /// Where a row starts.
     pub fn offset(&self, batch: i32, head: i32, row: i32) -> usize {
         batch as usize * self.batch_stride + head as usize * self.head_stride + row as usize * self.row_stride

@@ -21,6 +21,12 @@ impl DeviceTensor {
         self.shape.iter().product()
     }
 
+    /// Whether each of its rows is the start of the same row of `other`.
+    pub(crate) fn is_start_of_rows(&self, other: &Self) -> bool {
+        let start = |tensor: &Self| (tensor.handle.memory.descriptor().id, tensor.handle.offset_start.unwrap_or(0));
+        start(self) == start(other) && self.strides == other.strides && self.shape.last() <= other.shape.last()
+    }
+
     /// One more than the largest offset of an element.
     pub(crate) fn extent(&self) -> usize {
         let axes = self.shape.iter().zip(&self.strides);

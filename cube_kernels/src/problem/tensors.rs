@@ -19,7 +19,7 @@ pub struct Inputs<T> {
     pub q: T,
     /// `[batch, key_heads, keys, head_size]`.
     pub k: T,
-    /// `[batch, key_heads, keys, value_size]`.
+    /// `[batch, key_heads, keys, value_size]`. In a cache it may have more channels, which are not read.
     pub v: T,
     /// The tensors that the rule reads, by capture number.
     pub captures: Vec<T>,

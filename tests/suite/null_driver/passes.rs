@@ -139,7 +139,7 @@ pub fn print_fallbacks() {
     let heard = warnings(|| {
         attend(Attention::new(), 64, DType::F32);
         attend(Attention::new().engine(Engine::Portable), 320, DType::BF16);
-        (0..2).for_each(|_| attend(Attention::new(), 512, DType::BF16));
+        (0..2).for_each(|_| attend(Attention::new(), 640, DType::BF16));
         attend(Attention::new().precision(Precision::Exact), 64, DType::F32);
     });
     println!("{}", heard.join("\n"));
@@ -149,7 +149,7 @@ pub fn print_fallbacks() {
 fn fallback_is_reported_once() {
     let [heard, _] = output_of(&mut child(89, "fallbacks"));
     let lines: Vec<_> = heard.lines().collect();
-    assert!(matches!(lines[..], [wide, exact] if wide.contains("not 512") && exact.contains("no exact")), "{heard}");
+    assert!(matches!(lines[..], [wide, exact] if wide.contains("not 640") && exact.contains("no exact")), "{heard}");
 }
 
 fn failed_launch_is_no_result(engine: &str) {

@@ -23,7 +23,7 @@ struct Call {
 impl Call {
     fn draw(rng: &mut StdRng) -> Self {
         let [size, value_size] = [(); 2].map(|()| match rng.random_range(0..10) {
-            0 => rng.random_range(257..=512),
+            0 => rng.random_range(257..=700),
             1..4 => *[64, 80, 96, 128, 192, 256].choose(rng).unwrap(),
             _ => rng.random_range(1..=256),
         });
@@ -84,7 +84,7 @@ impl Call {
             Engine::Portable => None,
             Engine::Hopper if capability != 90 => Some("compute capability 9.0"),
             _ if self.dtype == DType::F64 || is_f32_at(Precision::Exact) => Some("no exact"),
-            _ if self.shapes.iter().any(|shape| shape[3] > 256) => Some("head sizes up to 256"),
+            _ if self.shapes.iter().any(|shape| shape[3] > 576) => Some("head sizes up to 576"),
             Engine::Hopper if is_f32_at(Precision::Tf32) => Some("`precision`"),
             _ => None,
         }

@@ -8,13 +8,14 @@ use super::{
 };
 use crate::harness::{Array, Target, assert_models_agree};
 use burn::tensor::{DType, Device, Tensor};
-use burn_flash_attention::{Attention, Mask, nn::GroupedQueryAttentionConfig};
+use burn_flash_attention::{Attention, Mask, Packing, Precision, nn::{GroupedQueryAttentionConfig, MultiHeadLatentAttentionConfig}};
 use serde::Deserialize;
 use std::{fs, num::NonZeroUsize, path::Path};
 
 tests! {
-    Models: logits, serving_gives_the_tokens_of_plain_decoding;
+    Models: logits, serving_gives_the_tokens_of_plain_decoding, layer_of_deepseek;
     Host: layers_of_gpt_oss_and_glm;
+
 }
 
 /// The weights, and the file that is to be their `config.json`.
@@ -123,5 +124,37 @@ fn layers_of_gpt_oss_and_glm(target: &Target) {
         }
         let [input, output] = [input, output].map(|values| Array { shape: vec![1, 24, 16], values });
         assert_models_agree(target, &Array::of(module.forward(input.tensor(&device, DType::F32), &attention)), &output);
+    }
+}
+
+/// Expanded in a batch and in a pack, and absorbed in a cache: a prompt, and then tokens one by one.
+fn layer_of_deepseek(target: &Target) {
+    const RENAMES: [(&str, &str); 7] = [
+        ("q_a_proj", "query_down"),
+        ("q_a_layernorm", "query_norm"),
+        ("q_b_proj", "query"),
+        ("kv_a_proj_with_mqa", "latent"),
+        ("kv_a_layernorm", "latent_norm"),
+        ("kv_b_proj", "key_value"),
+        ("o_proj", "output"),
+    ];
+    let (files, device) = (checkpoint!("deepseek_v3", "expected.json"), Device::flex());
+    let Layer { input, output, .. } = serde_json::from_str(files.1).unwrap();
+    let config = MultiHeadLatentAttentionConfig::new(16, 2).with_query_rank(Some(12)).with_latent_size(24);
+    let mut module = config.with_plain_size(10).with_rotary_size(8).with_value_size(6).init(&device);
+    unpack(tempfile::tempdir().unwrap().path(), files).load(&mut module, DType::F32, &RENAMES, &[]).unwrap();
+    let [input, output] = [input, output].map(|values| Array { shape: vec![24, 16], values });
+    let (x, causal) = (input.tensor::<2>(&device, DType::F32), Attention::new().mask(Mask::causal()));
+    let packing = Packing::lengths(Tensor::from_data([24], &device));
+
+    let mut cache = module.cache_config(1, 2).init(&target.plain_device()).unwrap();
+    let (sequence, exact) = (cache.open(), causal.clone().precision(Precision::Exact));
+    let steps = [0..20, 20..21, 21..22, 22..24].map(|rows| {
+        let step = cache.reserve(&[(sequence, rows.len())]).unwrap();
+        module.forward_cached(x.clone().slice([rows]), &step, 0, &exact).unwrap()
+    });
+    let batch = module.forward(x.clone().unsqueeze(), &causal).squeeze_dim(0);
+    for got in [batch, module.forward_packed(x, packing.positions(24), &packing, &causal), Tensor::cat(steps.into(), 0)] {
+        assert_models_agree(target, &Array::of(got), &output);
     }
 }

@@ -84,7 +84,7 @@ fn cards() -> impl Strategy<Value = Hardware> {
     )
 }
 
-/// Tensor cores are chosen whenever they can be forced. An RTX card has room for any head up to 256.
+/// Tensor cores are chosen whenever they can be forced. An RTX card has room for any head up to 576.
 fn plan_fits_its_card(_: &Target) {
     check(5000, (problems(), cards()), |(problem, card)| {
         let plan = Plan::fastest(&problem, &Rule::default(), &card);
@@ -97,7 +97,7 @@ fn plan_fits_its_card(_: &Target) {
             plan
         );
         let is_exact = problem.dtype.size() == 8 || (problem.dtype == F32 && problem.precision == Precision::Exact);
-        let is_wide = problem.head_size.max(problem.value_size) > 256;
+        let is_wide = problem.head_size.max(problem.value_size) > 576;
         if card.shared_memory >= 99 << 10 {
             prop_assert_eq!(
                 plan.engine() == Engine::Portable,

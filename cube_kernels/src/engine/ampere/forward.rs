@@ -30,7 +30,13 @@ fn attend(args: &Args, memory: &Memory, item: WorkItem, #[comptime] tiles: WarpT
     } else {
         #[comptime]
         if let ComptimeOption::Some(partials) = &args.partials {
-            attended.store_partial(partials, item, (UNIT_POS_X / 4 * comptime!(2 * tiles.strips as u32)) as i32, o);
+            attended.store_partial(
+                partials,
+                item,
+                (UNIT_POS_X / 4 * comptime!(2 * tiles.strips as u32)) as i32,
+                0u32,
+                o,
+            );
         }
     }
 }

@@ -12,5 +12,5 @@ mod plan;
 mod tiles;
 
 pub use backward::BiasGradient;
-pub use plan::{SHORT, fitted};
+pub use plan::{SHORT, ampere_operands, fitted};
 pub use tiles::{DecodeTiles, WarpBackward, WarpTiles};

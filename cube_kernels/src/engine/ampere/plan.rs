@@ -36,12 +36,17 @@ pub fn fitted(count: usize) -> usize {
     count.next_power_of_two().clamp(16, SHORT)
 }
 
+/// If the Ampere engine can take the problem.
+pub fn ampere_operands(problem: &Problem, hardware: &Hardware) -> Result<Operands, Unfit> {
+    hardware.capability.ok_or(Unfit::Device("8.0 or later"))?;
+    Operands::of(problem)
+}
+
 impl WarpTiles {
     /// What the choices of a call have in common.
     pub(super) fn plain(problem: &Problem, hardware: &Hardware) -> Result<Self, Unfit> {
-        hardware.capability.ok_or(Unfit::Device("8.0 or later"))?;
         Ok(Self {
-            operands: Operands::of(problem)?,
+            operands: ampere_operands(problem, hardware)?,
             warps: 1,
             strips: 1,
             warps_across: 1,

@@ -47,6 +47,14 @@ impl Side {
     }
 }
 
+#[cube]
+impl Side {
+    /// `qk` if `which` is 0, and else `vo`.
+    pub fn view(&self, #[comptime] which: usize) -> View {
+        if comptime!(which == 0) { self.qk.alias() } else { self.vo.alias() }
+    }
+}
+
 /// What belongs to a kernel's rows, and then what belongs to its columns.
 pub fn oriented<T>(queries: T, keys: T, transposed: bool) -> [T; 2] {
     if transposed { [keys, queries] } else { [queries, keys] }

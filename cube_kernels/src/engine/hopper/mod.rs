@@ -12,4 +12,8 @@ mod tiles;
 mod tma;
 mod warpgroups;
 
+pub use pipeline::Pipeline;
+pub use plan::hopper_operands;
 pub use tiles::{BackwardTiles, ForwardTiles};
+pub use tma::{Pieces, TmaSide, TmaSideLaunch, TmaTensor, clear_foreign_rows, finish_clearing};
+pub use warpgroups::{PAIR_BARRIER, register_split};

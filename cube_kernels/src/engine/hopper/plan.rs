@@ -33,7 +33,8 @@ fn pace(operands: Operands, tiling: Tiling, kind: Option<BackwardKind>, hardware
     Pace { cubes: hardware.multiprocessors, step: by_scores.max(operands.operations(tiling, kind) / 4.6e6) }
 }
 
-fn operands(problem: &Problem, hardware: &Hardware) -> Result<Operands, Unfit> {
+/// If the Hopper engine can take the problem.
+pub fn hopper_operands(problem: &Problem, hardware: &Hardware) -> Result<Operands, Unfit> {
     let operands = match hardware.hopper {
         _ if hardware.capability != Some(90) => Err(Unfit::Device("9.0")),
         HopperSupport::None => Err(Unfit::OldCompiler),
@@ -70,7 +71,7 @@ impl ForwardTiles {
     }
 
     pub fn new(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Self, Unfit> {
-        let operands = operands(problem, hardware)?;
+        let operands = hopper_operands(problem, hardware)?;
         let [keys, fewer_keys] = step_keys(operands, problem, rule);
         // Narrower heads are faster without it. Wider heads, and an output in f32, leave no room for it.
         let has_tma_store = width(operands.v) == 128 && problem.dtype == operands.out().format.dtype();
@@ -107,7 +108,7 @@ impl BackwardTiles {
 
     /// The kernels of a pass, in the order of their launches.
     pub fn of_pass(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Result<Vec<Self>, Unfit> {
-        let operands = operands(problem, hardware)?;
+        let operands = hopper_operands(problem, hardware)?;
         let is_light = !rule.has_slope() && !rule.gathers(rule.score) && rule.retain.is_none();
         let summed = width(operands.k) + width(operands.v);
         // Keys of 192 and values of 128 just leave a warpgroup room for 64 keys of its own, if it has no dQ.

@@ -5,6 +5,7 @@ use crate::{
     engine::tensor_core::{BiasMatrices, lane, readable_bias},
     geometry::{Job, KernelParams, Pages, RowRange},
     launch::{DeviceTensor, relayed},
+    problem::Problem,
     tile::{Format, Tile, TileLayout, ptx},
 };
 use cubecl::prelude::*;
@@ -39,6 +40,11 @@ impl TmaTensor {
     pub fn bind(tensor: &DeviceTensor, rows: usize) -> TmaTensorLaunch {
         TmaTensorLaunch { map: panel_map(tensor, rows) }
     }
+
+    /// As [`Self::bind`], for keys or values, whose pages may be smaller than a tile.
+    pub fn bind_keys(problem: &Problem, tensor: &DeviceTensor, rows: usize) -> TmaTensorLaunch {
+        Self::bind(tensor, if problem.is_paged { rows.min(tensor.shape[2]) } else { rows })
+    }
 }
 
 #[cube]
@@ -59,12 +65,12 @@ impl TmaTensor {
         }
     }
 
-    /// As [`Self::load`], for a tile of keys or values that lies in several `pieces` of pages.
-    pub fn load_pieces(&self, to: Tile, head: i32, pieces: Pieces, barrier: u32) {
+    /// As [`Self::load_from`], for a tile of keys or values that lies in several `pieces` of pages.
+    pub fn load_pieces(&self, to: Tile, head: i32, pieces: Pieces, channel: i32, barrier: u32) {
         for piece in 0..comptime!(to.layout.rows as u32) >> pieces.bits {
             let (batch, first) = (ptx::shuffle::<i32>(pieces.page, piece), ptx::shuffle::<i32>(pieces.row, piece));
             let rows = RowRange { batch, head, origin: 0i32, first, end: 0i32, may_start_early: false };
-            self.load(to.down(piece << pieces.bits, 1usize), rows, barrier);
+            self.load_from(to.down(piece << pieces.bits, 1usize), rows, channel, barrier);
         }
     }
 
@@ -80,6 +86,13 @@ impl TmaTensor {
             ptx::tma_prefetch(map, comptime!((panel * PANEL) as i32), rows.row(0i32), rows.head, rows.batch);
         }
     }
+}
+
+/// A [`Side`], for TMA.
+#[derive(CubeType, CubeLaunch)]
+pub struct TmaSide {
+    pub qk: TmaTensor,
+    pub vo: TmaTensor,
 }
 
 /// A bias that is loaded as tiles.

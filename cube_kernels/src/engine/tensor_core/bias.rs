@@ -98,7 +98,7 @@ pub fn read_bias(tile: Tile, key: u32, #[comptime] fragment: Fragment) -> Sequen
                 ptx::set::<u32>(registers, comptime!(2 * pair + member), value);
             }
         } else if is_wide {
-            ptx::load_shared_pair(comptime!(registers.chunk(pair, 2)), own.at(row, channel));
+            ptx::load_shared_registers(comptime!(registers.chunk(pair, 2)), own.at(row, channel));
         } else if comptime!(pair % 4 == 0) {
             ptx::ldmatrix(comptime!(registers.chunk(pair / 4, 4)), own.at(row, channel), transposed);
         }

@@ -157,16 +157,24 @@ impl Attended {
     }
 
     /// Leaves the unit's rows unnormalised, for the combine launch. The first is row `first` of the tile's slots.
-    pub fn store_partial(&self, partials: &Partials, item: WorkItem, first: i32, #[comptime] o: Registers) {
+    /// `channel` is as in [`Self::finish`].
+    pub fn store_partial(
+        &self,
+        partials: &Partials,
+        item: WorkItem,
+        first: i32,
+        channel: u32,
+        #[comptime] o: Registers,
+    ) {
         let fragment = comptime!(self.softmax.fragment);
         #[unroll]
         for r in 0..fragment.rows {
             let offset = comptime!(fragment.row_offset(r));
             let (row, exists) = (first + offset, offset < self.live_rows());
-            let to = Destination { batch: item.partial, head: item.head, row, exists, channel: 0u32 };
+            let to = Destination { batch: item.partial, head: item.head, row, exists, channel };
             store_row(&partials.values, to, o, fragment, r, real(1.0));
             let max_and_sum = self.softmax.so_far::<Warp>(r);
-            if exists && first_column() == 0 {
+            if exists && channel == 0 && first_column() == 0 {
                 partials.store_softmax(item, row, max_and_sum);
             }
         }

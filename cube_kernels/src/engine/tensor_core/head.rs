@@ -66,7 +66,7 @@ impl Head {
             let own = statistics.across(first + first_column() as u32, 1usize);
             #[unroll]
             for octet in 0..comptime!(fragment.columns / 2) {
-                ptx::load_shared_pair(pair, own.at(which, comptime!(octet * 8)));
+                ptx::load_shared_registers(pair, own.at(which, comptime!(octet * 8)));
                 values.push(ptx::get::<Real>(pair, 0usize));
                 values.push(ptx::get::<Real>(pair, 1usize));
             }

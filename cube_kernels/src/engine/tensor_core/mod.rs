@@ -19,8 +19,8 @@ pub use epilogue::{Attended, Destination, FinishedRows, store_gradients, store_r
 pub use head::{Head, clear_foreign_deltas};
 pub use octet::{OCTET, readable};
 pub use plan::{
-    BackwardKind, Operand, Operands, first_that_fits, gains_by_packing, may_pack_gqa, needs_splitting, packed_rows,
-    statistics_tile,
+    BackwardKind, Operand, Operands, WIDEST_WHOLE_HEAD, first_that_fits, gains_by_packing, may_pack_gqa,
+    needs_splitting, packed_rows, statistics_tile,
 };
 pub use postprocess::Postprocess;
 pub use preprocess::{Preprocess, Preprocessed};

@@ -10,8 +10,9 @@ use crate::{
 };
 use cubecl::ir::{ElemType, FloatKind};
 
-/// The widest head whose sums fit in a thread's registers.
-const WIDEST_HEAD: usize = 256;
+/// The widest head whose sums fit in the registers of one warp, and of two.
+pub const WIDEST_WHOLE_HEAD: usize = 256;
+const WIDEST_HEAD: usize = 576;
 
 /// One of q, k and v, as the products take it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]

@@ -45,13 +45,13 @@ pub fn load_shared<T: Scalar>(address: u32) -> T {
     intrinsic!(|scope| evaluate(scope, Effect::Memory, "ld.shared.b32 $0, [$1];", &[address.expand]))
 }
 
-/// Fills two registers.
+/// Fills two registers, or four.
 #[cube]
-pub fn load_shared_pair(#[comptime] into: Registers, address: u32) {
+pub fn load_shared_registers(#[comptime] into: Registers, address: u32) {
     intrinsic!(|scope| run(
         scope,
         Effect::Memory,
-        format!("ld.shared.v2.b32 {}, [$0];", into.list()),
+        format!("ld.shared.v{}.b32 {}, [$0];", into.len, into.list()),
         &[address.expand]
     ))
 }

@@ -57,6 +57,12 @@ pub fn warpgroup_sync(id: u32) {
     intrinsic!(|scope| run(scope, Effect::Memory, "bar.sync $0, 128;", &[id.expand]))
 }
 
+/// Waits at named barrier `id` until two warps have come to it.
+#[cube]
+pub fn warp_pair_sync(id: u32) {
+    intrinsic!(|scope| run(scope, Effect::Memory, "bar.sync $0, 64;", &[id.expand]))
+}
+
 /// Waits for the warp's other lanes, and orders their accesses. An arrival by one then publishes the stores of all.
 #[cube]
 pub fn warp_sync() {
@@ -79,6 +85,12 @@ pub fn cp_async_wait_all() {
 #[cube]
 pub fn cp_async_commit() {
     intrinsic!(|scope| run(scope, Effect::Memory, "cp.async.commit_group;", &[]))
+}
+
+/// Waits for all the unit's groups of copies but the `pending` latest.
+#[cube]
+pub fn cp_async_wait(#[comptime] pending: usize) {
+    intrinsic!(|scope| run(scope, Effect::Memory, format!("cp.async.wait_group {pending};"), &[]))
 }
 
 /// As [`cp_async_wait_all`], but for one warp, and the latest group may still be on its way.

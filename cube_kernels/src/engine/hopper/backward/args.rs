@@ -7,7 +7,7 @@ use crate::{
         hopper::{
             pipeline::{ItemQueue, Pipeline},
             tiles::{BackwardLayout, BackwardTiles},
-            tma::{TmaBias, TmaTensor, key_window},
+            tma::{TmaBias, TmaSide, key_window},
         },
         tensor_core::QueryBlocks,
     },
@@ -16,13 +16,6 @@ use crate::{
     tile::{SharedMemory, Tile},
 };
 use cubecl::prelude::*;
-
-/// A [`Side`], for TMA.
-#[derive(CubeType, CubeLaunch)]
-pub(super) struct TmaSide {
-    pub qk: TmaTensor,
-    pub vo: TmaTensor,
-}
 
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Args {

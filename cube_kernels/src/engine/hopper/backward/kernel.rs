@@ -1,7 +1,7 @@
 //! The main kernel, which gives each warpgroup its role, and the launches of the pass.
 
 use super::{
-    args::{Args, ArgsLaunch, Memory, TmaSideLaunch},
+    args::{Args, ArgsLaunch, Memory},
     consumer::consume,
     postprocess::postprocess,
     producer::produce,
@@ -11,7 +11,7 @@ use crate::{
         common::{BackwardTensors, Pass},
         hopper::{
             tiles::{BACKWARD_GROUPS, BackwardTiles},
-            tma::{TmaBias, TmaTensor},
+            tma::{TmaBias, TmaSideLaunch, TmaTensor},
             warpgroups::{persistent, register_split},
         },
         tensor_core::{Preprocess, bias_registers, has_bias_rows, warp_in_group, with_row_gradients},

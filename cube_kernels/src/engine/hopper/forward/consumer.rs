@@ -150,7 +150,13 @@ fn attend(args: &Args, memory: &Memory, group: u32, ping_pong: PingPong, nth: u3
     } else {
         #[comptime]
         if let ComptimeOption::Some(partials) = &args.epilogue.partials {
-            attended.store_partial(partials, item, first_row(UNIT_POS_X / 32), comptime!(tiles.products().o.result));
+            attended.store_partial(
+                partials,
+                item,
+                first_row(UNIT_POS_X / 32),
+                0u32,
+                comptime!(tiles.products().o.result),
+            );
         }
     }
     if leaves_one_out {

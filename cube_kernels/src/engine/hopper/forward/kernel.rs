@@ -64,11 +64,10 @@ impl ForwardTiles {
         self.bias = self.bias.filter(|_| has_bias_rows(job));
         let (work, lists) = pass.work(self.tiling(), self.pace(&job.launcher.hardware));
         let (split, [q, k, v]) = (SplitKv::new(job, &work), self.operands.readable(job));
-        let keys = if job.problem.is_paged { self.keys.min(k.shape[2]) } else { self.keys };
         let args = ArgsLaunch {
             q: TmaTensor::bind(&q, if self.packs_gqa { STRIP } else { GROUP_ROWS }),
-            k: TmaTensor::bind(&k, keys),
-            v: TmaTensor::bind(&v, keys),
+            k: TmaTensor::bind_keys(job.problem, &k, self.keys),
+            v: TmaTensor::bind_keys(job.problem, &v, self.keys),
             bias: TmaBias::bind(job, self.bias, work.tiling.rows),
             params: job.params(),
             pages: Pages::bind(job.inputs),

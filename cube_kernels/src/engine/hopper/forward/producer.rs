@@ -39,7 +39,7 @@ fn load_step(
         let pieces = Pieces::locate(pages, keys, comptime!(to.layout.rows));
         pipeline.producer_acquire(iter);
         let barrier = pipeline.producer_expect(iter, bytes);
-        tensor.load_pieces(to, keys.head, pieces, barrier);
+        tensor.load_pieces(to, keys.head, pieces, 0i32, barrier);
         barrier
     } else {
         pipeline.producer_acquire(iter);

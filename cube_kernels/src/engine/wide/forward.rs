@@ -1,0 +1,85 @@
+//! The forward mainloop for wide heads.
+//!
+//! ```text
+//! for each step:
+//!     S = Q K^T for the warpgroup's half of the keys, chunk by chunk
+//!     trade each row's maximum;  P = softmax step;  trade P
+//!     O = O * correction + P V for its half of the channels, chunk by chunk
+//! trade each row's sum;  store O
+//! ```
+
+use super::{
+    args::{CopiedRows, WideArgs},
+    ring::{Ring, StepSource},
+};
+use crate::{
+    algorithm::{Columns, Output, Partials, Rows, Softmax},
+    engine::tensor_core::{
+        Attended, Warp, first_column, first_row, read_result, rescale, warp_in_group, write_rounded,
+    },
+    launch::Real,
+    schedule::{Slot, Steps, WorkItem},
+    tile::ptx,
+};
+use cubecl::prelude::*;
+
+#[derive(CubeType, CubeLaunch)]
+pub(super) struct WideOutput {
+    pub output: Output,
+    pub partials: ComptimeOption<Partials>,
+}
+
+/// Adds the sums over the other warp's keys, which have the same maxima.
+#[cube]
+fn join_sums(ring: &Ring, softmax: &mut Softmax) {
+    let mut own = Sequence::<Real>::new();
+    #[unroll]
+    for r in 0..softmax.fragment.rows {
+        own.push(softmax.own_share(r).1);
+    }
+    softmax.add_sums(&ring.trade_rows(&own));
+}
+
+#[cube]
+pub(super) fn attend_wide(args: &WideArgs, results: &WideOutput, ring: &mut Ring, item: WorkItem) {
+    let (params, tiles, tiling) = (&args.params, comptime!(ring.tiles), comptime!(ring.tiles.tiling()));
+    let (segment, fragment, o) = (item.segment, comptime!(tiles.fragment()), comptime!(tiles.sums().result));
+    let slot = item.slot(params, UNIT_POS_X % 128 / 4, tiling);
+    let site = params.site::<Warp>(segment, slot.head);
+    let bounds = item.bounds(params, &site, tiling);
+    let (steps, copied) =
+        (Steps::new(bounds, &args.lists, item, tiling), CopiedRows::of_item(args, item, bounds, tiling));
+    ring.start_item(args, &copied);
+    ring.start_steps(args, &copied, item, bounds, steps);
+
+    let query = if comptime!(tiling.packs_gqa()) { slot.query } else { bounds.first_row + first_row(warp_in_group()) };
+    let rows = Rows::new::<Warp>(params, &site, bounds, args.lists.bits.of(segment, slot.head), query, fragment);
+    let own_column = ring.group as i32 * comptime!(tiles.own_columns() as i32) + first_column();
+    let mut softmax = Softmax::new(fragment);
+    ptx::clear(o);
+    for index in 0..ptx::uniform(steps.count as u32) as i32 {
+        let source = StepSource::new(args, item, bounds, steps, index, tiling);
+        ring.multiply_scores(args, &copied, &source);
+        let mut scores = read_result(comptime!(tiles.products().s));
+        let columns = Columns::of(source.columns, source.columns.first + own_column, source.step);
+        let rule = softmax.score(&rows, columns, &mut scores, &Sequence::<Real>::new());
+        let others = ring.trade_rows(&softmax.own_maxima(&scores));
+        softmax.weigh::<Warp>(&rule, rows.scale, &mut scores, &others);
+        write_rounded(comptime!(tiles.weights()[0]), &scores);
+        rescale(&softmax, o, true);
+        ring.trade_weights();
+        ring.add_columns(args, &copied, &source);
+    }
+    join_sums(&*ring, &mut softmax);
+
+    let attended = Attended { segment, slot: Slot { head: slot.head, query }, site, scale: rows.scale, softmax };
+    let channel = ring.group * comptime!(tiles.own_channels() as u32);
+    if comptime!(!tiling.is_split) || item.splits == 1 {
+        attended.finish(params, &results.output, channel).store(&results.output, o);
+    } else {
+        #[comptime]
+        if let ComptimeOption::Some(partials) = &results.partials {
+            attended.store_partial(partials, item, (UNIT_POS_X % 128 / 4 * 2) as i32, channel, o);
+        }
+    }
+}

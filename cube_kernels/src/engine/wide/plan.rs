@@ -1,0 +1,67 @@
+//! Choosing the tiles for wide heads.
+
+use super::tiles::{WIDE_ROWS, WideKind, WideTiles};
+use crate::{
+    engine::{
+        ampere::ampere_operands,
+        common::Unfit,
+        hopper::hopper_operands,
+        tensor_core::{first_that_fits, gains_by_packing, may_pack_gqa, needs_splitting},
+    },
+    problem::{Hardware, Problem},
+    rule::Rule,
+    schedule::Pace,
+};
+
+impl WideTiles {
+    /// With as many stages as fit.
+    fn new(problem: &Problem, hardware: &Hardware, kind: WideKind, is_hopper: bool) -> Result<Self, Unfit> {
+        let operands = if is_hopper { hopper_operands(problem, hardware) } else { ampere_operands(problem, hardware) }?;
+        let plain = Self {
+            operands,
+            kind,
+            is_hopper,
+            columns: WIDE_ROWS,
+            stages: 0,
+            packs_gqa: false,
+            is_split: false,
+            has_values_in_keys: false,
+        };
+        // Ampere's loads run ahead by no more than a step.
+        let most = if is_hopper { 2 * plain.chunks().len() } else { plain.chunks().len().min(5) };
+        let choices = (2..=most).rev().map(|stages| Self { stages, ..plain });
+        first_that_fits(choices, |tiles| tiles.layout().bytes, hardware.shared_memory)
+    }
+
+    pub(super) fn pace(self, hardware: &Hardware) -> Pace {
+        let channels: usize =
+            (0..self.scored_sides()).chain([self.summed_side()]).map(|side| self.channels(side)).sum();
+        let operations = 2 * WIDE_ROWS * self.columns * channels * self.operands.k.format.size();
+        Pace { cubes: hardware.multiprocessors, step: operations as f64 / if self.is_hopper { 8e6 } else { 3e6 } }
+    }
+
+    pub fn of_forward(problem: &Problem, rule: &Rule, hardware: &Hardware, is_hopper: bool) -> Result<Self, Unfit> {
+        let plain = Self::new(problem, hardware, WideKind::Out, is_hopper)?;
+        let packed = Self { packs_gqa: true, is_split: true, ..plain };
+        let packs_gqa = problem.is_cached()
+            || may_pack_gqa(problem, rule)
+                && (gains_by_packing(problem, WIDE_ROWS, 2)
+                    || needs_splitting(problem, packed.tiling(), packed.pace(hardware)));
+        Ok(if packs_gqa { packed } else { plain })
+    }
+
+    /// The kernels of a backward pass, in the order of their launches.
+    pub fn of_backward(problem: &Problem, hardware: &Hardware, is_hopper: bool) -> Result<Vec<Self>, Unfit> {
+        let kernel = |kind| {
+            let whole = Self::new(problem, hardware, kind, is_hopper)?;
+            Ok(Self { is_split: needs_splitting(problem, whole.tiling(), whole.pace(hardware)), ..whole })
+        };
+        [WideKind::Dk, WideKind::Dv, WideKind::Dq].into_iter().map(kernel).collect()
+    }
+
+    /// The same forward kernel for values that lie in the keys, if the ring can hold a step's.
+    pub(super) fn with_values_in_keys(self) -> Self {
+        let shared = Self { has_values_in_keys: true, ..self };
+        if self.is_hopper && self.stages >= shared.summed().len() { shared } else { self }
+    }
+}
