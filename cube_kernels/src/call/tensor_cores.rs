@@ -69,7 +69,9 @@ impl OnHopper {
     fn backward(self, problem: &Problem) -> bool {
         let is_one_tile =
             problem.is_dense() && problem.keys <= 2 * SHORT && problem.head_size + problem.value_size <= 256;
-        let is_small = is_one_tile || problem.keys <= SHORT || problem.queries <= SHORT / 2;
+        // Hopper's accumulator for dQ is at least 64 wide, and with few keys its traffic counts.
+        let is_narrow = problem.widest_head() <= 32 && problem.keys <= 4 * SHORT;
+        let is_small = is_one_tile || is_narrow || problem.keys <= SHORT || problem.queries <= SHORT / 2;
         self == Self::Both || (self == Self::WhereFaster && !is_small)
     }
 }
@@ -111,7 +113,7 @@ impl TensorCores {
     fn wide(problem: &Problem, rule: &Rule, hardware: &Hardware, is_hopper: bool) -> Result<Self, Unfit> {
         let forward = ForwardKernel::Wide(WideTiles::of_forward(problem, rule, hardware, is_hopper)?);
         // Hopper's backward takes more shared memory than its forward, and Ampere's no more.
-        let kernels = |is_hopper| WideTiles::of_backward(problem, hardware, is_hopper);
+        let kernels = |is_hopper| WideTiles::of_backward(problem, rule, hardware, is_hopper);
         let backward = match problem.is_cached() {
             true => BackwardKernels::None,
             false => BackwardKernels::Wide(kernels(is_hopper).or_else(|_| kernels(false))?),

@@ -36,7 +36,7 @@ const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 23] = [
 ("hopper", 90, ("packed_causal", 64), 576),
 ("hopper", 90, ("learned_table", 256), 384),
 ("ampere", 89, ("causal", 128), 512),
-("ampere", 86, ("f32", 256), 512),
+("ampere", 86, ("f32", 512), 512),
 ("cached", 90, ("causal", 0), 576),
 ("cached", 120, ("causal", 256), 576),
     ("hopper", 90, ("split_full", 0), 128),

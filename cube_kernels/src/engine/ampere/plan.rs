@@ -183,7 +183,7 @@ impl WarpBackward {
             return Ok(two_strips.into_iter().chain(one_strip).collect());
         }
         let small = small(fitted(rows) / 16).filter(|_| rows.min(columns) <= SHORT / 2);
-        let is_light = !rule.has_slope() && !rule.holds_registers();
+        let is_light = !rule.has_slope() && (!rule.holds_registers() || operands.widest() <= 32);
         let can_share = kind.is_transposed()
             && operands.k.format.size() == 2
             && [operands.k, operands.v].iter().all(|of| of.channels % (16 * warps_across) == 0);

@@ -27,8 +27,10 @@ pub struct PortablePlan {
 
 impl PortablePlan {
     pub fn new(problem: &Problem, hardware: &Hardware) -> Self {
-        let (rows, columns) = if hardware.is_cpu { (2, 4) } else { (1, 8) };
         let width = problem.widest_head().next_power_of_two().clamp(64, 128);
+        // A head of several parts loads its rows anew for each few columns.
+        let (rows, columns) =
+            if hardware.is_cpu { (2, 4) } else { (1, if problem.widest_head() > 2 * width { 32 } else { 8 }) };
         let (value_bytes, packs_gqa) = (problem.real().size(), problem.is_cached());
         let mut plan =
             Self { units: hardware.units_per_cube(CELL / rows), rows, columns, width, value_bytes, packs_gqa };

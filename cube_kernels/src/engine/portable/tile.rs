@@ -10,15 +10,17 @@ use crate::{
 };
 use cubecl::prelude::*;
 
-/// An element of the row that lies `offset` past the first of `rows`.
+/// An element of the row that lies `offset` past the first of `rows`, or zero if there is no such row. It has no branch,
+/// so that many loads can be in flight.
 #[cube]
 fn element(view: &View, pages: &Pages, rows: RowRange, offset: i32, channel: usize) -> Real {
-    let mut value = real(0.0);
-    if rows.has(offset) {
-        let (batch, row) = pages.locate(rows.batch, rows.row(offset));
-        value = view.load(view.offset(batch, rows.head, row), channel);
-    }
-    value
+    let (batch, row) = pages.locate(rows.batch, rows.row(offset));
+    masked_load(view, rows.has(offset), view.offset(batch, rows.head, row), channel)
+}
+
+#[cube]
+fn masked_load(view: &View, exists: bool, offset: usize, channel: usize) -> Real {
+    select(exists, view.load(select(exists, offset, 0usize), channel), real(0.0))
 }
 
 /// How many channels of `view` the part that starts at `first` has.
@@ -57,12 +59,9 @@ impl RegisterTile {
         for channel in 0..part_width(view, first_channel, plan) {
             #[unroll]
             for r in 0..plan.rows {
-                let offset = comptime!(r as i32);
-                let mut value = real(0.0);
-                if rows.has(offset) {
-                    value = view.load(view.offset(rows.batch, rows.head, rows.row(offset)), first_channel + channel);
-                }
-                self.values[channel * plan.rows + r] = value;
+                let offset = view.offset(rows.batch, rows.head, rows.row(comptime!(r as i32)));
+                self.values[channel * plan.rows + r] =
+                    masked_load(view, rows.has(comptime!(r as i32)), offset, first_channel + channel);
             }
         }
     }
@@ -98,9 +97,10 @@ impl SharedTile {
         // All units must be done with the last columns, and below, the new ones must be whole before any reads them.
         sync_cube();
         for channel in range_stepped(UNIT_POS as usize, part_width(view, first_channel, plan), plan.units) {
+            #[unroll]
             for column in 0..plan.columns {
                 self.values[channel * comptime!(plan.pitch()) + column] =
-                    element(view, pages, columns, column as i32, first_channel + channel);
+                    element(view, pages, columns, comptime!(column as i32), first_channel + channel);
             }
         }
         sync_cube();

@@ -70,7 +70,7 @@ fn mainloop(
     let row = bounds.first_row + first_row(warp_in_group());
     let head =
         Head::new(&args.params, &results.statistics, &args.lists, item, bounds, row, comptime!(tiles.fragment()));
-    let statistics = ring.tiles_of(comptime!(tiles.layout().statistics)).0;
+    let statistics = ring.exchange.tiles_of(comptime!(tiles.layout().statistics)).0;
     for index in 0..ptx::uniform(steps.count as u32) as i32 {
         let source = StepSource::new(args, item, bounds, steps, index, tiling);
         let first = source.columns.first + ring.group as i32 * comptime!(tiles.own_columns() as i32);
@@ -82,14 +82,13 @@ fn mainloop(
             ptx::store_own_shared(to, u32::reinterpret(f32::cast_from(loaded[i])));
         }
         // The warp's statistics must be whole, and the other warp must have read the last step's weights.
-        ring.sync_strip();
+        ring.exchange.sync_strip();
         let columns = Columns::of(source.columns, first + first_column(), source.step);
         let weights = head.weights(products, statistics, 0u32, columns, &Sequence::<Real>::new());
         if comptime!(tiles.kind != WideKind::Dv) {
             head.differentiate(products, statistics, 0u32, &weights);
         }
-        ring.trade_weights();
-        ring.add_columns(args, copied, &source);
+        ring.add_columns(args, copied, &source, &Array::<Real>::new(1usize));
     }
     head.finish();
 }

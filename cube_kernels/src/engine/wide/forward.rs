@@ -14,9 +14,7 @@ use super::{
 };
 use crate::{
     algorithm::{Columns, Output, Partials, Rows, Softmax},
-    engine::tensor_core::{
-        Attended, Warp, first_column, first_row, read_result, rescale, warp_in_group, write_rounded,
-    },
+    engine::tensor_core::{Attended, Warp, first_column, first_row, read_result, warp_in_group, write_rounded},
     launch::Real,
     schedule::{Slot, Steps, WorkItem},
     tile::ptx,
@@ -37,7 +35,7 @@ fn join_sums(ring: &Ring, softmax: &mut Softmax) {
     for r in 0..softmax.fragment.rows {
         own.push(softmax.own_share(r).1);
     }
-    softmax.add_sums(&ring.trade_rows(&own));
+    softmax.add_sums(&ring.exchange.trade_rows(&own));
 }
 
 #[cube]
@@ -63,12 +61,10 @@ pub(super) fn attend_wide(args: &WideArgs, results: &WideOutput, ring: &mut Ring
         let mut scores = read_result(comptime!(tiles.products().s));
         let columns = Columns::of(source.columns, source.columns.first + own_column, source.step);
         let rule = softmax.score(&rows, columns, &mut scores, &Sequence::<Real>::new());
-        let others = ring.trade_rows(&softmax.own_maxima(&scores));
+        let others = ring.exchange.trade_rows(&softmax.own_maxima(&scores));
         softmax.weigh::<Warp>(&rule, rows.scale, &mut scores, &others);
         write_rounded(comptime!(tiles.weights()[0]), &scores);
-        rescale(&softmax, o, true);
-        ring.trade_weights();
-        ring.add_columns(args, &copied, &source);
+        ring.add_columns(args, &copied, &source, &softmax.correction);
     }
     join_sums(&*ring, &mut softmax);
 

@@ -49,6 +49,7 @@ fn consume(args: &Args, ring: &mut Ring) {
 #[cube]
 fn kernel(args: &Args, #[comptime] tiles: WideTiles) {
     ptx::declare(comptime!(tiles.products().registers(tiles.weights()[1].registers)));
+    ptx::declare(comptime!(vec![tiles.held()]));
     let mut ring = Ring::new(tiles);
     #[comptime]
     match &args.wide.maps {

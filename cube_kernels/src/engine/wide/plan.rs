@@ -15,21 +15,37 @@ use crate::{
 
 impl WideTiles {
     /// With as many stages as fit.
-    fn new(problem: &Problem, hardware: &Hardware, kind: WideKind, is_hopper: bool) -> Result<Self, Unfit> {
+    fn new(
+        problem: &Problem,
+        rule: &Rule,
+        hardware: &Hardware,
+        kind: WideKind,
+        is_hopper: bool,
+    ) -> Result<Self, Unfit> {
         let operands = if is_hopper { hopper_operands(problem, hardware) } else { ampere_operands(problem, hardware) }?;
+        let (packs_gqa, is_split, has_values_in_keys) = (false, false, false);
         let plain = Self {
             operands,
             kind,
             is_hopper,
             columns: WIDE_ROWS,
             stages: 0,
-            packs_gqa: false,
-            is_split: false,
-            has_values_in_keys: false,
+            held_panels: 0,
+            packs_gqa,
+            is_split,
+            has_values_in_keys,
         };
+        // Shared memory limits S, whose products read the rows anew for each half of the columns. So spare registers go to
+        // more columns, or else to the rows. A latent cache needs its stages for a step and the next.
+        let has_registers =
+            is_hopper && plain.scored_sides() == 1 && plain.own_channels() <= 256 && !rule.holds_registers();
+        let more_columns = (has_registers && !problem.is_cached()).then_some(Self { columns: 2 * WIDE_ROWS, ..plain });
+        let plain =
+            Self { held_panels: if has_registers { (operands.q.channels / plain.line()).min(3) } else { 0 }, ..plain };
         // Ampere's loads run ahead by no more than a step.
         let most = if is_hopper { 2 * plain.chunks().len() } else { plain.chunks().len().min(5) };
-        let choices = (2..=most).rev().map(|stages| Self { stages, ..plain });
+        let staged = |tiles: Self, fewest: usize| (fewest..=most).rev().map(move |stages| Self { stages, ..tiles });
+        let choices = more_columns.into_iter().flat_map(|tiles| staged(tiles, 4)).chain(staged(plain, 2));
         first_that_fits(choices, |tiles| tiles.layout().bytes, hardware.shared_memory)
     }
 
@@ -41,7 +57,7 @@ impl WideTiles {
     }
 
     pub fn of_forward(problem: &Problem, rule: &Rule, hardware: &Hardware, is_hopper: bool) -> Result<Self, Unfit> {
-        let plain = Self::new(problem, hardware, WideKind::Out, is_hopper)?;
+        let plain = Self::new(problem, rule, hardware, WideKind::Out, is_hopper)?;
         let packed = Self { packs_gqa: true, is_split: true, ..plain };
         let packs_gqa = problem.is_cached()
             || may_pack_gqa(problem, rule)
@@ -51,9 +67,14 @@ impl WideTiles {
     }
 
     /// The kernels of a backward pass, in the order of their launches.
-    pub fn of_backward(problem: &Problem, hardware: &Hardware, is_hopper: bool) -> Result<Vec<Self>, Unfit> {
+    pub fn of_backward(
+        problem: &Problem,
+        rule: &Rule,
+        hardware: &Hardware,
+        is_hopper: bool,
+    ) -> Result<Vec<Self>, Unfit> {
         let kernel = |kind| {
-            let whole = Self::new(problem, hardware, kind, is_hopper)?;
+            let whole = Self::new(problem, rule, hardware, kind, is_hopper)?;
             Ok(Self { is_split: needs_splitting(problem, whole.tiling(), whole.pace(hardware)), ..whole })
         };
         [WideKind::Dk, WideKind::Dv, WideKind::Dq].into_iter().map(kernel).collect()

@@ -7,22 +7,25 @@
 
 use super::{
     args::{CopiedRows, WideArgs},
-    tiles::WideTiles,
+    exchange::Exchange,
+    tiles::{WideKind, WideTiles},
 };
 use crate::{
     engine::{
         hopper::{PAIR_BARRIER, Pipeline, clear_foreign_rows, finish_clearing},
-        tensor_core::warp_in_group,
+        tensor_core::{lane, warp_in_group},
     },
     geometry::{Bounds, RowRange, Tiling},
+    launch::Real,
     schedule::{Step, Steps, WorkItem},
-    tile::{Product, SharedMemory, Tile, ptx},
+    tile::{Product, RegisterOperand, SharedMemory, Tile, ptx},
 };
 use cubecl::prelude::*;
 
 #[derive(CubeType)]
 pub(super) struct Ring {
     pub shared: SharedMemory,
+    pub exchange: Exchange,
     /// On Hopper.
     pub pipeline: Pipeline,
     /// The chunks so far.
@@ -72,6 +75,7 @@ impl Ring {
         let shared = SharedMemory::new(layout.bytes);
         Ring {
             shared,
+            exchange: Exchange { shared, tiles },
             pipeline: Pipeline { shared, barriers: layout.barriers },
             iter: 0u32,
             group: ptx::uniform(UNIT_POS_X / 128),
@@ -109,6 +113,11 @@ impl Ring {
             ptx::cp_async_wait(0usize);
             ptx::fence_async();
             ptx::warpgroup_pair_sync(PAIR_BARRIER);
+            let own = self.row_panel(0usize, 0usize).down(warp_in_group(), 16usize).from(lane() % 16, lane() / 16 * 8);
+            #[unroll]
+            for square in 0..comptime!(tiles.held().len / 4) {
+                ptx::ldmatrix(comptime!(tiles.held().chunk(square, 4)), own.at(0usize, comptime!(16 * square)), false);
+            }
         }
     }
 
@@ -204,7 +213,16 @@ impl Ring {
                     if comptime!(place == 0) {
                         ptx::wgmma_fence();
                     }
-                    ptx::wgmma_tiles(product, self.row_panel(chunk.side, comptime!(chunk.panels[place].unwrap())), own);
+                    let panel = comptime!(chunk.panels[place].unwrap());
+                    if comptime!(chunk.side == 0 && panel < tiles.held_panels) {
+                        let held = comptime!(RegisterOperand {
+                            registers: tiles.held().chunk(panel, tiles.line() / 4),
+                            format: tiles.operands.q.format
+                        });
+                        ptx::wgmma_registers(product, held, own);
+                    } else {
+                        ptx::wgmma_tiles(product, self.row_panel(chunk.side, panel), own);
+                    }
                 } else {
                     ptx::mma_tiles(product, self.panel(iter, 1u32).down(warp_in_group(), 16usize), own);
                 }
@@ -220,8 +238,10 @@ impl Ring {
     }
 
     /// The second half: adds the columns, with both warpgroups' [weights](WideTiles::weights), to the warp's sums.
-    pub fn add_columns(&mut self, args: &WideArgs, rows: &CopiedRows, source: &StepSource) {
+    /// Forward first multiplies each chunk's sums by its rows' `corrections`.
+    pub fn add_columns(&mut self, args: &WideArgs, rows: &CopiedRows, source: &StepSource, corrections: &Array<Real>) {
         let (tiles, count) = (comptime!(self.tiles), comptime!(self.tiles.summed().len()));
+        self.exchange.send_weights();
         #[unroll]
         for number in 0..count {
             let iter = if comptime!(tiles.has_values_in_keys) {
@@ -231,13 +251,18 @@ impl Ring {
             };
             let product =
                 comptime!(Product { result: tiles.sums().result.chunk(number, tiles.line() / 2), ..tiles.sums() });
+            ptx::scale_rows(product.result, corrections, comptime!(2 * usize::from(tiles.kind == WideKind::Out)));
             #[unroll]
             for half in 0..2usize {
                 let columns = self
                     .panel(iter, self.group)
                     .down(self.group ^ comptime!(half as u32), comptime!(tiles.own_columns()));
+                // The warp's own weights go first, which covers the wait for the others.
+                if comptime!(number == 0 && half == 1) {
+                    self.exchange.receive_weights();
+                }
                 if comptime!(tiles.is_hopper) {
-                    if comptime!(half == 0) {
+                    if comptime!(half == 0 || number == 0) {
                         ptx::wgmma_fence();
                     }
                     ptx::wgmma_registers(product, comptime!(tiles.weights()[half]), columns);

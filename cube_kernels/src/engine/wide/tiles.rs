@@ -33,6 +33,8 @@ pub struct WideTiles {
     pub columns: usize,
     /// Of the ring.
     pub stages: usize,
+    /// The first panels of the rows that Hopper keeps in registers, which spares shared memory their reads.
+    pub held_panels: usize,
     pub packs_gqa: bool,
     pub is_split: bool,
     /// The values are the first channels of the keys, whose stages stay until they have served as both.
@@ -152,6 +154,11 @@ impl WideTiles {
         let depth = self.line().min(self.channels(side) - panels[place].expect("it has a panel") * self.line());
         let accumulate = place > 0 || (number > 0 && chunks[number - 1].side == side);
         Product { depth, accumulate, ..[products.s, products.dp][side] }
+    }
+
+    /// The warp's strip of the [held](Self::held_panels) panels.
+    pub fn held(self) -> Registers {
+        Registers::new("held", self.held_panels * self.line() / 4)
     }
 
     pub fn sums(self) -> Product {
