@@ -66,8 +66,8 @@ provision_llvm() {
 # install_wheels FOLDER PACKAGE...
 install_wheels() {
   python3 -m pip --version >/dev/null 2>&1 || install_packages python3-pip
-  echo "dev: installing NVIDIA's compilers into $1" >&2
-  python3 -m pip install --quiet --no-deps --upgrade --target "$@" >&2 || fail "could not install NVIDIA's compiler packages"
+  echo "dev: installing NVIDIA's packages into $1" >&2
+  python3 -m pip install --quiet --no-deps --upgrade --target "$@" >&2 || fail "could not install NVIDIA's packages"
 }
 
 # Two small toolkits, from NVIDIA's own Python packages. This crate needs NVRTC, and its tests ptxas. Burn's kernels
@@ -92,6 +92,15 @@ provision_cuda_12() {
   touch "$cuda_12/installed"
 }
 
+# provision_cublas TOOLKIT VERSION
+provision_cublas() {
+  ! compgen -G "$1/lib*/libcublasLt.so*" >/dev/null || return 0
+  local folder=$cache/cublas-${2:0:2} package='nvidia-cublas==13.0.*'
+  (($2 >= 13000)) || package='nvidia-cublas-cu12==12.8.*'
+  [[ -e $folder/installed ]] || { install_wheels "$folder" "$package" && touch "$folder/installed"; }
+  provide LD_LIBRARY_PATH "$(compgen -G "$folder/nvidia/*/lib")${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+}
+
 has_gpu() { nvidia-smi -L 2>/dev/null | grep -q '^GPU'; }
 
 # Kernels are compiled at run time, so a GPU needs a toolkit that its driver can serve.
@@ -108,6 +117,7 @@ provision_cuda() {
     provide CUDA_PATH "$toolkit"
     provide LD_LIBRARY_PATH "$toolkit/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
   fi
+  ! has_gpu || provision_cublas "$toolkit" "$version"
   # Left alone, cudarc binds to the newest CUDA that it knows of.
   provide CUDARC_CUDA_VERSION "${CUDARC_CUDA_VERSION:-$version}"
 }

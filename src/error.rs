@@ -144,6 +144,11 @@ pub enum AttentionError {
     #[non_exhaustive]
     ValueSize { size: usize, channels: usize },
 
+    /// The tensors or the settings of a [`Rotary`](crate::Rotary) do not fit each other.
+    #[error("rotary positions: {reason}")]
+    #[non_exhaustive]
+    Rotary { reason: String },
+
     /// An axis is longer than the kernels can index.
     #[error("the {axis} is {size}, above the limit of {limit}; split the call")]
     #[non_exhaustive]

@@ -22,7 +22,8 @@
 //!
 //! Start at [`Attention`]. [`Mask`] and [`Score`] hold the built-in rules, and [`rule`] the language
 //! in which to write your own. [`Packing`] describes sequences of different lengths in one tensor, and
-//! [`KvCache`] and [`CachedKeys`] the keys of decoding. [`nn`] has ready modules.
+//! [`KvCache`] and [`CachedKeys`] the keys of decoding. [`nn`] has ready modules, and [`linear()`] and [`Rotary`]
+//! the parts for layers of your own.
 
 mod attention;
 mod axes;
@@ -33,6 +34,7 @@ mod count;
 mod drop_in;
 mod dropout;
 mod error;
+mod linear;
 mod mask;
 mod merge;
 pub mod nn;
@@ -43,6 +45,7 @@ mod packing;
 mod placement;
 mod plan;
 mod reference;
+mod rotary;
 pub mod rule;
 mod score;
 mod shard_backward;
@@ -54,11 +57,13 @@ pub use burn_flash_attention_kernels::{Precision, plan::Engine};
 pub use cache::{CacheError, CachedKeys, KvCache, KvCacheConfig, SequenceId, Step};
 pub use drop_in::attention;
 pub use error::AttentionError;
+pub use linear::{linear, linear_with};
 pub use mask::{Mask, Sparsity};
 pub use merge::{merge, merge_packed};
 pub use overwrite::overwrite;
 pub use packing::Packing;
 pub use plan::Plan;
+pub use rotary::Rotary;
 pub use rule::{lookup, param, select, sum};
 pub use score::Score;
 

@@ -19,3 +19,10 @@ pub(crate) fn warn_once(message: String) {
         said.push((kind, message));
     }
 }
+
+/// As [`warn_once`], at the level of information, for the one message that has nothing to mend.
+#[cfg(feature = "cubecl")]
+pub(crate) fn inform_once(message: &str) {
+    static SAID: std::sync::Once = std::sync::Once::new();
+    SAID.call_once(|| log::info!("{message}"));
+}

@@ -9,7 +9,7 @@ use burn::{
     optim::{AdamWConfig, GradientsParams},
     tensor::{Device, Distribution, Int, Tensor},
 };
-use burn_flash_attention::{Attention, Mask, nn as fused};
+use burn_flash_attention::{Attention, Mask, linear, nn as fused};
 
 const VOCABULARY: usize = 50_304;
 const WIDTH: usize = 768;
@@ -54,24 +54,22 @@ impl Gpt {
                 burns::TransformerEncoderInput::new(x).mask_attn(generate_autoregressive_mask(batch, length, &device)),
             ),
         };
-        (self.norm.forward(x) / WIDTH as f64).flatten::<2>(0, 1).matmul(self.tokens.weight.val().transpose())
+        let (x, head) = ((self.norm.forward(x) / WIDTH as f64).flatten(0, 1), self.tokens.weight.val().transpose());
+        if matches!(self.encoder, Encoder::Fused(_)) { linear(x, head, None) } else { x.matmul(head) }
     }
 }
 
-/// Gives a function that takes one AdamW step on the same random tokens each time, and gives the loss.
-pub fn trainer(is_fused: bool, [batch, length]: [usize; 2], device: &Device) -> impl FnMut() -> Result<f32, String> {
+/// One AdamW step on the same random tokens each time.
+pub fn trainer(is_fused: bool, [batch, length]: [usize; 2], device: &Device) -> crate::Step {
     let device = device.clone().autodiff();
     let (mut model, mut optimizer) = (Some(Gpt::new(is_fused, length, &device)), AdamWConfig::new().init());
     let tokens = Tensor::<2, Int>::random([batch, length], Distribution::Uniform(0.0, 50_000.0), &device);
-    move || {
+    Box::new(move || {
         let gpt = model.take().expect("each step puts it back");
-        let loss = CrossEntropyLossConfig::new()
-            .init(&device)
-            .forward(gpt.logits(tokens.clone()), tokens.clone().flatten(0, 1));
+        let loss = CrossEntropyLossConfig::new().init(&device).forward(gpt.logits(tokens.clone()), tokens.clone().flatten(0, 1));
         let gradients = GradientsParams::from_grads(loss.backward(), &gpt);
         model = Some(optimizer.step(1e-4, gpt, gradients));
-        let loss = loss.try_into_scalar().map_err(|error| error.to_string())?;
-        device.sync().map_err(|error| error.to_string())?;
-        Ok(loss)
-    }
+        let loss: f32 = loss.try_into_scalar().map_err(|error| error.to_string())?;
+        if loss.is_finite() { Ok(()) } else { Err(format!("the loss is {loss}").into()) }
+    })
 }

@@ -4,7 +4,7 @@
 //! that the caller has checked the tensors against the [`Problem`].
 //!
 //! A folder imports only from those before it: `problem`, `launch`, `rule`, `tile`, `geometry`, `schedule`,
-//! `algorithm`, `block_mask`, `engine`, `call`, `in_place`. The project's `docs/architecture.md` has the map.
+//! `algorithm`, `block_mask`, `engine`, `call`, `in_place`, `layer`. The project's `docs/architecture.md` has the map.
 
 // The host stand-ins for CubeCL's built-ins are small constants, which trip this lint.
 #![allow(arithmetic_overflow)]
@@ -19,6 +19,7 @@ mod engine;
 mod geometry;
 mod in_place;
 mod launch;
+mod layer;
 mod problem;
 pub mod rule;
 mod schedule;
@@ -29,8 +30,10 @@ pub use call::{Call, Compiling, backward, compile_ahead, forward, forward_for_ou
 pub use geometry::CELL;
 pub use in_place::{Refusal, append, overwrite};
 pub use launch::{DeviceTensor, SetupError};
+pub use layer::{LayerProduct, Turning};
 pub use problem::{
     Arrangement, Band, Bias, Gradients, Incoming, Inputs, MAX_LENGTH, Outline, Outputs, Precision, Problem, Sequences,
+    is_worth_hurrying,
 };
 pub use schedule::ScheduleCache;
 

@@ -12,7 +12,7 @@ use burn::{
         activation::{gelu_approximate, silu},
     },
 };
-use burn_flash_attention::{
+use burn_flash_attention::{Precision, linear_with, 
     Attention, CacheError, Step,
     nn::{GroupedQueryAttention, GroupedQueryAttentionConfig},
 };
@@ -28,6 +28,9 @@ pub const RENAMES: [(&str, &str); 8] = [
     ("k_norm", "key_norm"),
     (r"mlp\.", ""),
 ];
+
+/// Of a model in f32, whose tokens then do not depend on how its steps are batched.
+const PRECISION: Precision = Precision::Exact;
 
 #[derive(Module, Debug)]
 pub struct Llama {
@@ -60,6 +63,7 @@ impl Layer {
             .with_head_size(Some(config.head_size()))
             .with_rope_frequencies(Some(config.rope_frequencies(number)?))
             .with_qk_norm(matches!(config.family, Family::Qwen3 | Family::Gemma3).then_some(config.rms_norm_eps))
+            .with_precision(Some(PRECISION))
             .with_qkv_bias(config.attention_bias || config.family == Family::Qwen2)
             .with_output_bias(config.attention_bias && config.family != Family::Qwen2);
         let linear = |inputs, outputs| LinearConfig::new(inputs, outputs).with_bias(config.mlp_bias).init(device);
@@ -88,7 +92,7 @@ impl Layer {
     /// From the layer's input and what its attention has made of that.
     fn finish(&self, x: Tensor<2>, attended: Tensor<2>) -> Tensor<2> {
         let feed = |x: Tensor<2>, activation: fn(Tensor<2>) -> Tensor<2>| {
-            self.down_proj.forward(activation(self.gate_proj.forward(x.clone())) * self.up_proj.forward(x))
+            project(&self.down_proj, activation(project(&self.gate_proj, x.clone())) * project(&self.up_proj, x))
         };
         match (&self.pre_feedforward_layernorm, &self.post_feedforward_layernorm) {
             (Some(before), Some(after)) => {
@@ -101,6 +105,10 @@ impl Layer {
             }
         }
     }
+}
+
+fn project(layer: &Linear, x: Tensor<2>) -> Tensor<2> {
+    linear_with(x, layer.weight.val(), layer.bias.as_ref().map(|bias| bias.val()), PRECISION)
 }
 
 fn norm(config: &LlamaConfig, device: &Device) -> RmsNorm {
@@ -145,8 +153,8 @@ impl Llama {
         }
         let last = self.norm.forward(x.select(0, rows));
         Ok(match &self.lm_head {
-            Some(head) => head.forward(last),
-            None => last.matmul(embedding.transpose()),
+            Some(head) => project(head, last),
+            None => linear_with(last, embedding.transpose(), None, PRECISION),
         })
     }
 }

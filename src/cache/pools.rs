@@ -68,6 +68,19 @@ impl Pools {
         Ok(pools.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// Whether new keys and any values, of these types and shapes, fit the `pools` of a layer.
+    pub fn check_forms(&self, pools: &[Tensor<4>], forms: impl IntoIterator<Item = (DType, [usize; 3])>, places: &Tensor<1, Int>) -> Result<(), CacheError> {
+        let sizes = pools.iter().map(|pool| pool.dims()[3]).chain(self.values_in_keys);
+        for ((tensor, found), size) in ["k", "v"].into_iter().zip(forms).zip(sizes) {
+            let forms = [found, (self.dtype, [places.dims()[0], pools[0].dims()[1], size])];
+            if forms[0] != forms[1] {
+                let [found, expected] = forms.map(|(dtype, shape)| format!("{dtype:?} {shape:?}"));
+                return Err(CacheError::TensorMismatch { tensor, found, expected });
+            }
+        }
+        Ok(())
+    }
+
     /// A token's place counts the rows of all pages. One with a negative place is skipped.
     pub fn write(&self, layer: usize, k: Tensor<3>, v: Option<Tensor<3>>, places: Tensor<1, Int>) -> Result<(), CacheError> {
         let mut pools = self.layer(layer)?;
@@ -76,13 +89,8 @@ impl Pools {
             return Err(CacheError::InvalidSetting { setting: "values_in_keys", value: "not set".into(), expected });
         }
         let mut new: Vec<_> = [k].into_iter().chain(v).collect();
-        let sizes = pools.iter().map(|pool| pool.dims()[3]).chain(self.values_in_keys);
-        for ((tensor, new), size) in ["k", "v"].into_iter().zip(&new).zip(sizes) {
-            let forms = [(new.dtype(), new.dims()), (self.dtype, [places.dims()[0], pools[0].dims()[1], size])];
-            if forms[0] != forms[1] {
-                let [found, expected] = forms.map(|(dtype, shape)| format!("{dtype:?} {shape:?}"));
-                return Err(CacheError::TensorMismatch { tensor, found, expected });
-            }
+        self.check_forms(&pools, new.iter().map(|new| (new.dtype(), new.dims())), &places)?;
+ for (tensor, new) in ["k", "v"].into_iter().zip(&new) {
             if new.is_tracked() {
                 return Err(AttentionError::GradientThroughCache { tensor }.into());
             }

@@ -198,13 +198,33 @@ impl Step {
     }
 
     fn write_pools(&self, layer: usize, k: Tensor<3>, v: Option<Tensor<3>>) -> Result<(), CacheError> {
+        self.writing(layer, |places| self.pools.write(layer, k, v, places))
+    }
+
+    /// As [`write`](Self::write), for a launch that stores keys and values of these `shapes` into the pools itself.
+    #[cfg(feature = "cubecl")]
+    pub(crate) fn write_with<T>(
+        &self,
+        layer: usize,
+        shapes: [[usize; 3]; 2],
+        store: impl FnOnce(&mut Vec<Tensor<4>>, Tensor<1, Int>) -> T,
+    ) -> Result<T, CacheError> {
+        self.writing(layer, |places| {
+            let mut pools = self.pools.layer(layer)?;
+            self.pools.check_forms(&pools, shapes.map(|shape| (self.pools.dtype, shape)), &places)?;
+            Ok(store(&mut pools, places))
+        })
+    }
+
+    /// Records that `write` has put the tokens in their places in `layer`.
+    fn writing<T>(&self, layer: usize, write: impl FnOnce(Tensor<1, Int>) -> Result<T, CacheError>) -> Result<T, CacheError> {
         let mut state = self.live_state()?;
-        self.pools.write(layer, k, v, state.tables.places.clone())?;
+        let result = write(state.tables.places.clone())?;
         state.batch.writes.layers().insert(layer);
         if self.pools.is_capturing() {
             state.recorded.insert(layer);
         }
-        Ok(())
+        Ok(result)
     }
 
     /// All keys of the batch's sequences in a layer, for a query for each token, packed as the tokens are.

@@ -1,11 +1,11 @@
 //! Burn's cross attention, fused.
 
-use super::{
+use super::{projection::Products, 
     autoregressive::Keys,
     heads::{Heads, report_min_float},
     masks::Masks,
 };
-use crate::Attention;
+use crate::{Precision, Attention};
 use burn::{
     config::Config,
     module::{Initializer, Module},
@@ -38,6 +38,9 @@ pub struct CrossAttentionConfig {
     /// Adds one to the softmax's sum, so that a head can attend to nothing.
     #[config(default = false)]
     pub quiet_softmax: bool,
+    /// What the products of f32 weights are rounded to, if not as in [`linear`](crate::linear()). See
+    /// [the module's docs](super#precision).
+    pub precision: Option<Precision>,
 }
 
 impl CrossAttentionConfig {
@@ -57,7 +60,7 @@ impl CrossAttentionConfig {
         let [query, key, value, output] =
             sizes.map(|(from, to)| LinearConfig::new(from, to).with_initializer(start.clone()).init(device));
         let dropout = DropoutConfig::new(self.dropout).init();
-        CrossAttention { query, key, value, output, dropout, d_head: self.d_head, quiet_softmax: self.quiet_softmax }
+        CrossAttention { query, key, value, output, dropout, d_head: self.d_head, quiet_softmax: self.quiet_softmax, precision: self.precision }
     }
 }
 
@@ -73,6 +76,8 @@ pub struct CrossAttention {
     dropout: Dropout,
     d_head: usize,
     quiet_softmax: bool,
+    #[module(skip)]
+    precision: Option<Precision>,
 }
 
 /// The keys and values of one context, for [`CrossAttention::forward_cache`].
@@ -87,6 +92,12 @@ impl CrossAttentionCache {
 }
 
 impl CrossAttention {
+    /// The same module at a [precision](super#precision). That is no part of a record.
+    #[must_use]
+    pub fn with_precision(self, precision: Precision) -> Self {
+ Self { precision: Some(precision), ..self }
+    }
+
     /// `query` is `[B, Sq, d_model]` and `context` is `[B, Sk, d_context]`. `mask`, `[B, Sk]`, hides the keys where it is `true`.
     ///
     /// # Panics
@@ -124,6 +135,7 @@ impl CrossAttention {
             dropout: &self.dropout,
             head_size: self.d_head,
             quiet_softmax: self.quiet_softmax,
+ products: Products(self.precision),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! Burn's transformer decoder, with fused attention.
 
+use crate::Precision;
 use super::{TransformerDecoderInput, TransformerDecoderLayer, TransformerDecoderLayerAutoregressiveCache};
 use burn::{
     config::Config,
@@ -38,6 +39,9 @@ pub struct TransformerDecoderConfig {
     /// What a normalisation adds to the variance.
     #[config(default = 1e-5)]
     pub layer_norm_eps: f64,
+    /// What the products of f32 weights are rounded to, if not as in [`linear`](crate::linear()). See
+    /// [the module's docs](super#precision).
+    pub precision: Option<Precision>,
 }
 
 impl TransformerDecoderConfig {
@@ -48,7 +52,7 @@ impl TransformerDecoderConfig {
     /// If the heads do not divide `d_model`, or the dropout is not from 0 to below 1.
     #[track_caller]
     pub fn init(&self, device: &Device) -> TransformerDecoder {
-        self.burns().init(device).into()
+        self.precision.into_iter().fold(self.burns().init(device).into(), TransformerDecoder::with_precision)
     }
 
     #[track_caller]
@@ -109,6 +113,12 @@ impl From<burns::TransformerDecoder> for TransformerDecoder {
 pub struct TransformerDecoderAutoregressiveCache(Vec<TransformerDecoderLayerAutoregressiveCache>);
 
 impl TransformerDecoder {
+    /// The same module at a [precision](super#precision). That is no part of a record.
+    #[must_use]
+    pub fn with_precision(self, precision: Precision) -> Self {
+ Self { layers: self.layers.into_iter().map(|layer| layer.with_precision(precision)).collect(), ..self }
+    }
+
     /// Runs all layers, which share the tile tables of the masks. The output is `[B, S, d_model]`.
     ///
     /// # Panics

@@ -6,7 +6,7 @@ use super::{
     masks::Masks,
     residual::Residual,
 };
-use crate::Attention;
+use crate::{Precision, Attention};
 use burn::{
     module::Module,
     nn::{
@@ -137,7 +137,15 @@ impl TransformerDecoderLayer {
     /// Where [`TransformerDecoderConfig::init`] does.
     #[track_caller]
     pub fn new(config: &TransformerDecoderConfig, device: &Device) -> Self {
-        burns::TransformerDecoderLayer::new(&config.burns(), device).into()
+        let layer = burns::TransformerDecoderLayer::new(&config.burns(), device).into();
+ config.precision.into_iter().fold(layer, Self::with_precision)
+    }
+
+    /// The same module at a [precision](super#precision). That is no part of a record.
+    #[must_use]
+    pub fn with_precision(self, precision: Precision) -> Self {
+ let [cross_attn, self_attn] = [self.cross_attn, self.self_attn].map(|module| module.with_precision(precision));
+ Self { cross_attn, self_attn, ..self }
     }
 
     /// Runs the layer, and gives the input of the next.
@@ -173,6 +181,6 @@ impl TransformerDecoderLayer {
         let (own, cross, memory) = (self.self_attn.heads(), self.cross_attn.heads(), [memory; 2].map(Tensor::clone));
         let x = residual.add(x, first, |x| own.attend(x.clone(), keys[0].push(&own, [x.clone(), x]), &attentions[0]));
         let x = residual.add(x, second, |x| cross.attend(x, keys[1].fixed(&cross, memory), &attentions[1]));
-        residual.add(x, third, |x| self.pwff.forward(x))
+        residual.add(x, third, |x| own.products.feed_forward(&self.pwff, x))
     }
 }

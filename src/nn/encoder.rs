@@ -4,7 +4,7 @@ use super::{
     TransformerEncoderLayer, TransformerEncoderLayerAutoregressiveCache,
     masks::{Masks, mask_setters},
 };
-use crate::{Attention, Packing};
+use crate::{Precision, Attention, Packing};
 use burn::{
     config::Config,
     module::{Initializer, Module},
@@ -42,6 +42,9 @@ pub struct TransformerEncoderConfig {
     /// What a normalisation adds to the variance.
     #[config(default = 1e-5)]
     pub layer_norm_eps: f64,
+    /// What the products of f32 weights are rounded to, if not as in [`linear`](crate::linear()). See
+    /// [the module's docs](super#precision).
+    pub precision: Option<Precision>,
 }
 
 impl TransformerEncoderConfig {
@@ -52,7 +55,7 @@ impl TransformerEncoderConfig {
     /// If the heads do not divide `d_model`, or the dropout is not from 0 to below 1.
     #[track_caller]
     pub fn init(&self, device: &Device) -> TransformerEncoder {
-        self.burns().init(device).into()
+        self.precision.into_iter().fold(self.burns().init(device).into(), TransformerEncoder::with_precision)
     }
 
     #[track_caller]
@@ -130,6 +133,12 @@ impl TransformerEncoderInput {
 pub struct TransformerEncoderAutoregressiveCache(Vec<TransformerEncoderLayerAutoregressiveCache>);
 
 impl TransformerEncoder {
+    /// The same module at a [precision](super#precision). That is no part of a record.
+    #[must_use]
+    pub fn with_precision(self, precision: Precision) -> Self {
+ Self { layers: self.layers.into_iter().map(|layer| layer.with_precision(precision)).collect(), ..self }
+    }
+
     /// Runs all layers, which share the tile tables of the masks. The output is `[B, S, d_model]`.
     ///
     /// # Panics

@@ -6,7 +6,7 @@ use super::{
     masks::Masks,
     residual::Residual,
 };
-use crate::{Attention, Packing};
+use crate::{Precision, Attention, Packing};
 use burn::{
     module::Module,
     nn::{
@@ -63,7 +63,14 @@ impl TransformerEncoderLayer {
     /// Where [`TransformerEncoderConfig::init`] does.
     #[track_caller]
     pub fn new(config: &TransformerEncoderConfig, device: &Device) -> Self {
-        burns::TransformerEncoderLayer::new(&config.burns(), device).into()
+        let layer = burns::TransformerEncoderLayer::new(&config.burns(), device).into();
+ config.precision.into_iter().fold(layer, Self::with_precision)
+    }
+
+    /// The same module at a [precision](super#precision). That is no part of a record.
+    #[must_use]
+    pub fn with_precision(self, precision: Precision) -> Self {
+ Self { mha: self.mha.with_precision(precision), ..self }
     }
 
     /// Runs the layer on `[B, S, d_model]`, with the masks of [`TransformerEncoderInput`](super::TransformerEncoderInput).
@@ -120,6 +127,7 @@ impl TransformerEncoderLayer {
     fn around<const D: usize>(&self, x: Tensor<D>, attend: impl FnOnce(Tensor<D>) -> Tensor<D>) -> Tensor<D> {
         let residual = Residual { dropout: &self.dropout, norm_first: self.norm_first };
         let [first, second] = if self.norm_first { [&self.norm_2, &self.norm_1] } else { [&self.norm_1, &self.norm_2] };
-        residual.add(residual.add(x, first, attend), second, |x| self.pwff.forward(x))
+        let products = self.mha.heads().products;
+        residual.add(residual.add(x, first, |x| attend(products.lower(x))), second, |x| products.feed_forward(&self.pwff, x))
     }
 }

@@ -1,12 +1,14 @@
 //! The attention of a decoder.
 
-use super::{overrides::with_dropout, projection::project, rotary::Rotation};
-use crate::{Attention, CacheError, Packing, Step, count::count_to};
+use super::{overrides::with_dropout, projection::Products};
+use crate::{Precision, Rotary, linear::cast, Attention, CacheError, Packing, Step, count::count_to};
 use burn::{
     module::Module,
     nn::{Dropout, Linear, RmsNorm},
     tensor::{Int, Tensor},
 };
+
+const NAME: &str = "`GroupedQueryAttention`";
 
 /// Self-attention with grouped heads and rotary positions, on a batch, a pack or a cache.
 ///
@@ -53,6 +55,8 @@ pub struct GroupedQueryAttention {
     /// They follow from the settings, and are no part of a record. `None` if nothing turns.
     pub(super) frequencies: Option<Tensor<1>>,
     pub(super) is_interleaved: bool,
+    #[module(skip)]
+    pub(super) precision: Option<Precision>,
     /// The channels of the input and the output.
     pub d_model: usize,
     /// The query heads.
@@ -64,6 +68,12 @@ pub struct GroupedQueryAttention {
 }
 
 impl GroupedQueryAttention {
+    /// The same module at a [precision](super#precision). That is no part of a record.
+    #[must_use]
+    pub fn with_precision(self, precision: Precision) -> Self {
+ Self { precision: Some(precision), ..self }
+    }
+
     /// On a batch, `[B, S, d_model]`, whose positions count from 0.
     ///
     /// # Panics
@@ -94,7 +104,7 @@ impl GroupedQueryAttention {
             let [_, count, size] = heads.dims();
             heads.reshape([batch, length, count, size]).swap_dims(1, 2)
         });
-        project(&self.output, self.dropping(attention).forward(q, k, v).swap_dims(1, 2).flatten(2, 3))
+        Products(self.precision).finish(&self.output, self.settings(attention).forward(q, k, v).swap_dims(1, 2).flatten(2, 3))
     }
 
     /// On a pack, `[tokens, d_model]`. `positions` is `[tokens]`: get it once for all layers, from
@@ -112,7 +122,7 @@ impl GroupedQueryAttention {
         attention: &Attention,
     ) -> Tensor<2> {
         let [q, k, v] = self.heads(x, positions);
-        project(&self.output, self.dropping(attention).forward_packed(q, k, v, packing).flatten(1, 2))
+        Products(self.precision).finish(&self.output, self.settings(attention).forward_packed(q, k, v, packing).flatten(1, 2))
     }
 
     /// On the new tokens of a `step`, `[tokens, d_model]`. It writes their keys and values into `layer` of
@@ -145,41 +155,46 @@ impl GroupedQueryAttention {
         layer: usize,
         attention: &Attention,
     ) -> Result<Tensor<2>, CacheError> {
-        let (device, dtype) = (x.device(), x.dtype());
-        let (cache_device, cache_dtype) = step.storage();
-        let heads = self.heads(x, positions.to_device(&device));
-        if heads.iter().any(Tensor::is_tracked) {
+        let (device, products) = (x.device(), Products(self.precision));
+        let (heads, rotary) = (self.projected(x, &positions), self.rotary());
+        let dtype = heads[0].dtype();
+        let gains = [&self.query_norm, &self.key_norm].into_iter().flatten().map(|norm| norm.gamma.val());
+        if heads.iter().any(Tensor::is_tracked) || gains.into_iter().any(|gain| gain.is_tracked()) {
             return Err(crate::AttentionError::GradientThroughCache { tensor: "the module or its input" }.into());
         }
-        let [q, k, v] = heads.map(|heads| heads.without_autodiff().cast(cache_dtype).to_device(cache_device));
-        step.write(layer, k, v)?;
-        let out = attention.try_forward_cached(q, &step.keys(layer)?)?;
-        Ok(self.output.forward(out.to_device(&device).cast(dtype).flatten(1, 2)))
+        let q = rotary.forward_cached(heads, positions.to_device(&device), step, layer)?;
+        let out = products.attention(attention.clone(), NAME).try_forward_cached(q, &step.keys(layer)?)?;
+        Ok(products.finish(&self.output, cast(out.to_device(&device), dtype).flatten(1, 2)))
     }
 
-    fn dropping(&self, attention: &Attention) -> Attention {
+    fn settings(&self, attention: &Attention) -> Attention {
         let rate = if self.dropout.prob > 0.0 { self.dropout.prob } else { attention.dropout };
-        with_dropout(attention, "`GroupedQueryAttention`", rate, &self.dropout)
+        Products(self.precision).attention(with_dropout(attention, NAME, rate, &self.dropout), NAME)
+    }
+
+    fn rotary(&self) -> Rotary {
+        let turning = self.frequencies.clone().map_or_else(Rotary::off, Rotary::new).interleaved(self.is_interleaved);
+        let of_q = self.query_norm.iter().fold(turning, |rotary, norm| rotary.query_norm(norm.gamma.val(), norm.epsilon));
+        self.key_norm.iter().fold(of_q, |rotary, norm| rotary.key_norm(norm.gamma.val(), norm.epsilon))
+    }
+
+    /// q, k and v as packs, before any norm and rotation.
+    #[track_caller]
+    fn projected(&self, x: Tensor<2>, positions: &Tensor<1, Int>) -> [Tensor<3>; 3] {
+        let ([tokens, _], products) = (x.dims(), Products(self.precision));
+        super::assert_channels("input", &x.dims(), ("d_model", self.d_model));
+        super::assert_positions(tokens, positions);
+        let x = products.lower(x);
+        [(&self.query, self.n_heads), (&self.key, self.n_kv_heads), (&self.value, self.n_kv_heads)]
+            .map(|(projection, heads)| products.project(projection, x.clone()).reshape([tokens, heads, self.head_size]))
     }
 
     /// q, k and v, as packs.
     #[track_caller]
     fn heads(&self, x: Tensor<2>, positions: Tensor<1, Int>) -> [Tensor<3>; 3] {
-        let [tokens, _] = x.dims();
-        super::assert_channels("input", &x.dims(), ("d_model", self.d_model));
-        super::assert_positions(tokens, &positions);
-        let rotation =
-            self.frequencies.clone().map(|each| Rotation::new(positions, each, self.is_interleaved, x.dtype()));
-        let to_heads =
-            |projection: &Linear, heads: usize| project(projection, x.clone()).reshape([tokens, heads, self.head_size]);
-        let turned = |heads: Tensor<3>, norm: &Option<RmsNorm>| {
-            let normed = norm.iter().fold(heads, |heads, norm| norm.forward(heads));
-            rotation.iter().fold(normed, |heads, rotation| rotation.apply(heads))
-        };
-        [
-            turned(to_heads(&self.query, self.n_heads), &self.query_norm),
-            turned(to_heads(&self.key, self.n_kv_heads), &self.key_norm),
-            to_heads(&self.value, self.n_kv_heads),
-        ]
+        let [q, k, v] = self.projected(x, &positions);
+        let is_plain = self.frequencies.is_none() && self.query_norm.is_none() && self.key_norm.is_none();
+        let (q, k) = if is_plain { (q, k) } else { self.rotary().forward(q, k, positions) };
+        [q, k, v]
     }
 }

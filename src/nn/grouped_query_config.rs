@@ -1,6 +1,7 @@
 //! The settings of a decoder's attention.
 
-use super::{GroupedQueryAttention, rotary::frequencies};
+use crate::Precision;
+use super::{GroupedQueryAttention, frequencies::frequencies};
 use burn::{
     config::Config,
     module::Initializer,
@@ -44,6 +45,9 @@ pub struct GroupedQueryAttentionConfig {
     pub rotary_size: Option<usize>,
     /// If `true`, a pair is two neighbouring channels, as in GPT-J and GLM, and not one from either half of those that turn.
     pub rotary_interleaved: Option<bool>,
+    /// What the products of f32 weights are rounded to, if not as in [`linear`](crate::linear()). See
+    /// [the module's docs](super#precision).
+    pub precision: Option<Precision>,
 }
 
 impl GroupedQueryAttentionConfig {
@@ -81,6 +85,7 @@ impl GroupedQueryAttentionConfig {
             frequencies: (!frequencies.is_empty())
                 .then(|| Tensor::from_data(frequencies.as_slice(), (device, DType::F32))),
             is_interleaved: self.rotary_interleaved == Some(true),
+            precision: self.precision,
             d_model: self.d_model,
             n_heads: self.n_heads,
             n_kv_heads: self.n_kv_heads,

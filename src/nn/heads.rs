@@ -1,6 +1,6 @@
 //! The projections around an attention, as the stand-ins for Burn's modules have them.
 
-use super::{overrides::with_dropout, projection::project};
+use super::{overrides::with_dropout, projection::Products};
 use crate::{Attention, Packing, warning::warn_once};
 use burn::{
     nn::{Dropout, Linear},
@@ -26,6 +26,7 @@ pub(super) struct Heads<'a> {
     pub dropout: &'a Dropout,
     pub head_size: usize,
     pub quiet_softmax: bool,
+    pub products: Products,
 }
 
 impl Heads<'_> {
@@ -39,24 +40,25 @@ impl Heads<'_> {
     pub fn attend(&self, query: Tensor<3>, [k, v]: [Tensor<4>; 2], attention: &Attention) -> Tensor<3> {
         let q = self.split(0, query);
         let out = self.settings(attention, &q).forward(q, k, v);
-        project(self.projections[3], out.swap_dims(1, 2).flatten(2, 3))
+        self.products.finish(self.projections[3], out.swap_dims(1, 2).flatten(2, 3))
     }
 
     /// Self-attention on `[tokens, channels]`.
     #[track_caller]
     pub fn attend_packed(&self, x: Tensor<2>, packing: &Packing, attention: &Attention) -> Tensor<2> {
+        let x = self.products.lower(x);
         let [q, k, v] = [0, 1, 2].map(|input| {
             let [tokens, channels] = [x.dims()[0], self.projections[input].weight.dims()[1]];
             self.project(input, x.clone()).reshape([tokens, channels / self.head_size, self.head_size])
         });
-        project(self.projections[3], self.settings(attention, &q).forward_packed(q, k, v, packing).flatten(1, 2))
+        self.products.finish(self.projections[3], self.settings(attention, &q).forward_packed(q, k, v, packing).flatten(1, 2))
     }
 
     #[track_caller]
     fn project<const D: usize>(&self, input: usize, x: Tensor<D>) -> Tensor<D> {
         let (setting, projection) = (if input == 0 { "d_model" } else { self.key_setting }, self.projections[input]);
         super::assert_channels(["query", "key", "value"][input], &x.dims(), (setting, projection.weight.dims()[0]));
-        project(projection, x)
+        self.products.project(projection, x)
     }
 
     #[track_caller]
@@ -69,7 +71,7 @@ impl Heads<'_> {
     /// In a batch and in a pack, the heads are the second axis of `q`.
     #[track_caller]
     fn settings<const D: usize>(&self, attention: &Attention, q: &Tensor<D>) -> Attention {
-        let attention = with_dropout(attention, self.name, self.dropout.prob, self.dropout);
+        let attention = self.products.attention(with_dropout(attention, self.name, self.dropout.prob, self.dropout), self.name);
         if !self.quiet_softmax {
             return attention;
         }

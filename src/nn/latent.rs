@@ -1,7 +1,7 @@
 //! Multi-head latent attention.
 
-use super::{projection::project, rotary::Rotation};
-use crate::{Attention, AttentionError, CacheError, KvCacheConfig, Packing, Step, count::count_to};
+use super::projection::Products;
+use crate::{Precision, Rotary, linear::cast, Attention, AttentionError, CacheError, KvCacheConfig, Packing, Step, count::count_to};
 use burn::{
     module::Module,
     nn::{Linear, RmsNorm},
@@ -49,6 +49,8 @@ pub struct MultiHeadLatentAttention {
     /// They follow from the settings, and are no part of a record.
     pub(super) frequencies: Tensor<1>,
     pub(super) is_interleaved: bool,
+    #[module(skip)]
+    pub(super) precision: Option<Precision>,
     /// The channels of the input and the output.
     pub d_model: usize,
     /// The heads.
@@ -72,6 +74,20 @@ struct Parts {
 }
 
 impl MultiHeadLatentAttention {
+    /// The same module at a [precision](super#precision). That is no part of a record.
+    #[must_use]
+    pub fn with_precision(self, precision: Precision) -> Self {
+ Self { precision: Some(precision), ..self }
+    }
+
+    fn products(&self) -> Products {
+ Products(self.precision)
+ }
+
+    fn settings(&self, attention: &Attention) -> Attention {
+ self.products().attention(attention.clone(), "`MultiHeadLatentAttention`")
+ }
+
     /// On a batch, `[B, S, d_model]`, whose positions count from 0.
     ///
     /// # Panics
@@ -86,7 +102,7 @@ impl MultiHeadLatentAttention {
             let size = heads.dims()[2];
             heads.reshape([batch, length, self.n_heads, size]).swap_dims(1, 2)
         });
-        project(&self.output, attention.forward(q, k, v).swap_dims(1, 2).flatten(2, 3))
+        self.products().finish(&self.output, self.settings(attention).forward(q, k, v).swap_dims(1, 2).flatten(2, 3))
     }
 
     /// On a pack, `[tokens, d_model]`. `positions` is `[tokens]`, as from [`Packing::positions`].
@@ -97,7 +113,7 @@ impl MultiHeadLatentAttention {
     #[track_caller]
     pub fn forward_packed(&self, x: Tensor<2>, positions: Tensor<1, Int>, packing: &Packing, attention: &Attention) -> Tensor<2> {
         let [q, k, v] = self.expanded(x, positions);
-        project(&self.output, attention.forward_packed(q, k, v, packing).flatten(1, 2))
+        self.products().finish(&self.output, self.settings(attention).forward_packed(q, k, v, packing).flatten(1, 2))
     }
 
     /// The settings of a cache for so many `layers` like this one, which has so many `pages`.
@@ -120,9 +136,9 @@ impl MultiHeadLatentAttention {
             let (value, expected) = (format!("{:?}", step.values_in_keys()), "the settings of the module's `cache_config`");
             return Err(CacheError::InvalidSetting { setting: "values_in_keys", value, expected });
         }
-        let ((device, dtype), (cache_device, cache_dtype)) = ((x.device(), x.dtype()), step.storage());
+        let (device, (cache_device, cache_dtype)) = (x.device(), step.storage());
         let Parts { plain_query, rotary_query, latent, rotary_key } = self.parts(x, step.positions().to_device(&device));
-        let by_head = self.key_value.weight.val().reshape([self.latent_size, self.n_heads, self.plain_size + self.value_size]);
+        let by_head = self.products().lower(self.key_value.weight.val()).reshape([self.latent_size, self.n_heads, self.plain_size + self.value_size]);
         let [to_keys, to_values] = split(by_head.swap_dims(0, 1), self.plain_size);
         let absorbed = plain_query.swap_dims(0, 1).matmul(to_keys.swap_dims(1, 2)).swap_dims(0, 1);
 
@@ -133,9 +149,9 @@ impl MultiHeadLatentAttention {
         let [q, k] = heads.map(|heads| heads.without_autodiff().cast(cache_dtype).to_device(cache_device));
         step.write_keys(layer, k)?;
         let scale = attention.scale.unwrap_or(((self.plain_size + self.rotary_size) as f64).powf(-0.5));
-        let out = attention.clone().scale(scale).try_forward_cached(q, &step.keys(layer)?)?;
-        let values = out.to_device(&device).cast(dtype).swap_dims(0, 1).matmul(to_values).swap_dims(0, 1);
-        Ok(project(&self.output, values.flatten(1, 2)))
+        let out = self.settings(attention).scale(scale).try_forward_cached(q, &step.keys(layer)?)?;
+        let values = cast(out.to_device(&device), to_values.dtype()).swap_dims(0, 1).matmul(to_values).swap_dims(0, 1);
+        Ok(self.products().finish(&self.output, values.flatten(1, 2)))
     }
 
     /// q, k and v, as packs.
@@ -143,7 +159,7 @@ impl MultiHeadLatentAttention {
     fn expanded(&self, x: Tensor<2>, positions: Tensor<1, Int>) -> [Tensor<3>; 3] {
         let Parts { plain_query, rotary_query, latent, rotary_key } = self.parts(x, positions);
         let shape = [latent.dims()[0], self.n_heads, self.plain_size + self.value_size];
-        let [plain_key, v] = split(project(&self.key_value, latent).reshape(shape), self.plain_size);
+        let [plain_key, v] = split(self.products().project(&self.key_value, latent).reshape(shape), self.plain_size);
         let rotary_key = rotary_key.expand(rotary_query.dims());
         [Tensor::cat(vec![plain_query, rotary_query], 2), Tensor::cat(vec![plain_key, rotary_key], 2), v]
     }
@@ -153,14 +169,17 @@ impl MultiHeadLatentAttention {
         let [tokens, _] = x.dims();
         super::assert_channels("input", &x.dims(), ("d_model", self.d_model));
         super::assert_positions(tokens, &positions);
-        let rotation = Rotation::new(positions, self.frequencies.clone(), self.is_interleaved, x.dtype());
-        let down = self.query_down.iter().fold(x.clone(), |x, projection| project(projection, x));
-        let query = project(&self.query, self.query_norm.iter().fold(down, |x, norm| norm.forward(x)));
+        let (products, x) = (self.products(), self.products().lower(x));
+        let normed = |x: Tensor<2>, norm: &RmsNorm| products.lower(norm.forward(cast(x, norm.gamma.val().dtype())));
+        let down = self.query_down.iter().fold(x.clone(), |x, projection| products.project(projection, x));
+        let query = products.project(&self.query, self.query_norm.iter().fold(down, normed));
         let shape = [tokens, self.n_heads, self.plain_size + self.rotary_size];
         let [plain_query, rotary_query] = split(query.reshape(shape), self.plain_size);
-        let [latent, rotary_key] = split(project(&self.latent, x).unsqueeze_dim(1), self.latent_size);
-        let (rotary_query, rotary_key) = (rotation.apply(rotary_query), rotation.apply(rotary_key));
-        Parts { plain_query, rotary_query, latent: self.latent_norm.forward(latent), rotary_key }
+        let [latent, rotary_key] = split(products.project(&self.latent, x).unsqueeze_dim(1), self.latent_size);
+        let rotary = Rotary::new(self.frequencies.clone()).interleaved(self.is_interleaved);
+        let (rotary_query, rotary_key) = rotary.forward(rotary_query, rotary_key, positions);
+        let latent = normed(latent.squeeze_dim(1), &self.latent_norm).unsqueeze_dim(1);
+        Parts { plain_query, rotary_query, latent, rotary_key }
     }
 }
 

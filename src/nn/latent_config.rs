@@ -1,6 +1,7 @@
 //! The settings of multi-head latent attention.
 
-use super::{MultiHeadLatentAttention, rotary::frequencies};
+use crate::Precision;
+use super::{MultiHeadLatentAttention, frequencies::frequencies};
 use burn::{
     config::Config,
     module::Initializer,
@@ -44,6 +45,9 @@ pub struct MultiHeadLatentAttentionConfig {
     /// How the weights start.
     #[config(default = "super::default_initializer()")]
     pub initializer: Initializer,
+    /// What the products of f32 weights are rounded to, if not as in [`linear`](crate::linear()). See
+    /// [the module's docs](super#precision).
+    pub precision: Option<Precision>,
 }
 
 impl MultiHeadLatentAttentionConfig {
@@ -82,6 +86,7 @@ impl MultiHeadLatentAttentionConfig {
             output: linear(n_heads * value_size, d_model),
             frequencies: Tensor::from_data(frequencies.as_slice(), (device, DType::F32)),
             is_interleaved: self.rotary_interleaved,
+ precision: self.precision,
             d_model,
             n_heads,
             latent_size,

@@ -14,6 +14,15 @@
 //! let out = encoder.forward(TransformerEncoderInput::new(Tensor::ones([2, 10, 32], &device)));
 //! assert_eq!(out.dims(), [2, 10, 32]);
 //! ```
+//!
+//! Their projections and feed-forward layers go through [`linear`](crate::linear()).
+//!
+//! # Precision
+//!
+//! Burn has no autocast, so each module takes a [`Precision`](crate::Precision) for weights of f32: in its config, or
+//! through its `with_precision`. With `Bf16` or `F16` it casts its input and weights, runs its products and its attention
+//! in that type, and casts its output back. Weights, their gradients, layer norms and residual sums stay in f32. `Exact`
+//! keeps TF32 out of both. Weights of another type are multiplied as they are.
 
 mod autoregressive;
 mod cross_attention;
@@ -21,6 +30,7 @@ mod decoder;
 mod decoder_layer;
 mod encoder;
 mod encoder_layer;
+mod frequencies;
 mod grouped_query;
 mod grouped_query_config;
 mod heads;
@@ -31,7 +41,6 @@ mod multi_head;
 mod overrides;
 mod projection;
 mod residual;
-mod rotary;
 
 pub use cross_attention::{CrossAttention, CrossAttentionCache, CrossAttentionConfig};
 pub use decoder::{TransformerDecoder, TransformerDecoderAutoregressiveCache, TransformerDecoderConfig};

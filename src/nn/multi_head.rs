@@ -1,11 +1,11 @@
 //! Burn's multi-head attention, fused.
 
-use super::{
+use super::{projection::Products, 
     autoregressive::{Keys, Outputs, from_row},
     heads::{Heads, report_min_float},
     masks::{Masks, mask_setters},
 };
-use crate::Attention;
+use crate::{Precision, Attention};
 use burn::{
     config::Config,
     module::{Initializer, Module},
@@ -48,6 +48,9 @@ pub struct MultiHeadAttentionConfig {
     /// Whether the output's projection has a bias.
     #[config(default = true)]
     pub output_bias: bool,
+    /// What the products of f32 weights are rounded to, if not as in [`linear`](crate::linear()). See
+    /// [the module's docs](super#precision).
+    pub precision: Option<Precision>,
 }
 
 impl MultiHeadAttentionConfig {
@@ -59,7 +62,7 @@ impl MultiHeadAttentionConfig {
     #[track_caller]
     pub fn init(&self, device: &Device) -> MultiHeadAttention {
         super::assert_divides(("n_heads", self.n_heads), ("d_model", self.d_model));
-        burn_nn::attention::MultiHeadAttentionConfig::new(self.d_model, self.n_heads)
+        let burns = burn_nn::attention::MultiHeadAttentionConfig::new(self.d_model, self.n_heads)
             .with_dropout(self.dropout)
             .with_min_float(self.min_float)
             .with_quiet_softmax(self.quiet_softmax)
@@ -68,8 +71,8 @@ impl MultiHeadAttentionConfig {
             .with_value_bias(self.value_bias)
             .with_query_bias(self.query_bias)
             .with_output_bias(self.output_bias)
-            .init(device)
-            .into()
+            .init(device);
+ MultiHeadAttention { precision: self.precision, ..burns.into() }
     }
 }
 
@@ -112,6 +115,8 @@ pub struct MultiHeadAttention {
     pub d_k: usize,
     /// Whether the softmax's sum has one added.
     pub quiet_softmax: bool,
+    #[module(skip)]
+    pub(super) precision: Option<Precision>,
 }
 
 impl From<burn_nn::attention::MultiHeadAttention> for MultiHeadAttention {
@@ -130,7 +135,7 @@ impl From<burn_nn::attention::MultiHeadAttention> for MultiHeadAttention {
             ..
         } = module;
         report_min_float(NAME, min_float);
-        Self { query, key, value, output, dropout, d_model, n_heads, d_k, quiet_softmax }
+        Self { query, key, value, output, dropout, d_model, n_heads, d_k, quiet_softmax, precision: None }
     }
 }
 
@@ -185,6 +190,12 @@ impl MhaCache {
 }
 
 impl MultiHeadAttention {
+    /// The same module at a [precision](super#precision). That is no part of a record.
+    #[must_use]
+    pub fn with_precision(self, precision: Precision) -> Self {
+ Self { precision: Some(precision), ..self }
+    }
+
     /// Attends.
     ///
     /// # Panics
@@ -225,6 +236,7 @@ impl MultiHeadAttention {
             dropout: &self.dropout,
             head_size: self.d_k,
             quiet_softmax: self.quiet_softmax,
+ products: Products(self.precision),
         }
     }
 }

@@ -1,27 +1,55 @@
-//! Applying a `Linear` so that its bias is cheap to train.
+//! A module's linear layers, at its precision.
 
+use crate::{
+    Attention, Precision,
+    linear::{cast, lowered, lowered_linear},
+    warning::warn_once,
+};
 use burn::{
-    nn::Linear,
-    tensor::{Tensor, module::linear},
+    module::Module,
+    nn::{Linear, transformer::PositionWiseFeedForward},
+    tensor::Tensor,
 };
 
-/// Fewer rows are summed about as quickly in one stage.
-const FEWEST_ROWS: usize = 256;
+/// A module's `precision`. With 16 bits, what lies between its first and last projections is in that type.
+#[derive(Debug, Clone, Copy)]
+pub(super) struct Products(pub Option<Precision>);
 
-/// What `projection.forward(x)` gives.
-///
-/// Without autotune, Burn sums a bias's gradient with one thread for every few channels, each of which goes
-/// through all rows. That takes longer than the projection. So the bias is repeated for groups of rows, and
-/// autodiff sums within all groups at once, and then over the groups.
-pub(super) fn project<const D: usize>(projection: &Linear, x: Tensor<D>) -> Tensor<D> {
-    let rows: usize = x.dims()[..D - 1].iter().product();
-    let bias = projection.bias.as_ref().map(|bias| bias.val()).filter(|bias| bias.is_tracked() && rows >= FEWEST_ROWS);
-    let groups = || (2..=rows.isqrt()).rev().find(|&groups| rows.is_multiple_of(groups));
-    let Some((bias, groups)) = bias.and_then(|bias| Some((bias, groups()?))) else {
-        return projection.forward(x);
-    };
-    let (product, [channels]) = (linear(x, projection.weight.val(), None), bias.dims());
-    let shape = product.dims();
-    let repeated = bias.reshape([1, 1, channels]).expand([groups, 1, channels]);
-    (product.reshape([groups, rows / groups, channels]) + repeated).reshape(shape)
+impl Products {
+    /// For an input that several projections share, so that it is cast once.
+    pub fn lower<const D: usize>(self, x: Tensor<D>) -> Tensor<D> {
+        lowered(x, self.0.unwrap_or_default())
+    }
+
+    /// What `projection.forward(x)` gives, in the type of the products.
+    #[track_caller]
+    pub fn project<const D: usize>(self, projection: &Linear, x: Tensor<D>) -> Tensor<D> {
+        let bias = projection.bias.as_ref().map(|bias| bias.val());
+        lowered_linear(x, projection.weight.val(), bias, self.0.unwrap_or_default())
+    }
+
+    /// The same in the type of the weights, for a module's last projection.
+    #[track_caller]
+    pub fn finish<const D: usize>(self, projection: &Linear, x: Tensor<D>) -> Tensor<D> {
+        cast(self.project(projection, x), projection.weight.val().dtype())
+    }
+
+    /// What `network.forward(x)` gives.
+    #[track_caller]
+    pub fn feed_forward<const D: usize>(self, network: &PositionWiseFeedForward, x: Tensor<D>) -> Tensor<D> {
+        // An activation that has weights of its own needs their type.
+        let widen = if network.activation.num_params() > 0 { Self::finish } else { Self::project };
+        let inner = network.activation.forward(widen(self, &network.linear_inner, x));
+        self.finish(&network.linear_outer, network.dropout.forward(inner))
+    }
+
+    /// `attention` at this precision, if the module `name` has one.
+    pub fn attention(self, attention: Attention, name: &str) -> Attention {
+        let Some(precision) = self.0 else { return attention };
+        if ![precision, Precision::default()].contains(&attention.precision) {
+            let asked = attention.precision;
+            warn_once(format!("{name} applies its own precision of {precision:?}, and not the {asked:?} of the `Attention` that it is given"));
+        }
+        attention.precision(precision)
+    }
 }

@@ -1,6 +1,6 @@
 //! The CubeCL side: hands Burn's tensors to the kernels.
 
-use super::FusedAttention;
+use super::{FusedAttention, custom::Operation};
 use burn::{
     backend::{TensorMetadata, cubecl::dtype_to_storage_type},
     tensor::DType,
@@ -19,7 +19,7 @@ pub(super) fn element(dtype: DType) -> ElemType {
     dtype_to_storage_type(if dtype == DType::Flex32 { DType::F32 } else { dtype })
 }
 
-fn lower(tensor: CubeTensor) -> DeviceTensor {
+pub(super) fn lower(tensor: CubeTensor) -> DeviceTensor {
     let tensor = untile(tensor);
     DeviceTensor {
         shape: tensor.shape().to_vec(),
@@ -30,7 +30,7 @@ fn lower(tensor: CubeTensor) -> DeviceTensor {
 }
 
 /// A pack as a batch of one, or a batch as it is.
-fn as_batch(mut tensor: DeviceTensor) -> DeviceTensor {
+pub(super) fn as_batch(mut tensor: DeviceTensor) -> DeviceTensor {
     if let ([tokens, heads, size], [by_token, by_head, by_channel]) = (&tensor.shape[..], &tensor.strides[..]) {
         (tensor.shape, tensor.strides) = (vec![1, *heads, *tokens, *size], vec![0, *by_head, *by_token, *by_channel]);
     }
@@ -42,12 +42,17 @@ fn lower_inputs(inputs: Inputs<CubeTensor>) -> Inputs<DeviceTensor> {
     Inputs { q: as_batch(q), k: as_batch(k), v: as_batch(v), captures, sequences }
 }
 
-/// A batch as Burn's, with the type and the axes of `like`.
-fn raise_like(mut batch: DeviceTensor, like: &CubeTensor) -> CubeTensor {
-    if like.shape().num_dims() == 3 {
-        [&mut batch.shape, &mut batch.strides].into_iter().for_each(|axes| *axes = vec![axes[2], axes[1], axes[3]]);
+/// A batch of one as a pack, if that is the `rank` wanted, or any tensor as it is.
+fn with_rank(mut tensor: DeviceTensor, rank: usize) -> DeviceTensor {
+    if (tensor.shape.len(), rank) == (4, 3) {
+        [&mut tensor.shape, &mut tensor.strides].into_iter().for_each(|axes| *axes = vec![axes[2], axes[1], axes[3]]);
     }
-    raise(batch, like.dtype, like)
+    tensor
+}
+
+/// A batch as Burn's, with the type and the axes of `like`.
+fn raise_like(batch: DeviceTensor, like: &CubeTensor) -> CubeTensor {
+    raise(with_rank(batch, like.shape().num_dims()), like.dtype, like)
 }
 
 /// `tensor` as Burn's, on the device of `beside`.
@@ -95,11 +100,10 @@ impl FusedAttention for CubeBackend {
         }
     }
 
-    fn append(pools: Vec<CubeTensor>, new: Vec<CubeTensor>, places: CubeTensor) -> Vec<CubeTensor> {
-        let lowered: Vec<_> = pools.iter().cloned().map(lower).collect();
-        let new: Vec<_> = new.into_iter().map(lower).map(as_batch).collect();
-        kernels::append(&pools[0].client, &lowered, &new, &lower(places));
-        pools
+    fn custom(operation: &Arc<Operation>, inputs: Vec<CubeTensor>) -> Vec<CubeTensor> {
+        let first = inputs[0].clone();
+        let results = (operation.launch)(&first.client, inputs).into_iter().zip(&operation.outputs);
+        results.map(|(result, (shape, dtype))| raise(with_rank(result, shape.num_dims()), *dtype, &first)).collect()
     }
 
     fn overwrite(target: CubeTensor, source: CubeTensor) -> Result<(), Refusal> {

@@ -1,6 +1,6 @@
 //! The fusion side: queues each pass as one custom operation, without draining the stream.
 
-use super::FusedAttention;
+use super::{FusedAttention, custom::Operation};
 use crate::check::real_dtype;
 use burn::tensor::{DType, Shape};
 use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs, Refusal};
@@ -125,19 +125,11 @@ impl<B: FusionBackend + FusedAttention> FusedAttention for Fusion<B> {
         Gradients { q: next(&mut results), k: next(&mut results), v: next(&mut results), captures: results.collect() }
     }
 
-    /// The pools come back under new names, so that whatever reads them later depends on this.
-    fn append(
-        pools: Vec<FusionTensor<B::FusionRuntime>>,
-        new: Vec<FusionTensor<B::FusionRuntime>>,
-        places: FusionTensor<B::FusionRuntime>,
-    ) -> Vec<FusionTensor<B::FusionRuntime>> {
-        let (client, count) = (places.client.clone(), pools.len());
-        let outputs = pools.iter().map(|pool| (pool.shape.clone(), pool.dtype)).collect();
-        let described: Vec<_> = pools.into_iter().chain(new).chain([places]).map(FusionTensor::into_ir).collect();
-        let results = queue::<B>(&client, "flash_attention_append", false, described.clone(), outputs, move |handles| {
-            let mut inputs = described.iter().map(|input| handles.get_float_tensor::<B>(input));
-            let [pools, new] = [(); 2].map(|()| inputs.by_ref().take(count).collect());
-            B::append(pools, new, next(&mut inputs))
+    fn custom(operation: &Arc<Operation>, inputs: Vec<FusionTensor<B::FusionRuntime>>) -> Vec<FusionTensor<B::FusionRuntime>> {
+        let (client, own) = (inputs[0].client.clone(), operation.clone());
+        let described: Vec<_> = inputs.into_iter().map(FusionTensor::into_ir).collect();
+        let results = queue::<B>(&client, operation.name, operation.is_urgent, described.clone(), operation.outputs.clone(), move |handles| {
+            B::custom(&own, described.iter().map(|input| handles.get_float_tensor::<B>(input)).collect())
         });
         results.collect()
     }

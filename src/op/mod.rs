@@ -6,9 +6,13 @@
 mod ahead;
 mod autodiff;
 mod cube;
+mod custom;
 mod fusion;
+mod graph;
+mod linear;
+mod rotary;
 
-pub(crate) use ahead::Outlines;
+pub(crate) use {ahead::Outlines, linear::{has_library, linear}, rotary::Turned};
 
 use crate::{
     calls::Extra,
@@ -23,7 +27,7 @@ use burn::{
     },
     tensor::{GradientCheckpointingStrategy, Tensor},
 };
-use burn_flash_attention_kernels::{
+use burn_flash_attention_kernels::{self as kernels, 
     Call, Compiling, Gradients, Incoming, Inputs, Outputs, Refusal, TableCache, plan::Plan,
 };
 use std::sync::Arc;
@@ -46,8 +50,8 @@ trait FusedAttention: Backend {
         learned: &[usize],
     ) -> Gradients<FloatTensor<Self>>;
 
-    /// Writes `new` keys and any values into the memory of `pools`, and gives tensors of that memory.
-    fn append(pools: Vec<FloatTensor<Self>>, new: Vec<FloatTensor<Self>>, places: FloatTensor<Self>) -> Vec<FloatTensor<Self>>;
+    /// An operation with one kernel and no more to it.
+    fn custom(operation: &Arc<custom::Operation>, inputs: Vec<FloatTensor<Self>>) -> Vec<FloatTensor<Self>>;
 
     fn overwrite(target: FloatTensor<Self>, source: FloatTensor<Self>) -> Result<(), Refusal>;
 }
@@ -187,23 +191,33 @@ impl Fused<'_> {
         let log_sum = log_sum.mask_fill(is_empty, f64::INFINITY);
         // The kernels read it as flat memory, and Burn may pad the rows of any other shape.
         let normalizer: Tensor<1> = Tensor::stack::<4>(vec![max, log_sum], 3).flatten(0, 3);
-        let lower = |tensor: DispatchTensor| unwrap(tensor.kind).into_plain();
         let saved =
             Outputs { out: out.into_dispatch(), lse: lse.into_dispatch(), normalizer: normalizer.into_dispatch() };
-        let incoming = Incoming { out: lower(out_gradient.into_dispatch()), lse: None };
+        let incoming = Incoming { out: primitive(out_gradient.into_dispatch()), lse: None };
         backward.wait();
         let Gradients { q, k, v, .. } =
-            Cube::attend_backward(&call, inputs.map(lower), saved.map(lower), incoming, &[]);
+            Cube::attend_backward(&call, inputs.map(primitive), saved.map(primitive), incoming, &[]);
         [q, k, v].map(plain)
     }
 }
 
-/// The pools have no autodiff.
+/// The tensor under any autodiff.
+fn primitive(tensor: DispatchTensor) -> FloatTensor<Cube> {
+    unwrap(tensor.kind).into_plain()
+}
+
+/// Writes `new` keys and any values into the memory of `pools`, which have no autodiff. They come back under new names, so
+/// that under fusion whatever reads them later depends on this.
 pub(crate) fn append<const D: usize>(pools: Vec<Tensor<4>>, new: Vec<Tensor<D>>, places: DispatchTensor) -> Vec<Tensor<4>> {
-    let lower = |tensor: DispatchTensor| unwrap(tensor.kind).plain();
-    let pools = pools.into_iter().map(Tensor::into_dispatch).map(lower).collect();
-    let new = new.into_iter().map(Tensor::into_dispatch).map(lower).collect();
-    Cube::append(pools, new, lower(places)).into_iter().map(plain).collect()
+    let (count, outputs) = (pools.len(), pools.iter().map(|pool| (pool.shape(), pool.dtype())).collect());
+    let inputs = pools.into_iter().map(Tensor::into_dispatch).chain(new.into_iter().map(Tensor::into_dispatch)).chain([places]);
+    let operation = custom::Operation::new("flash_attention_append", outputs, move |client, inputs| {
+        let mut inputs: Vec<_> = inputs.into_iter().map(cube::lower).map(cube::as_batch).collect();
+        kernels::append(client, &inputs[..count], &inputs[count..2 * count], &inputs[2 * count]);
+        inputs.truncate(count);
+        inputs
+    });
+    operation.run(inputs.map(primitive)).map(plain).collect()
 }
 
 pub(crate) fn overwrite(target: DispatchTensor, source: DispatchTensor) -> Result<(), Refusal> {

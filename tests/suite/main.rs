@@ -44,6 +44,7 @@ mod kv_cache;
 mod language;
 mod large_rules;
 mod layouts;
+mod linear;
 mod masks;
 mod modules;
 mod null_driver;
@@ -57,6 +58,7 @@ mod random_rules;
 mod recovery;
 mod ring;
 mod rollback;
+mod rotary;
 mod scores;
 mod shapes;
 mod shards;
@@ -121,6 +123,8 @@ fn trials() -> Vec<Trial> {
         overwrite::tests,
         sweep::tests,
         endurance::tests,
+        linear::tests,
+        rotary::tests,
         modules::tests,
         stand_ins::tests,
         stored_files::tests,

@@ -11,7 +11,7 @@ tests! {
     Host: folders_import_only_from_those_before, imports_make_no_circle, scripts_name_tests_that_exist;
 }
 
-const FOLDERS: [&str; 11] = [
+const FOLDERS: [&str; 12] = [
     "problem",
     "launch",
     "rule",
@@ -23,6 +23,7 @@ const FOLDERS: [&str; 11] = [
     "engine",
     "call",
     "in_place",
+    "layer",
 ];
 
 type Module = Vec<String>;

@@ -14,9 +14,7 @@ use crate::{
     rule::{Node, Rule},
     tile::Format,
 };
-use cubecl::{prelude::Client, server::ProfilingToken};
-use cubecl_environment::stream::StreamId;
-use cubecl_runtime::client::ProfileWindow;
+use cubecl::prelude::Client;
 use std::sync::Arc;
 
 /// Queues the forward pass. A failed launch shows when a result is read.
@@ -47,11 +45,10 @@ pub fn backward(
 
 /// Queues a `pass`. A long one is sent on to the device's thread at once.
 fn queue<T>(client: &Client, call: &Call, pass: impl FnOnce(&Launcher<'_>) -> T) -> T {
-    let results = pass(&Launcher::new(client, call.problem.real()));
+    let launcher = Launcher::new(client, call.problem.real());
+    let results = pass(&launcher);
     if call.problem.is_worth_hurrying() {
-        // CubeCL has no other call that flushes its queue without blocking. No window has this token.
-        let token = ProfilingToken { id: u64::MAX };
-        client.profile_abandon(ProfileWindow { stream_id: StreamId::current(), token });
+        launcher.hurry();
     }
     results
 }

@@ -1,13 +1,20 @@
 //! What the launches of one pass share.
 
 use super::{
+    buffer::{Binding, Buffer},
     cuda::{Card, Compiled},
+    gemm::Gemm,
     kernel::{self, Body, Config, Kernel, Key},
     tensor::DeviceTensor,
 };
 use crate::problem::Hardware;
-use cubecl::{dry_run, prelude::*, server::Handle};
+use cubecl::{
+    dry_run,
+    prelude::*,
+    server::{Handle, ProfilingToken},
+};
 use cubecl_environment::stream::StreamId;
+use cubecl_runtime::client::ProfileWindow;
 use std::cell::{Cell, RefCell};
 
 /// How one kernel is launched.
@@ -107,6 +114,22 @@ impl<'a> Launcher<'a> {
     /// Launches a Hopper kernel that has a multiprocessor to itself.
     pub fn launch_alone<A: LaunchArg, C: Config>(&self, spec: Spec, body: Body<A, C>, args: A::RuntimeArg, config: C) {
         self.submit::<A, C>(spec, true, body, args, config);
+    }
+
+    /// Launches a product of cuBLASLt's, on a card that has it. The `buffers` are the operands, the result, the workspace
+    /// and any bias.
+    pub fn multiply(&self, gemm: Gemm, buffers: impl IntoIterator<Item = Binding>) {
+        let mut arguments = KernelLauncher::new(kernel::settings("matmul", 1, AddressType::U64));
+        arguments.with_scope(|scope| AddressType::U64.register(scope.state_mut()));
+        buffers.into_iter().for_each(|buffer| _ = Buffer::register(buffer, &mut arguments));
+        self.card.expect("the caller has checked it").multiply(gemm, arguments);
+    }
+
+    /// Sends what has been queued on to the device's thread at once.
+    pub fn hurry(&self) {
+        // CubeCL has no other call that flushes its queue without blocking. No window has this token.
+        let token = ProfilingToken { id: u64::MAX };
+        self.client.profile_abandon(ProfileWindow { stream_id: StreamId::current(), token });
     }
 
     fn submit<A: LaunchArg, C: Config>(

@@ -7,6 +7,7 @@ mod cuda;
 mod exact_sum;
 mod float;
 mod freshness;
+mod gemm;
 mod kernel;
 mod launcher;
 mod memo;
@@ -22,6 +23,7 @@ pub use buffer::{Access, Binding, Buffer, BufferExpand, View, ViewExpand, ViewLa
 pub use cuda::{Card, Compiled, relayed};
 pub use float::{Arithmetic, Real, contracted, opaque, real, rounded};
 pub use freshness::{Freshness, Version};
+pub use gemm::{Gemm, Matrix};
 pub use launcher::{Launcher, Spec};
 pub use memo::{Built, Memo};
 pub(crate) use opaque_type::opaque_cube_type;

@@ -1,6 +1,6 @@
 //! Stands in for `cuda/` without that feature: no device is a card, so CubeCL launches every kernel.
 
-use super::{kernel::OwnKernel, setup_error::SetupError, target::Target};
+use super::{gemm::Gemm, kernel::OwnKernel, setup_error::SetupError, target::Target};
 use cubecl::{prelude::*, server::Handle};
 
 pub enum Card {}
@@ -21,6 +21,14 @@ impl Card {
     }
 
     pub fn recording(&self, _: &Client) -> Result<Option<u64>, ()> {
+        match *self {}
+    }
+
+    pub fn check_blas(&self) -> Result<(), &str> {
+        match *self {}
+    }
+
+    pub fn multiply(&self, _: Gemm, _: KernelLauncher) {
         match *self {}
     }
 

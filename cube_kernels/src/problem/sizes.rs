@@ -1,8 +1,7 @@
 //! The sizes and settings of one call, free of any tensor.
 
-use super::band::Band;
+use super::{band::Band, hurry::is_worth_hurrying};
 use cubecl::ir::{ElemType, FloatKind};
-use std::{sync::LazyLock, thread::available_parallelism};
 
 /// How the sequences of a call lie in its tensors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -16,7 +15,7 @@ pub enum Arrangement {
 }
 
 /// What the operands of the products of f32 tensors may be rounded to. Sums are always kept in f32.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, serde::Serialize, serde::Deserialize)]
 #[non_exhaustive]
 pub enum Precision {
     /// TF32, with 10 bits of mantissa and the range of f32, as in Burn's own matrix product.
@@ -138,21 +137,15 @@ impl Problem {
         [self.batch, self.heads, self.queries, self.keys].contains(&0)
     }
 
-    /// Whether a pass is likely to keep a GPU busy for longer than it takes to hand it over.
-    ///
-    /// Burn and CubeCL each gather 32 tasks before they pass any on, and meanwhile the GPU may idle.
-    /// Such a pass is sent on at once; a small one is better off in a batch. So is any pass on a host with too
-    /// few cores for the three threads involved: they spin, so each handover would cost a time slice.
+    /// As [`is_worth_hurrying`], for one of its passes.
     pub fn is_worth_hurrying(&self) -> bool {
-        static HAS_CORES: LazyLock<bool> = LazyLock::new(|| available_parallelism().is_ok_and(|cores| cores.get() > 3));
         let (Lengths { sequences, queries, .. }, keys) = (self.typical(), self.reached_keys());
         let channels = sequences as f64 * (self.head_size + self.value_size) as f64;
         let operations = 2.0 * channels * self.heads as f64 * queries as f64 * keys as f64;
         let bytes = channels
             * (self.heads as f64 * queries as f64 + self.key_heads as f64 * keys as f64)
             * self.dtype.size() as f64;
-        // Either takes an H100 some 30 microseconds.
-        *HAS_CORES && (operations > 1.5e10 || bytes > 1e8)
+        is_worth_hurrying(operations, bytes)
     }
 
     /// The most keys of a typical sequence that its queries can see.

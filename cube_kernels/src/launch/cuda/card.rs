@@ -1,19 +1,21 @@
 //! A GPU with its compiler and its kernels.
 
 use super::{
+    blas::Blas,
     compiled::{Compiled, Launchable},
     compiler::Compiler,
     driver::Device,
-    server,
+    server::{self, LibraryProduct},
     settings::Settings,
 };
-use crate::launch::{kernel::OwnKernel, setup_error::SetupError, target::Target};
+use crate::launch::{gemm::Gemm, kernel::OwnKernel, setup_error::SetupError, target::Target};
 use cubecl::prelude::*;
 use cubecl_common::hash::StableHasher;
 use std::{
     collections::HashMap,
     hash::Hash,
     sync::{LazyLock, Mutex, OnceLock, PoisonError},
+    thread,
 };
 
 /// Older cards take their scalars in a buffer and not as arguments. They are left to CubeCL's own launch.
@@ -23,6 +25,9 @@ const OLDEST_CAPABILITY: u32 = 70;
 pub struct Card {
     compiler: Compiler,
     relay: Client,
+    index: u16,
+    /// It is loaded for the first product.
+    blas: OnceLock<Result<Blas, String>>,
     /// By their hashes.
     kernels: Mutex<HashMap<u128, Vec<&'static Compiled>>>,
 }
@@ -52,7 +57,13 @@ impl Card {
             return Ok(None);
         }
         let compiler = Compiler::new(&device, Settings::from_environment()?)?;
-        Ok(Some(Self { compiler, relay: server::start_relay(client, device), kernels: Mutex::default() }))
+        Ok(Some(Self {
+            compiler,
+            relay: server::start_relay(client, device),
+            index,
+            blas: OnceLock::new(),
+            kernels: Mutex::default(),
+        }))
     }
 
     pub fn target(&self) -> Target {
@@ -74,6 +85,28 @@ impl Card {
     /// The number of the graph that this thread's stream is recording, if it is.
     pub fn recording(&self, client: &Client) -> Result<Option<u64>, ()> {
         server::recording(client).ok_or(())
+    }
+
+    fn blas(&self) -> Result<&Blas, &str> {
+        let find = || {
+            let device = Device::open(self.index).map_err(|error| error.to_string())?;
+            device.make_current("cuBLASLt").map_err(|error| error.to_string()).and_then(|()| Blas::find())
+        };
+        // The caller's thread keeps whichever context it has.
+        let found =
+            self.blas.get_or_init(|| thread::scope(|scope| scope.spawn(find).join().expect("it does not panic")));
+        found.as_ref().map_err(String::as_str)
+    }
+
+    /// Why the card cannot [multiply](Self::multiply), if it cannot.
+    pub fn check_blas(&self) -> Result<(), &str> {
+        self.blas().map(drop)
+    }
+
+    /// As [`Self::launch`], for a product of cuBLASLt's.
+    pub fn multiply(&'static self, gemm: Gemm, arguments: KernelLauncher) {
+        let product = LibraryProduct(self.blas().expect("the caller has checked it"), gemm);
+        arguments.launch(CubeCount::new_single(), product, &self.relay);
     }
 
     /// Queues a launch, behind all that this thread has queued through CubeCL.

@@ -3,7 +3,8 @@
 use super::{
     driver::Device,
     image::Image,
-    nvrtc::{self, Nvrtc, Output},
+    library::candidates,
+    nvrtc::{Nvrtc, Output},
     settings::Settings,
 };
 use crate::launch::{kernel::OwnKernel, setup_error::SetupError, target::Target};
@@ -38,7 +39,7 @@ impl Compiler {
     pub fn new(device: &Device, settings: Settings) -> Result<Self, SetupError> {
         let capability = if settings.is_compute_80 { device.capability.min(80) } else { device.capability };
         let mut rejected = String::new();
-        for path in nvrtc::candidates() {
+        for path in candidates("nvrtc", "0_0") {
             match examine(&path, device, capability) {
                 Ok(Some((nvrtc, known, build))) => return Ok(Self::with(nvrtc, known, &build, device, settings)),
                 Ok(None) => {}

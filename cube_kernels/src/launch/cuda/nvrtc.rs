@@ -1,18 +1,12 @@
 //! NVIDIA's run-time compiler.
-//!
-//! cudarc binds it too, but looks only for the version that the program was built against, never in a toolkit's own
-//! folder, and panics if it finds none.
 
-use super::settings::variable;
+use super::library::{MAJORS, symbol};
 use libloading::Library;
 use std::{
     ffi::{CString, c_char, c_int, c_void},
-    path::{Path, PathBuf},
+    path::Path,
     ptr,
 };
-
-/// The major versions that the kernels are known to compile with, newest first.
-const MAJORS: [u32; 2] = [13, 12];
 
 type Program = *mut c_void;
 type Status = c_int;
@@ -35,34 +29,6 @@ pub(super) struct Output {
     pub log: String,
 }
 
-/// The places where the library may be, in order: under `CUDA_PATH`, where the system's loader looks, and in the
-/// usual toolkits.
-pub(super) fn candidates() -> Vec<PathBuf> {
-    let (names, subfolders): (Vec<String>, &[&str]) = match cfg!(windows) {
-        true => (MAJORS.map(|major| format!("nvrtc64_{major}0_0.dll")).into(), &["bin", "bin/x64"]),
-        false => {
-            let versioned = MAJORS.map(|major| format!("libnvrtc.so.{major}"));
-            (["libnvrtc.so".to_owned()].into_iter().chain(versioned).collect(), &["lib64", "lib"])
-        }
-    };
-    let in_toolkit = |root: &Path| -> Vec<PathBuf> {
-        let paths = subfolders.iter().flat_map(|folder| names.iter().map(move |name| root.join(folder).join(name)));
-        paths.filter(|path| path.exists()).collect()
-    };
-    let chosen = variable("CUDA_PATH").map(|root| in_toolkit(root.as_ref())).unwrap_or_default();
-    let usual = ["/usr/local/cuda", "/opt/cuda"].into_iter().flat_map(|root| in_toolkit(root.as_ref()));
-    chosen.into_iter().chain(names.iter().map(PathBuf::from)).chain(usual).collect()
-}
-
-/// The function `name` of `library`.
-///
-/// # Safety
-/// `F` must be its type.
-unsafe fn function<F: Copy>(library: &Library, name: &str) -> Result<F, String> {
-    // SAFETY: the caller vouches for the type.
-    unsafe { library.get::<F>(name) }.map(|symbol| *symbol).map_err(|_| format!("it has no function {name}"))
-}
-
 impl Nvrtc {
     /// `Ok(None)` if there is no library at `path`.
     pub fn open(path: &Path) -> Result<Option<Self>, String> {
@@ -71,7 +37,7 @@ impl Nvrtc {
         let (mut major, mut minor) = (0, 0);
         // SAFETY: this is the function's type in nvrtc.h, and it writes only the two integers.
         unsafe {
-            function::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> Status>(&library, "nvrtcVersion")?(
+            symbol::<unsafe extern "C" fn(*mut c_int, *mut c_int) -> Status>(&library, "nvrtcVersion")?(
                 &mut major, &mut minor,
             )
         };
@@ -94,9 +60,9 @@ impl Nvrtc {
         let mut count = 0;
         // SAFETY: these are the functions' types, and the list has the length that the first gives.
         unsafe {
-            function::<Query>(&self.library, "nvrtcGetNumSupportedArchs")?(&mut count);
+            symbol::<Query>(&self.library, "nvrtcGetNumSupportedArchs")?(&mut count);
             let mut list = vec![0; count as usize];
-            function::<Query>(&self.library, "nvrtcGetSupportedArchs")?(list.as_mut_ptr());
+            symbol::<Query>(&self.library, "nvrtcGetSupportedArchs")?(list.as_mut_ptr());
             Ok(list.into_iter().map(|capability| capability as u32).collect())
         }
     }
@@ -116,9 +82,9 @@ impl Nvrtc {
         // SAFETY: these are the functions' types. The strings outlive the calls, and the program is used only
         // between its creation and its destruction.
         let (status, [cubin, ptx, log]) = unsafe {
-            let create = function::<Create>(&self.library, "nvrtcCreateProgram")?;
-            let compile = function::<Compile>(&self.library, "nvrtcCompileProgram")?;
-            let destroy = function::<Destroy>(&self.library, "nvrtcDestroyProgram")?;
+            let create = symbol::<Create>(&self.library, "nvrtcCreateProgram")?;
+            let compile = symbol::<Compile>(&self.library, "nvrtcCompileProgram")?;
+            let destroy = symbol::<Destroy>(&self.library, "nvrtcDestroyProgram")?;
             let status = create(&mut program, source.as_ptr(), c"kernel.cu".as_ptr(), 0, ptr::null(), ptr::null());
             if status != SUCCESS {
                 return Err(format!("nvrtcCreateProgram gave the status {status}"));
@@ -145,10 +111,10 @@ impl Nvrtc {
         let mut size = 0;
         // SAFETY: all three pairs of functions have these types, and the buffer has the size that the first gives.
         unsafe {
-            function::<Size>(&self.library, &format!("nvrtcGet{what}Size"))?(program, &mut size);
+            symbol::<Size>(&self.library, &format!("nvrtcGet{what}Size"))?(program, &mut size);
             let mut bytes = vec![0; size];
             if size > 0 {
-                function::<Get>(&self.library, &format!("nvrtcGet{what}"))?(program, bytes.as_mut_ptr());
+                symbol::<Get>(&self.library, &format!("nvrtcGet{what}"))?(program, bytes.as_mut_ptr());
             }
             Ok(bytes)
         }

@@ -6,16 +6,19 @@
 //! launches go through a client, CubeCL's dry runs, profiles and observers see them like any other.
 
 use super::{
-    compiled::{Compiled, Launchable},
-    driver::{Argument, Device, capture_number},
+    blas::{Addresses, Blas},
+    compiled::Launchable,
+    driver::{Argument, Device, Function, capture_number},
 };
-use cubecl::{cuda::CudaRuntime, prelude::*};
+use crate::launch::gemm::Gemm;
+use cubecl::{cuda::CudaRuntime, ir::UIntKind, prelude::*};
 use cubecl_common::{
     bytes::Bytes,
     device::{DeviceId, DeviceService, ServerUtilitiesHandle, ServiceId},
     device_handle::DeviceHandle,
     profile::ProfileDuration,
 };
+use cubecl_environment::backtrace::BackTrace;
 use cubecl_environment::{future::DynFut, stream::StreamId};
 use cubecl_server::{
     dry_run::LaunchMode,
@@ -29,6 +32,7 @@ use cubecl_server::{
     storage::{ComputeStorage, ManagedResource},
     stream::{ExecuteScope, WriteScoped},
 };
+use cudarc::driver::sys::CUstream;
 use std::{any::Any, fmt, sync::Arc};
 
 type CudaServer = <CudaRuntime as Runtime>::Server;
@@ -79,14 +83,36 @@ impl Relay {
     }
 }
 
-/// What a launch fails to write carries the error to whoever reads it. Its inputs stay as they are.
-fn launch(
+/// A product of cuBLASLt's, in the form in which CubeCL's client passes a kernel on. Its buffers are those of [`Addresses`].
+pub(super) struct LibraryProduct(pub &'static Blas, pub Gemm);
+
+impl KernelMetadata for LibraryProduct {
+    fn name(&self) -> &'static str {
+        "cublaslt_matmul"
+    }
+
+    fn id(&self) -> KernelId {
+        KernelId::new::<Self>()
+    }
+
+    fn address_type(&self) -> ElemType {
+        ElemType::UInt(UIntKind::U64)
+    }
+}
+
+impl CubeKernel for LibraryProduct {
+    fn define(&self) -> KernelDefinition {
+        unreachable!("the relay compiles nothing")
+    }
+}
+
+/// Gives `launch` CubeCL's stream and the addresses of the buffers. CubeCL gives their memory only to later work on that
+/// stream. What a launch fails to write carries the error to whoever reads it, and its inputs stay as they are.
+fn with_buffers(
     server: &mut CudaServer,
-    device: &Device,
-    kernel: &Compiled,
-    grid: [u32; 3],
     bindings: &KernelArguments,
     stream: StreamId,
+    launch: impl FnOnce(CUstream, &[u64]) -> Result<(), ServerError>,
 ) {
     let mut written = server.write_set();
     // CubeCL takes every tensor map to be written. A kernel that stores through one binds that tensor as well.
@@ -97,29 +123,53 @@ fn launch(
     let scope =
         ExecuteScope::launching(server, KernelId::new::<Launchable>(), stream, bindings.buffers_read(None), written);
     scope.execute(|server| {
-        device.make_current(kernel.name())?;
-        let function = kernel.function(device)?;
-        // This orders the stream behind those that own the buffers.
+        // This orders the stream behind those that own the buffers, and pins what belongs to another.
         let mut streams = server.write_streams().resolve(stream, bindings.buffers())?;
-        let mut arguments = Vec::with_capacity(bindings.resources.len() + 1);
-        for (resource, binding) in bindings.resources.iter().zip(bindings.buffers()) {
+        let mut addresses = Vec::with_capacity(bindings.resources.len());
+        for binding in bindings.buffers() {
             // A graph that is being recorded must keep this memory where it is.
             streams.current().capturing.touch(binding.stream, binding.memory.descriptor().location());
             let memory = &mut streams.get(&binding.stream).memory_management_gpu;
-            let address = memory.get_resource(binding.memory.clone(), binding.offset_start, binding.offset_end)?.ptr;
-            arguments.push(match resource {
-                KernelResource::Buffer(_) => Argument::Pointer(address),
-                KernelResource::TensorMap(described) => function.tensor_map(&described.map, address)?,
-            });
+            addresses.push(memory.get_resource(binding.memory.clone(), binding.offset_start, binding.offset_end)?.ptr);
         }
-        // A tensor map brings an argument for its shape in device memory, which no kernel of this crate reads.
-        if bindings.info.dynamic_metadata_offset < bindings.info.data.len() {
-            arguments.push(Argument::Pointer(0));
-        }
-        // SAFETY: the arguments were registered in the order in which the kernel was expanded. CubeCL gives memory
-        // only to later work on its own stream, and `streams` pins what belongs to another.
-        unsafe { function.launch(streams.current().sys, grid, &arguments, &bindings.info.data) }
+        launch(streams.current().sys, &addresses)
     });
+}
+
+fn launch_kernel(
+    function: &Function,
+    grid: [u32; 3],
+    bindings: &KernelArguments,
+    stream: CUstream,
+    addresses: &[u64],
+) -> Result<(), ServerError> {
+    let mut arguments = Vec::with_capacity(addresses.len() + 1);
+    for (resource, &address) in bindings.resources.iter().zip(addresses) {
+        arguments.push(match resource {
+            KernelResource::Buffer(_) => Argument::Pointer(address),
+            KernelResource::TensorMap(described) => function.tensor_map(&described.map, address)?,
+        });
+    }
+    // A tensor map brings an argument for its shape in device memory, which no kernel of this crate reads.
+    if bindings.info.dynamic_metadata_offset < bindings.info.data.len() {
+        arguments.push(Argument::Pointer(0));
+    }
+    // SAFETY: the arguments were registered in the order in which the kernel was expanded, and `with_buffers` keeps their memory.
+    unsafe { function.launch(stream, grid, &arguments, &bindings.info.data) }
+}
+
+fn launch_product(
+    LibraryProduct(blas, gemm): &LibraryProduct,
+    stream: CUstream,
+    addresses: &[u64],
+) -> Result<(), ServerError> {
+    let &[left, right, out, workspace, ref bias @ ..] = addresses else {
+        unreachable!("a product has four buffers or five")
+    };
+    let addresses = Addresses { left, right, out, workspace, bias: bias.first().copied() };
+    // SAFETY: `Launcher::multiply` describes the tensors that it binds, and `with_buffers` keeps their memory.
+    let outcome = unsafe { blas.launch(gemm, &addresses, stream.cast()) };
+    outcome.map_err(|reason| LaunchError::Unknown { reason, backtrace: BackTrace::capture() }.into())
 }
 
 impl Server for Relay {
@@ -131,18 +181,23 @@ impl Server for Relay {
         stream: StreamId,
         mode: LaunchMode,
     ) {
-        let (Some(&Launchable(kernel)), CubeCount::Static(x, y, z)) = ((&*kernel as &dyn Any).downcast_ref(), count)
-        else {
-            unreachable!("only `Card::launch` reaches the relay")
-        };
-        let device = &self.device;
-        match mode {
-            LaunchMode::Execute => {
-                Self::with_cuda(&self.cuda, |cuda| launch(cuda, device, kernel, [x, y, z], &bindings, stream))
-            }
-            // A dry run is there to compile.
-            LaunchMode::Skip => kernel.wait(),
+        let (device, name, kernel) = (&self.device, kernel.name(), &*kernel as &dyn Any);
+        let (compiled, product) = (kernel.downcast_ref::<Launchable>(), kernel.downcast_ref::<LibraryProduct>());
+        // A dry run is there to compile.
+        if mode.is_skipped() {
+            return compiled.into_iter().for_each(|kernel| kernel.0.wait());
         }
+        let launch = |stream, addresses: &[u64]| match (compiled, product, &count) {
+            (Some(kernel), _, &CubeCount::Static(x, y, z)) => {
+                launch_kernel(kernel.0.function(device)?, [x, y, z], &bindings, stream, addresses)
+            }
+            (_, Some(product), _) => launch_product(product, stream, addresses),
+            _ => unreachable!("only a `Card` reaches the relay"),
+        };
+        Self::with_cuda(&self.cuda, |cuda| {
+            let current = device.make_current(name);
+            with_buffers(cuda, &bindings, stream, |stream, addresses| current.and_then(|()| launch(stream, addresses)));
+        });
     }
 
     fn logger(&self) -> Arc<ServerLogger> {
