@@ -38,9 +38,6 @@ pub struct CrossAttentionConfig {
     /// Adds one to the softmax's sum, so that a head can attend to nothing.
     #[config(default = false)]
     pub quiet_softmax: bool,
-    /// What the products of f32 weights are rounded to, if not as in [`linear`](crate::linear()). See
-    /// [the module's docs](super#precision).
-    pub precision: Option<Precision>,
 }
 
 impl CrossAttentionConfig {
@@ -60,7 +57,7 @@ impl CrossAttentionConfig {
         let [query, key, value, output] =
             sizes.map(|(from, to)| LinearConfig::new(from, to).with_initializer(start.clone()).init(device));
         let dropout = DropoutConfig::new(self.dropout).init();
-        CrossAttention { query, key, value, output, dropout, d_head: self.d_head, quiet_softmax: self.quiet_softmax, precision: self.precision }
+        CrossAttention { query, key, value, output, dropout, d_head: self.d_head, quiet_softmax: self.quiet_softmax, precision: None }
     }
 }
 

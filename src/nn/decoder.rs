@@ -39,9 +39,6 @@ pub struct TransformerDecoderConfig {
     /// What a normalisation adds to the variance.
     #[config(default = 1e-5)]
     pub layer_norm_eps: f64,
-    /// What the products of f32 weights are rounded to, if not as in [`linear`](crate::linear()). See
-    /// [the module's docs](super#precision).
-    pub precision: Option<Precision>,
 }
 
 impl TransformerDecoderConfig {
@@ -52,7 +49,7 @@ impl TransformerDecoderConfig {
     /// If the heads do not divide `d_model`, or the dropout is not from 0 to below 1.
     #[track_caller]
     pub fn init(&self, device: &Device) -> TransformerDecoder {
-        self.precision.into_iter().fold(self.burns().init(device).into(), TransformerDecoder::with_precision)
+        self.burns().init(device).into()
     }
 
     #[track_caller]

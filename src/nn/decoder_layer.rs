@@ -137,8 +137,7 @@ impl TransformerDecoderLayer {
     /// Where [`TransformerDecoderConfig::init`] does.
     #[track_caller]
     pub fn new(config: &TransformerDecoderConfig, device: &Device) -> Self {
-        let layer = burns::TransformerDecoderLayer::new(&config.burns(), device).into();
- config.precision.into_iter().fold(layer, Self::with_precision)
+        burns::TransformerDecoderLayer::new(&config.burns(), device).into()
     }
 
     /// The same module at a [precision](super#precision). That is no part of a record.

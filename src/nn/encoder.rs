@@ -42,9 +42,6 @@ pub struct TransformerEncoderConfig {
     /// What a normalisation adds to the variance.
     #[config(default = 1e-5)]
     pub layer_norm_eps: f64,
-    /// What the products of f32 weights are rounded to, if not as in [`linear`](crate::linear()). See
-    /// [the module's docs](super#precision).
-    pub precision: Option<Precision>,
 }
 
 impl TransformerEncoderConfig {
@@ -55,7 +52,7 @@ impl TransformerEncoderConfig {
     /// If the heads do not divide `d_model`, or the dropout is not from 0 to below 1.
     #[track_caller]
     pub fn init(&self, device: &Device) -> TransformerEncoder {
-        self.precision.into_iter().fold(self.burns().init(device).into(), TransformerEncoder::with_precision)
+        self.burns().init(device).into()
     }
 
     #[track_caller]

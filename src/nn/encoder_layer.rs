@@ -63,8 +63,7 @@ impl TransformerEncoderLayer {
     /// Where [`TransformerEncoderConfig::init`] does.
     #[track_caller]
     pub fn new(config: &TransformerEncoderConfig, device: &Device) -> Self {
-        let layer = burns::TransformerEncoderLayer::new(&config.burns(), device).into();
- config.precision.into_iter().fold(layer, Self::with_precision)
+        burns::TransformerEncoderLayer::new(&config.burns(), device).into()
     }
 
     /// The same module at a [precision](super#precision). That is no part of a record.

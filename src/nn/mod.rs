@@ -19,8 +19,8 @@
 //!
 //! # Precision
 //!
-//! Burn has no autocast, so each module takes a [`Precision`](crate::Precision) for weights of f32: in its config, or
-//! through its `with_precision`. With `Bf16` or `F16` it casts its input and weights, runs its products and its attention
+//! Burn has no autocast, so each module takes a [`Precision`](crate::Precision) for weights of f32, through its
+//! `with_precision`. A config has that field too, unless it is Burn's. With `Bf16` or `F16` it casts its input and weights, runs its products and its attention
 //! in that type, and casts its output back. Weights, their gradients, layer norms and residual sums stay in f32. `Exact`
 //! keeps TF32 out of both. Weights of another type are multiplied as they are.
 

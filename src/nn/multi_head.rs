@@ -48,9 +48,6 @@ pub struct MultiHeadAttentionConfig {
     /// Whether the output's projection has a bias.
     #[config(default = true)]
     pub output_bias: bool,
-    /// What the products of f32 weights are rounded to, if not as in [`linear`](crate::linear()). See
-    /// [the module's docs](super#precision).
-    pub precision: Option<Precision>,
 }
 
 impl MultiHeadAttentionConfig {
@@ -62,7 +59,7 @@ impl MultiHeadAttentionConfig {
     #[track_caller]
     pub fn init(&self, device: &Device) -> MultiHeadAttention {
         super::assert_divides(("n_heads", self.n_heads), ("d_model", self.d_model));
-        let burns = burn_nn::attention::MultiHeadAttentionConfig::new(self.d_model, self.n_heads)
+        burn_nn::attention::MultiHeadAttentionConfig::new(self.d_model, self.n_heads)
             .with_dropout(self.dropout)
             .with_min_float(self.min_float)
             .with_quiet_softmax(self.quiet_softmax)
@@ -71,8 +68,7 @@ impl MultiHeadAttentionConfig {
             .with_value_bias(self.value_bias)
             .with_query_bias(self.query_bias)
             .with_output_bias(self.output_bias)
-            .init(device);
- MultiHeadAttention { precision: self.precision, ..burns.into() }
+            .init(device).into()
     }
 }
 
