@@ -22,8 +22,8 @@
 //!
 //! Start at [`Attention`]. [`Mask`] and [`Score`] hold the built-in rules, and [`rule`] the language
 //! in which to write your own. [`Packing`] describes sequences of different lengths in one tensor, and
-//! [`KvCache`] and [`CachedKeys`] the keys of decoding. [`nn`] has ready modules, and [`linear()`] and [`Rotary`]
-//! the parts for layers of your own.
+//! [`KvCache`] and [`CachedKeys`] the keys of decoding. [`nn`] has ready modules, and [`linear()`],
+//! [`Rotary`], [`layer_norm`] and [`rms_norm`] are the parts for layers of your own.
 
 mod attention;
 mod axes;
@@ -38,6 +38,7 @@ mod linear;
 mod mask;
 mod merge;
 pub mod nn;
+mod norm;
 #[cfg(feature = "cubecl")]
 mod op;
 mod overwrite;
@@ -60,6 +61,7 @@ pub use error::AttentionError;
 pub use linear::{linear, linear_with};
 pub use mask::{Mask, Sparsity};
 pub use merge::{merge, merge_packed};
+pub use norm::{layer_norm, rms_norm};
 pub use overwrite::overwrite;
 pub use packing::Packing;
 pub use plan::Plan;

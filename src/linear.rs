@@ -9,7 +9,8 @@ const FEWEST_ROWS: usize = 256;
 /// `input x weight + bias`, as [Burn's `linear`](burn::tensor::module::linear) gives it. `weight` is
 /// `[channels in, channels out]`.
 ///
-/// On an NVIDIA GPU, the product and all three gradients go through cuBLASLt, which is several times faster. f32 is
+/// On an NVIDIA GPU, the product with its bias and the gradients of the input and the weight go through
+/// cuBLASLt, which is several times faster. f32 is
 /// multiplied as TF32, as in Burn. On another device, without that library, or in another type than f32, bf16 and f16,
 /// Burn's product serves, and `log` says so once.
 ///
@@ -42,7 +43,9 @@ pub fn linear_with<const D: usize>(input: Tensor<D>, weight: Tensor<2>, bias: Op
 #[track_caller]
 fn assert_types(dtype: DType, weight: &Tensor<2>, bias: &Option<Tensor<1>>) {
     for (name, other) in [("weight", Some(weight.dtype())), ("bias", bias.as_ref().map(Tensor::dtype))] {
-        if let Some(other) = other.filter(|&other| other != dtype && other.is_float() && dtype.is_float()) {
+        // Burn's own product decides on quantized weights and on `Flex32`.
+ let is_plain = |dtype: DType| dtype.is_float() && dtype != DType::Flex32;
+ if let Some(other) = other.filter(|&other| other != dtype && is_plain(other) && is_plain(dtype)) {
             panic!("linear: the input is {dtype:?} and the {name} is {other:?}; `cast` one of them");
         }
     }

@@ -6,7 +6,7 @@ use burn::{
     tensor::{DType, Device, Distribution, Int, Tensor, activation::silu, capture},
 };
 use burn_flash_attention::{
-    Attention, KvCacheConfig, Mask, Precision, linear,
+    Attention, KvCacheConfig, Mask, Precision, linear, rms_norm,
     nn::{GroupedQueryAttention, GroupedQueryAttentionConfig},
 };
 
@@ -32,9 +32,9 @@ struct Block {
     feed_forward: [Linear; 3],
 }
 
-/// One token for each of `batch` sequences of 1,024, in a graph, at the size of Llama 3.2 1B. A step includes refilling
-/// the cache's tables.
-pub fn decoder(batch: usize, device: &Device) -> Outcome<Step> {
+/// One token for each of `batch` sequences of 1,024, at the size of Llama 3.2 1B. If it `is_recorded` in a graph, a
+/// step includes refilling the cache's tables.
+pub fn decoder(batch: usize, is_recorded: bool, device: &Device) -> Outcome<Step> {
     let block = |_| Block {
         norms: [(); 2].map(|()| RmsNormConfig::new(2048).init(device)),
         attention: GroupedQueryAttentionConfig::new(2048, 32, 8).init(device),
@@ -51,15 +51,19 @@ pub fn decoder(batch: usize, device: &Device) -> Outcome<Step> {
     let (tokens, causal) = (Tensor::<1, Int>::zeros([batch], device), Attention::new().mask(Mask::causal()));
     let step = cache.reserve(&next)?;
     let own = step.clone();
-    let mut graph = capture(device, move || {
+    let forward = move || {
         let mut x = embedding.clone().select(0, tokens.clone());
         for (number, Block { norms, attention, feed_forward }) in blocks.iter().enumerate() {
-            x = x.clone() + attention.forward_cached(norms[0].forward(x), &own, number, &causal).expect("the step is live");
-            let (normed, [gate, up, down]) = (norms[1].forward(x.clone()), feed_forward.each_ref().map(|layer| layer.weight.val()));
+            x = x.clone() + attention.forward_cached(rms_norm(x, &norms[0]), &own, number, &causal).expect("the step is live");
+            let (normed, [gate, up, down]) = (rms_norm(x.clone(), &norms[1]), feed_forward.each_ref().map(|layer| layer.weight.val()));
             x = x + linear(silu(linear(normed.clone(), gate, None)) * linear(normed, up, None), down, None);
         }
-        linear(blocks[0].norms[0].forward(x), embedding.clone().transpose(), None).argmax(1)
-    });
+        linear(rms_norm(x, &blocks[0].norms[0]), embedding.clone().transpose(), None).argmax(1)
+    };
+ if !is_recorded {
+ return Ok(Box::new(move || { forward().into_data(); Ok(()) }));
+ }
+ let mut graph = capture(device, forward);
     if !graph.is_hardware() {
         return Err("the step could not be recorded".into());
     }

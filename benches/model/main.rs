@@ -51,7 +51,7 @@ struct Options {
     /// Let all cases warm up at once, and then take the card in turn. It needs 16 cores and a card of 140 GB.
     #[arg(long)]
     side_by_side: bool,
-    /// Also list the kernels of one step of each of this crate's cases, but for graphs.
+    /// Also list the kernels of one step of each of this crate's cases.
     #[arg(long)]
     profile: bool,
     /// This program starts itself again for each case.
@@ -71,7 +71,7 @@ fn measure(case: &str, is_profiled: bool) -> Outcome<()> {
     let mut step = match model {
         "gpt2" => gpt::trainer(who == "fused", [TOKENS / size, size], &device),
         "layer" => llama::layer((who == "mixed").then_some(Precision::Bf16), &device),
-        _ => llama::decoder(size, &device)?,
+        _ => llama::decoder(size, true, &device)?,
     };
     let mut seconds = |start: Instant| -> Outcome<f64> {
         step()?;
@@ -86,8 +86,12 @@ fn measure(case: &str, is_profiled: bool) -> Outcome<()> {
     times.sort_by(f64::total_cmp);
     let reserved = device.memory_pool_usage().ok_or("the device has no memory pool")?.bytes_reserved;
     println!("{:.2} | {:.1} | {first:.1}", times[TIMED_STEPS / 2] * 1e3, reserved as f64 / f64::from(1 << 30));
-    if is_profiled && who != "burn" && model != "decode" {
-        profile::print(case, || seconds(start))?;
+    if is_profiled && who != "burn" {
+        // A graph's launches cannot be timed one by one.
+        let mut step = if model == "decode" { llama::decoder(size, false, &device)? } else { step };
+        let mut run = || step().and_then(|()| Ok(device.sync().map_err(|error| error.to_string())?));
+        run()?;
+        profile::print(case, run)?;
     }
     Ok(())
 }

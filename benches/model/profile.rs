@@ -31,7 +31,7 @@ impl LaunchObserver for Totals {
 }
 
 /// Runs a `step`, with each launch timed alone, and prints its kernels to standard error.
-pub fn print(case: &str, step: impl FnOnce() -> Outcome<f64>) -> Outcome<()> {
+pub fn print(case: &str, step: impl FnOnce() -> Outcome<()>) -> Outcome<()> {
     let totals = Arc::new(Totals::default());
     let observation = LaunchObservation::new(totals.clone());
     step()?;

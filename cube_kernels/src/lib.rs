@@ -30,7 +30,7 @@ pub use call::{Call, Compiling, backward, compile_ahead, forward, forward_for_ou
 pub use geometry::CELL;
 pub use in_place::{Refusal, append, overwrite};
 pub use launch::{DeviceTensor, SetupError};
-pub use layer::{LayerProduct, Turning};
+pub use layer::{LayerProduct, RowNorm, Turning};
 pub use problem::{
     Arrangement, Band, Bias, Gradients, Incoming, Inputs, MAX_LENGTH, Outline, Outputs, Precision, Problem, Sequences,
     is_worth_hurrying,

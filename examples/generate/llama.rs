@@ -12,7 +12,7 @@ use burn::{
         activation::{gelu_approximate, silu},
     },
 };
-use burn_flash_attention::{Precision, linear_with, 
+use burn_flash_attention::{rms_norm, Precision, linear_with, 
     Attention, CacheError, Step,
     nn::{GroupedQueryAttention, GroupedQueryAttentionConfig},
 };
@@ -96,12 +96,12 @@ impl Layer {
         };
         match (&self.pre_feedforward_layernorm, &self.post_feedforward_layernorm) {
             (Some(before), Some(after)) => {
-                let x = x + self.post_attention_layernorm.forward(attended);
-                x.clone() + after.forward(feed(before.forward(x), gelu_approximate))
+                let x = x + rms_norm(attended, &self.post_attention_layernorm);
+                x.clone() + rms_norm(feed(rms_norm(x, before), gelu_approximate), after)
             }
             _ => {
                 let x = x + attended;
-                x.clone() + feed(self.post_attention_layernorm.forward(x), silu)
+                x.clone() + feed(rms_norm(x, &self.post_attention_layernorm), silu)
             }
         }
     }
@@ -148,10 +148,10 @@ impl Llama {
         let embedding = self.embed_tokens.weight.val();
         let mut x = embedding.clone().select(0, tokens) * self.embedding_scale;
         for (number, (layer, attention)) in self.layers.iter().zip(attentions).enumerate() {
-            let normed = layer.input_layernorm.forward(x.clone());
+            let normed = rms_norm(x.clone(), &layer.input_layernorm);
             x = layer.finish(x, layer.self_attn.forward_cached(normed, step, number, attention)?);
         }
-        let last = self.norm.forward(x.select(0, rows));
+        let last = rms_norm(x.select(0, rows), &self.norm);
         Ok(match &self.lm_head {
             Some(head) => project(head, last),
             None => linear_with(last, embedding.transpose(), None, PRECISION),

@@ -174,8 +174,8 @@ impl GroupedQueryAttention {
 
     fn rotary(&self) -> Rotary {
         let turning = self.frequencies.clone().map_or_else(Rotary::off, Rotary::new).interleaved(self.is_interleaved);
-        let of_q = self.query_norm.iter().fold(turning, |rotary, norm| rotary.query_norm(norm.gamma.val(), norm.epsilon));
-        self.key_norm.iter().fold(of_q, |rotary, norm| rotary.key_norm(norm.gamma.val(), norm.epsilon))
+        let of_q = self.query_norm.iter().fold(turning, |rotary, norm| rotary.query_norm(norm.gamma.val().dequantize(), norm.epsilon));
+        self.key_norm.iter().fold(of_q, |rotary, norm| rotary.key_norm(norm.gamma.val().dequantize(), norm.epsilon))
     }
 
     /// q, k and v as packs, before any norm and rotation.

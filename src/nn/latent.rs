@@ -1,7 +1,7 @@
 //! Multi-head latent attention.
 
 use super::projection::Products;
-use crate::{Precision, Rotary, linear::cast, Attention, AttentionError, CacheError, KvCacheConfig, Packing, Step, count::count_to};
+use crate::{Precision, Rotary, linear::cast, rms_norm, Attention, AttentionError, CacheError, KvCacheConfig, Packing, Step, count::count_to};
 use burn::{
     module::Module,
     nn::{Linear, RmsNorm},
@@ -138,7 +138,7 @@ impl MultiHeadLatentAttention {
         }
         let (device, (cache_device, cache_dtype)) = (x.device(), step.storage());
         let Parts { plain_query, rotary_query, latent, rotary_key } = self.parts(x, step.positions().to_device(&device));
-        let by_head = self.products().lower(self.key_value.weight.val()).reshape([self.latent_size, self.n_heads, self.plain_size + self.value_size]);
+        let by_head = self.products().lower(self.key_value.weight.val().dequantize()).reshape([self.latent_size, self.n_heads, self.plain_size + self.value_size]);
         let [to_keys, to_values] = split(by_head.swap_dims(0, 1), self.plain_size);
         let absorbed = plain_query.swap_dims(0, 1).matmul(to_keys.swap_dims(1, 2)).swap_dims(0, 1);
 
@@ -170,7 +170,7 @@ impl MultiHeadLatentAttention {
         super::assert_channels("input", &x.dims(), ("d_model", self.d_model));
         super::assert_positions(tokens, &positions);
         let (products, x) = (self.products(), self.products().lower(x));
-        let normed = |x: Tensor<2>, norm: &RmsNorm| products.lower(norm.forward(cast(x, norm.gamma.val().dtype())));
+        let normed = |x: Tensor<2>, norm: &RmsNorm| products.lower(rms_norm(cast(x, norm.gamma.val().dtype()), norm));
         let down = self.query_down.iter().fold(x.clone(), |x, projection| products.project(projection, x));
         let query = products.project(&self.query, self.query_norm.iter().fold(down, normed));
         let shape = [tokens, self.n_heads, self.plain_size + self.rotary_size];

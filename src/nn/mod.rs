@@ -15,14 +15,15 @@
 //! assert_eq!(out.dims(), [2, 10, 32]);
 //! ```
 //!
-//! Their projections and feed-forward layers go through [`linear`](crate::linear()).
+//! Their projections and feed-forward layers go through [`linear`](crate::linear()), and their norms through
+//! [`layer_norm`](crate::layer_norm) and [`rms_norm`](crate::rms_norm).
 //!
 //! # Precision
 //!
 //! Burn has no autocast, so each module takes a [`Precision`](crate::Precision) for weights of f32, through its
 //! `with_precision`. A config has that field too, unless it is Burn's. With `Bf16` or `F16` it casts its input and weights, runs its products and its attention
 //! in that type, and casts its output back. Weights, their gradients, layer norms and residual sums stay in f32. `Exact`
-//! keeps TF32 out of both. Weights of another type are multiplied as they are.
+//! keeps TF32 out of both, but for the two products that a latent cache absorbs, which are Burn's. Weights of another type are multiplied as they are.
 
 mod autoregressive;
 mod cross_attention;

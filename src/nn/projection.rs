@@ -8,7 +8,7 @@ use crate::{
 use burn::{
     module::Module,
     nn::{Linear, transformer::PositionWiseFeedForward},
-    tensor::Tensor,
+    tensor::{DType, Tensor},
 };
 
 /// A module's `precision`. With 16 bits, what lies between its first and last projections is in that type.
@@ -28,10 +28,14 @@ impl Products {
         lowered_linear(x, projection.weight.val(), bias, self.0.unwrap_or_default())
     }
 
-    /// The same in the type of the weights, for a module's last projection.
+    /// The same in the type of the weights, for a module's last projection. Quantized ones count as f32 in 16-bit products.
     #[track_caller]
     pub fn finish<const D: usize>(self, projection: &Linear, x: Tensor<D>) -> Tensor<D> {
-        cast(self.project(projection, x), projection.weight.val().dtype())
+        let dtype = match projection.weight.val().dtype() {
+            DType::QFloat(_) if matches!(self.0, Some(Precision::Bf16 | Precision::F16)) => DType::F32,
+            dtype => dtype,
+        };
+        cast(self.project(projection, x), dtype)
     }
 
     /// What `network.forward(x)` gives.

@@ -1,5 +1,6 @@
 //! One step of a transformer's layer.
 
+use crate::layer_norm;
 use burn::{
     nn::{Dropout, LayerNorm},
     tensor::Tensor,
@@ -19,8 +20,8 @@ impl Residual<'_> {
         branch: impl FnOnce(Tensor<D>) -> Tensor<D>,
     ) -> Tensor<D> {
         match self.norm_first {
-            true => x.clone() + self.dropout.forward(branch(norm.forward(x))),
-            false => norm.forward(x.clone() + self.dropout.forward(branch(x))),
+            true => x.clone() + self.dropout.forward(branch(layer_norm(x, norm))),
+            false => layer_norm(x.clone() + self.dropout.forward(branch(x)), norm),
         }
     }
 }

@@ -5,7 +5,7 @@ use burn::{
     backend::{TensorMetadata, cubecl::dtype_to_storage_type},
     tensor::DType,
 };
-use burn_cubecl::{CubeBackend, kernel::untile, tensor::CubeTensor};
+use burn_cubecl::{CubeBackend, kernel::{into_contiguous, untile}, tensor::CubeTensor};
 use burn_flash_attention_kernels::{
     self as kernels, Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs, Refusal,
 };
@@ -27,6 +27,11 @@ pub(super) fn lower(tensor: CubeTensor) -> DeviceTensor {
         dtype: element(tensor.dtype),
         handle: tensor.handle,
     }
+}
+
+/// The tensor itself if it `fits`, and else a contiguous copy.
+pub(super) fn laid_out(tensor: CubeTensor, fits: fn(&DeviceTensor) -> bool) -> DeviceTensor {
+    Some(lower(tensor.clone())).filter(fits).unwrap_or_else(|| lower(into_contiguous(tensor)))
 }
 
 /// A pack as a batch of one, or a batch as it is.

@@ -1,4 +1,4 @@
-//! An operation that is one launch: a product, a rotation or an append.
+//! An operation that is a launch or two: a product, a norm, a rotation or an append.
 
 use super::FusedAttention;
 use burn::{

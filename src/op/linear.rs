@@ -1,7 +1,7 @@
-//! A linear layer and its three gradients, each of which is one product of cuBLASLt's.
+//! A linear layer and the gradients of its input and weight, each of which is one product of cuBLASLt's.
 
 use super::{
-    cube::lower,
+    cube::laid_out,
     custom::Operation,
     graph::{Derivative, Primitive, tracked},
     primitive,
@@ -11,8 +11,7 @@ use burn::{
     backend::{Cube, TensorMetadata, ops::FloatTensorOps},
     tensor::{DType, Device, Shape, Tensor},
 };
-use burn_cubecl::{kernel::into_contiguous, tensor::CubeTensor};
-use burn_flash_attention_kernels::{DeviceTensor, LayerProduct, is_worth_hurrying};
+use burn_flash_attention_kernels::{LayerProduct, is_worth_hurrying};
 
 /// Whether cuBLASLt serves `device`. If not, this says so once.
 pub(crate) fn has_library(device: &Device) -> bool {
@@ -23,11 +22,6 @@ pub(crate) fn has_library(device: &Device) -> bool {
         Err(reason) => warn_once(format!("linear layers take Burn's matrix product, which is several times slower: {reason}")),
     }
     found == Ok(true)
-}
-
-/// The tensor itself if it `fits`, and else a contiguous copy.
-fn laid_out(tensor: CubeTensor, fits: fn(&DeviceTensor) -> bool) -> DeviceTensor {
-    Some(lower(tensor.clone())).filter(fits).unwrap_or_else(|| lower(into_contiguous(tensor)))
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -70,8 +64,10 @@ impl Derivative<3> for Linear {
             self.multiply(vec![x, incoming.clone()], [true, false], of_weight)
         });
         let to_bias = wanted[2].then(|| {
-            let ones = Cube::float_ones(Shape::new([shape.num_elements() / shape[last]]), &incoming.device(), self.dtype.into());
-            Self { is_exact: true, ..self }.multiply(vec![ones, incoming], [false; 2], Shape::new([shape[last]]))
+            let sum = Operation::new("flash_attention_bias_gradient", vec![(Shape::new([shape[last]]), self.dtype)], |client, mut tensors| {
+                vec![LayerProduct::sum_rows(client, &laid_out(tensors.remove(0), LayerProduct::takes))]
+            });
+            sum.run([incoming]).next().expect("it has an output")
         });
         [to_x, to_weight, to_bias]
     }

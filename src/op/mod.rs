@@ -10,9 +10,10 @@ mod custom;
 mod fusion;
 mod graph;
 mod linear;
+mod norm;
 mod rotary;
 
-pub(crate) use {ahead::Outlines, linear::{has_library, linear}, rotary::Turned};
+pub(crate) use {ahead::Outlines, linear::{has_library, linear}, norm::norm, rotary::Turned};
 
 use crate::{
     calls::Extra,
@@ -199,6 +200,11 @@ impl Fused<'_> {
             Cube::attend_backward(&call, inputs.map(primitive), saved.map(primitive), incoming, &[]);
         [q, k, v].map(plain)
     }
+}
+
+/// Whether the kernels of norms and rotations run on `device`. WebGPU's may have too few bindings for them.
+pub(crate) fn takes_layer_kernels(device: &burn::tensor::Device) -> bool {
+    matches!(crate::plan::hardware(device), Ok(Some(hardware)) if hardware.is_nvrtc || hardware.is_cpu)
 }
 
 /// The tensor under any autodiff.

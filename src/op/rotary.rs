@@ -6,7 +6,6 @@ use super::{
     graph::{Derivative, Primitive, tracked},
     plain, primitive,
 };
-use crate::check::real_dtype;
 use burn::{
     backend::{Cube, TensorMetadata, ops::FloatTensorOps},
     tensor::{DType, Int, Shape, Tensor},
@@ -81,25 +80,21 @@ impl Derivative<4> for Backward {
         array::from_fn(|input| self.0.norms.get(input).is_some_and(Option::is_some))
     }
 
-    fn backward(self, needed: [Option<Primitive>; 4], incoming: Vec<Option<Primitive>>, wanted: [bool; 4]) -> [Option<Primitive>; 4] {
+    fn backward(self, needed: [Option<Primitive>; 4], incoming: Vec<Option<Primitive>>, _: [bool; 4],
+    ) -> [Option<Primitive>; 4] {
         let Self(launches, shapes, dtype) = self;
         let (device, gains) = (launches.positions.device(), launches.norms.each_ref().map(|norm| Some(norm.as_ref()?.0.dtype())));
         let or_zeros = |(gradient, shape): (Option<Primitive>, Shape)| gradient.unwrap_or_else(|| Cube::float_zeros(shape, &device, dtype.into()));
         let inputs = incoming.into_iter().zip(shapes.clone()).map(or_zeros).chain(needed.into_iter().flatten());
-        let of_sums = shapes.iter().zip(gains).filter(|(_, gain)| gain.is_some());
-        let sums = of_sums.map(|(shape, _)| (Shape::new([Turning::shares(shape[0]), shape[1], shape[2]]), real_dtype(dtype)));
-        let outputs = shapes.iter().map(|shape| (shape.clone(), dtype)).chain(sums).collect();
+        let of_gains = gains.into_iter().flatten().map(|dtype| (Shape::new([shapes[0][2]]), dtype));
+ let outputs = shapes.iter().map(|shape| (shape.clone(), dtype)).chain(of_gains).collect();
         let mut results = launches.run(inputs, outputs, move |client, turning, tensors| {
             let incoming = take(tensors);
             let inputs = gains.map(|gain| gain.and_then(|_| tensors.next()));
             turning.backward(client, &incoming, &inputs, element(dtype))
         });
         let [q, k] = [(); 2].map(|()| results.next());
-        let [of_q, of_k] = [0, 1].map(|side| {
-            let (dtype, sums) = (gains[side]?, plain::<3>(results.next()?));
-            let total = || sums.sum_dim(0).sum_dim(1).flatten::<1>(0, 2).cast(dtype);
-            wanted[2 + side].then(|| primitive(total().into_dispatch()))
-        });
+        let [of_q, of_k] = gains.map(|gain| gain.and_then(|_| results.next()));
         [q, k, of_q, of_k]
     }
 }

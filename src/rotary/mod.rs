@@ -92,7 +92,7 @@ impl Rotary {
             return Ok([q, k].map(|heads| crate::linear::cast(heads, dtype)).into());
         }
         #[cfg(feature = "cubecl")]
-        if let Some(turned) = self.fused(&q, &positions)? {
+        if let Some(turned) = self.fused(&q, &positions) {
             return Ok(turned.forward([q, k], dtype).into());
         }
         Ok(self.unfused([q, k], positions, dtype).into())
@@ -120,7 +120,7 @@ impl Rotary {
         let is_beside = |other: &Device| other.clone().without_autodiff() == *device;
         #[cfg(feature = "cubecl")]
         if is_beside(&q.device()) && step.values_in_keys().is_none() && v.dtype().is_float() && !q.dims().contains(&0) && v.dims()[2] <= WIDEST_FUSED_HEAD
-            && let Some(turned) = self.fused(&q, &positions)?
+            && let Some(turned) = self.fused(&q, &positions)
         {
             return step.write_with(layer, [k.dims(), v.dims()], |pools, places| turned.forward_into([q, k, v], pools, places));
         }
@@ -132,12 +132,10 @@ impl Rotary {
 
     /// If the kernel can take the call.
     #[cfg(feature = "cubecl")]
-    fn fused(&self, q: &Tensor<3>, positions: &Tensor<1, Int>) -> Result<Option<crate::op::Turned>, AttentionError> {
+    fn fused(&self, q: &Tensor<3>, positions: &Tensor<1, Int>) -> Option<crate::op::Turned> {
         let Self { frequencies, is_interleaved, norms, .. } = self.clone();
         let suits = q.dims()[2] <= WIDEST_FUSED_HEAD && !frequencies.iter().any(Tensor::is_tracked);
-        // WebGPU's devices may have too few bindings for it.
-        let hardware = crate::plan::hardware(&q.device())?.filter(|hardware| suits && (hardware.is_nvrtc || hardware.is_cpu));
-        Ok(hardware.map(|_| crate::op::Turned { positions: positions.clone(), frequencies, is_interleaved, norms }))
+        (suits && crate::op::takes_layer_kernels(&q.device())).then(|| crate::op::Turned { positions: positions.clone(), frequencies, is_interleaved, norms })
     }
 
     fn check(&self, q: &Tensor<3>, k: &Tensor<3>, positions: &Tensor<1, Int>) -> Result<(), AttentionError> {

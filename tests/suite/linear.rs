@@ -62,7 +62,7 @@ fn each_type_and_size(target: &Target) {
             let layer = |x, weight, bias| linear_with(x, weight, Some(bias), precision);
             let (got, kernels) = launched(target, || results(&arrays, (&target.device, dtype), layer));
             assert_close(&got, &exact(&arrays), bits);
-            assert_eq!(kernels.iter().filter(|&&name| name == PRODUCT).count(), 4, "{kernels:?}");
+            assert_eq!(kernels.iter().filter(|&&name| name == PRODUCT).count(), 3, "{kernels:?}");
         }
     }
 }
@@ -120,7 +120,7 @@ fn modules_launch_no_product_of_burns(target: &Target) {
     let x = Array::random(&[2, 20, 32], 0).tensor::<3>(&target.device, DType::F32).require_grad();
     let (_gradients, kernels) = launched(target, || encoder.forward(TransformerEncoderInput::new(x)).square().sum().backward());
     let products: Vec<_> = kernels.iter().filter(|name| name.to_lowercase().contains("matmul")).collect();
-    assert_eq!(products, [&PRODUCT; 24]);
+    assert_eq!(products, [&PRODUCT; 18]);
 }
 
 fn burns_product_serves_elsewhere(_: &Target) {

@@ -47,6 +47,7 @@ mod layouts;
 mod linear;
 mod masks;
 mod modules;
+mod norms;
 mod null_driver;
 mod overwrite;
 mod packed;
@@ -125,6 +126,7 @@ fn trials() -> Vec<Trial> {
         endurance::tests,
         linear::tests,
         rotary::tests,
+        norms::tests,
         modules::tests,
         stand_ins::tests,
         stored_files::tests,

@@ -70,7 +70,7 @@ fn each_setting(target: &Target) {
     ];
     for (setting, &dtype) in settings.into_iter().zip(target.dtypes().iter().cycle()) {
         let ((), kernels) = launched(target, || setting.verify(&target.device, dtype, [true; 2]));
-        let own: Vec<_> = kernels.into_iter().filter(|name| name.starts_with("attention_")).collect();
+        let own: Vec<_> = kernels.into_iter().filter(|name| name.starts_with("attention_rotary")).collect();
         assert_eq!(own, ["attention_rotary", "attention_rotary_backward"]);
     }
 }

@@ -28,6 +28,12 @@ impl Matrix {
         }
     }
 
+    /// The tensor that it describes, as the only head of a batch of one.
+    pub fn as_batch(self, tensor: &DeviceTensor) -> DeviceTensor {
+        let strides = if self.is_row_major { vec![0, 0, self.pitch, 1] } else { vec![0, 0, 1, self.pitch] };
+        DeviceTensor { shape: vec![1, 1, self.rows, self.columns], strides, ..tensor.clone() }
+    }
+
     pub fn transposed(self) -> Self {
         Self { rows: self.columns, columns: self.rows, is_row_major: !self.is_row_major, ..self }
     }

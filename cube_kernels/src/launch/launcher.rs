@@ -10,6 +10,7 @@ use super::{
 use crate::problem::Hardware;
 use cubecl::{
     dry_run,
+    ir::FloatKind,
     prelude::*,
     server::{Handle, ProfilingToken},
 };
@@ -54,6 +55,11 @@ impl<'a> Launcher<'a> {
         let card = Card::of(client).expect("the caller has read the hardware, and so has seen this error");
         let hardware = Hardware::with_card(client, card);
         Self { client, hardware, real, address_type: Cell::new(AddressType::U32), card, rehearsed: None }
+    }
+
+    /// For kernels that compute with values of `dtype`: in f32, unless it is wider.
+    pub fn for_values(client: &'a Client, dtype: ElemType) -> Self {
+        Self::new(client, if dtype.size() == 8 { dtype } else { ElemType::Float(FloatKind::F32) })
     }
 
     /// Goes through a `pass` on a card without allocating or launching. Its kernels start to compile.

@@ -1,8 +1,11 @@
-//! What surrounds the attention in a layer: its projections, and the norm and rotation of q and k.
+//! What surrounds the attention in a layer: its projections and norms, and the rotation of q and k.
 
+mod column_sum;
+mod lane;
+mod norm;
 mod product;
 mod rotary;
-mod rotary_lane;
 
+pub use norm::RowNorm;
 pub use product::LayerProduct;
 pub use rotary::Turning;

@@ -30,6 +30,11 @@ impl LayerProduct {
         Matrix::of(tensor).is_some()
     }
 
+    /// Queues the gradient of a bias, which is the sum of the rows of an `incoming` gradient that it [takes](Self::takes).
+    pub fn sum_rows(client: &Client, incoming: &DeviceTensor) -> DeviceTensor {
+        Launcher::for_values(client, incoming.dtype).sum_rows(incoming, incoming.dtype)
+    }
+
     /// Queues it, plus a contiguous `bias` for each column. The result is contiguous and has `shape`.
     pub fn launch(
         self,

@@ -6,15 +6,12 @@
 //! backward:  g = turn back(dy);  dgain += g * n;  dx = (g * gain - n * mean(g * gain * n)) / rms(x)
 //! ```
 
-use super::rotary_lane::{HeadLane, HeadRow, HeadShape};
+use super::lane::{HeadLane, HeadRow, HeadShape, as_row};
 use crate::{
     geometry::Indices,
-    launch::{DeviceTensor, Launcher, Real, Spec, View, ViewLaunch, real},
+    launch::{DeviceTensor, Launcher, Real, Spec, View, real},
 };
-use cubecl::{
-    ir::{ElemType, FloatKind},
-    prelude::*,
-};
+use cubecl::{ir::ElemType, prelude::*};
 
 /// The most partial sums of a gain's gradient for each head.
 const MOST_SHARES: usize = 256;
@@ -71,30 +68,13 @@ impl Heads {
         HeadRow { offset: view.offset(0i32, head, token), exists: head < self.count }
     }
 
-    fn gains(&self, lane: &HeadLane) -> Array<Real> {
-        lane.load(&self.gain, HeadRow { offset: 0usize, exists: true.runtime() })
-    }
-
-    /// Divides `values` by their root mean square, and gives the factor.
-    fn normalize(&self, lane: &mut HeadLane, values: &mut Array<Real>) -> Real {
-        let factor = real(1.0) / (lane.mean_product(&*values, &*values) + self.epsilon.get::<Real>()).sqrt();
-        #[unroll(self.shape.unrolls())]
-        for i in 0..comptime!(self.shape.values()) {
-            values[i] *= factor;
-        }
-        factor
-    }
-
     fn forward(&self, args: &Args, head: i32, token: i32) {
         let mut lane = HeadLane::new(self.shape);
         let mut values = lane.load(&self.input, self.row(&self.input, head, token));
         if self.gain.buffer.is_bound() {
-            let gains = self.gains(&lane);
-            self.normalize(&mut lane, &mut values);
-            #[unroll(self.shape.unrolls())]
-            for i in 0..comptime!(self.shape.values()) {
-                values[i] *= gains[i];
-            }
+            let gains = lane.load_vector(&self.gain);
+            lane.normalize(&mut values, self.epsilon.get::<Real>());
+            lane.multiply(&mut values, &gains);
         }
         lane.turn(&mut values, &args.frequencies, args.positions.at(0i32, token), false);
         if self.places.is_bound() {
@@ -111,30 +91,18 @@ impl Heads {
     }
 
     fn backward(&self, args: &Args, head: i32, share: i32) {
-        let shape = comptime!(self.shape);
-        let mut lane = HeadLane::new(shape);
-        let mut to_gains = Array::<Real>::new(comptime!(shape.values()));
-        #[unroll(shape.unrolls())]
-        for i in 0..comptime!(shape.values()) {
-            to_gains[i] = real(0.0);
-        }
+        let mut lane = HeadLane::new(self.shape);
+        let mut to_gains = lane.filled(real(0.0));
         for token in range_stepped(share, args.tokens, args.shares) {
             let mut gradients = lane.load(&self.incoming, self.row(&self.incoming, head, token));
             lane.turn(&mut gradients, &args.frequencies, args.positions.at(0i32, token), true);
             if self.gain.buffer.is_bound() {
-                let gains = self.gains(&lane);
+                let gains = lane.load_vector(&self.gain);
                 let mut normed = lane.load(&self.input, self.row(&self.input, head, token));
-                let factor = self.normalize(&mut lane, &mut normed);
-                #[unroll(shape.unrolls())]
-                for i in 0..comptime!(shape.values()) {
-                    to_gains[i] += gradients[i] * normed[i];
-                    gradients[i] *= gains[i];
-                }
-                let along = lane.mean_product(&gradients, &normed);
-                #[unroll(shape.unrolls())]
-                for i in 0..comptime!(shape.values()) {
-                    gradients[i] = (gradients[i] - normed[i] * along) * factor;
-                }
+                let factor = lane.normalize(&mut normed, self.epsilon.get::<Real>());
+                lane.add_products(&mut to_gains, &gradients, &normed);
+                lane.multiply(&mut gradients, &gains);
+                lane.differentiate_norm(&mut gradients, &normed, factor);
             }
             lane.store(&self.output, self.row(&self.output, head, token), &gradients);
         }
@@ -165,28 +133,19 @@ fn kernel(args: &Args, #[comptime] is_backward: bool) {
     }
 }
 
-/// A vector as the only row of a tensor of heads.
-fn as_row(vector: &DeviceTensor) -> ViewLaunch {
-    View::read(&DeviceTensor {
-        shape: vec![1, 1, 1, vector.len()],
-        strides: vec![0, 0, 0, vector.strides[0]],
-        ..vector.clone()
-    })
+fn swap_tokens_and_heads(tensor: &mut DeviceTensor) {
+    [&mut tensor.shape, &mut tensor.strides].into_iter().for_each(|axes| axes.swap(1, 2));
 }
 
 /// An uninitialised pack of the heads and channels of `like`.
 fn empty_pack(launcher: &Launcher<'_>, like: &DeviceTensor, tokens: usize, dtype: ElemType) -> DeviceTensor {
     let mut pack = launcher.empty(&[1, tokens, like.shape[1], like.shape[3]], dtype);
-    [&mut pack.shape, &mut pack.strides].into_iter().for_each(|axes| axes.swap(1, 2));
+    swap_tokens_and_heads(&mut pack);
     launcher.address([&pack, like]);
     pack
 }
 
 impl Turning {
-    fn launcher(client: &Client, dtype: ElemType) -> Launcher<'_> {
-        Launcher::new(client, if dtype.size() == 8 { dtype } else { ElemType::Float(FloatKind::F32) })
-    }
-
     /// For tensor number `which` of q, k and v, whose heads are those of `output`.
     fn bind(&self, launcher: &Launcher<'_>, which: usize, output: &DeviceTensor) -> HeadsLaunch {
         let norm = self.norms.get(which).and_then(Option::as_ref);
@@ -225,7 +184,7 @@ impl Turning {
 
     /// Queues the turning of q and k, and gives them as `dtype`.
     pub fn forward(&self, client: &Client, inputs: &[DeviceTensor; 2], dtype: ElemType) -> [DeviceTensor; 2] {
-        let (launcher, tokens) = (Self::launcher(client, inputs[0].dtype), self.positions.len());
+        let (launcher, tokens) = (Launcher::for_values(client, inputs[0].dtype), self.positions.len());
         let outputs = inputs.each_ref().map(|input| empty_pack(&launcher, input, tokens, dtype));
         let heads = [0, 1].map(|which| HeadsLaunch {
             input: View::read(&inputs[which]),
@@ -243,7 +202,7 @@ impl Turning {
         pools: &[DeviceTensor; 2],
         places: &DeviceTensor,
     ) -> DeviceTensor {
-        let (launcher, tokens) = (Self::launcher(client, inputs[0].dtype), self.positions.len());
+        let (launcher, tokens) = (Launcher::for_values(client, inputs[0].dtype), self.positions.len());
         let q = empty_pack(&launcher, &inputs[0], tokens, pools[0].dtype);
         launcher.address(inputs.iter().chain(pools));
         let (page_size, capacity) = (pools[0].shape[2] as i32, (pools[0].shape[0] * pools[0].shape[2]) as i32);
@@ -255,13 +214,8 @@ impl Turning {
         q
     }
 
-    /// The partial sums that [`Self::backward`] gives for each head of so many `tokens`.
-    pub fn shares(tokens: usize) -> usize {
-        tokens.min(MOST_SHARES)
-    }
-
-    /// Queues the gradients of q and k, as `dtype`. After them, each norm has the partial sums of its gain's, as a pack of
-    /// [shares](Self::shares). `inputs` holds those of q and k that have a norm.
+    /// Queues the gradients of q and k, as `dtype`, and then those of the gains. `inputs` holds those of q and k that have
+    /// a norm.
     pub fn backward(
         &self,
         client: &Client,
@@ -269,8 +223,8 @@ impl Turning {
         inputs: &[Option<DeviceTensor>; 2],
         dtype: ElemType,
     ) -> Vec<DeviceTensor> {
-        let (launcher, tokens) = (Self::launcher(client, dtype), self.positions.len());
-        let shares = if self.norms.iter().any(Option::is_some) { Self::shares(tokens) } else { tokens };
+        let (launcher, tokens) = (Launcher::for_values(client, dtype), self.positions.len());
+        let shares = if self.norms.iter().any(Option::is_some) { tokens.min(MOST_SHARES) } else { tokens };
         let gradients = incoming.each_ref().map(|like| empty_pack(&launcher, like, tokens, dtype));
         let sums = inputs.each_ref().map(|input| Some(empty_pack(&launcher, input.as_ref()?, shares, launcher.real)));
         let heads = [0, 1].map(|which| HeadsLaunch {
@@ -280,6 +234,11 @@ impl Turning {
             ..self.bind(&launcher, which, &gradients[which])
         });
         self.launch(&launcher, heads.into(), shares, true);
-        gradients.into_iter().chain(sums.into_iter().flatten()).collect()
+        let of_gains = sums.into_iter().zip(&self.norms).filter_map(|(sums, norm)| {
+            let (mut sums, (gain, _)) = (sums?, norm.as_ref()?);
+            swap_tokens_and_heads(&mut sums);
+            Some(launcher.sum_rows(&sums, gain.dtype))
+        });
+        gradients.into_iter().chain(of_gains).collect()
     }
 }

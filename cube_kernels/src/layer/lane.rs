@@ -1,10 +1,10 @@
-//! A unit's share of one head of one token, in the kernels that normalise and turn heads.
+//! A unit's share of one head of one token, in the kernels that normalise and turn. A layer's norm sees a token as one head.
 //!
 //! A cube takes a few heads of a token, which share its sines and cosines. The *lanes* of a head each hold some *duos* of
 //! its channels: first the pairs that turn, and then the other channels, two by two. There are no plane operations, so it
 //! runs on any runtime.
 
-use crate::launch::{Real, View, real};
+use crate::launch::{DeviceTensor, Real, View, ViewLaunch, real};
 use cubecl::prelude::*;
 
 /// How a cube takes the heads of one tensor.
@@ -82,6 +82,35 @@ impl HeadLane {
         values
     }
 
+    /// A [vector](as_row) that all heads share.
+    pub fn load_vector(&self, view: &View) -> Array<Real> {
+        self.load(view, HeadRow { offset: 0usize, exists: true.runtime() })
+    }
+
+    pub fn filled(&self, value: Real) -> Array<Real> {
+        let mut values = Array::<Real>::new(comptime!(self.shape.values()));
+        #[unroll(self.shape.unrolls())]
+        for i in 0..comptime!(self.shape.values()) {
+            values[i] = value;
+        }
+        values
+    }
+
+    /// Adds `terms` times `factors` to `sums`.
+    pub fn add_products(&self, sums: &mut Array<Real>, terms: &Array<Real>, factors: &Array<Real>) {
+        #[unroll(self.shape.unrolls())]
+        for i in 0..comptime!(self.shape.values()) {
+            sums[i] += terms[i] * factors[i];
+        }
+    }
+
+    pub fn multiply(&self, values: &mut Array<Real>, factors: &Array<Real>) {
+        #[unroll(self.shape.unrolls())]
+        for i in 0..comptime!(self.shape.values()) {
+            values[i] *= factors[i];
+        }
+    }
+
     pub fn store(&self, view: &View, row: HeadRow, values: &Array<Real>) {
         #[unroll(self.shape.unrolls())]
         for i in 0..comptime!(self.shape.values()) {
@@ -120,7 +149,7 @@ impl HeadLane {
     }
 
     /// For the whole cube. The mean of `left * right` over the head's channels.
-    pub fn mean_product(&mut self, left: &Array<Real>, right: &Array<Real>) -> Real {
+    fn mean_product(&mut self, left: &Array<Real>, right: &Array<Real>) -> Real {
         let (shape, unit) = (comptime!(self.shape), UNIT_POS as usize);
         let mut own = real(0.0);
         #[unroll(shape.unrolls())]
@@ -138,4 +167,37 @@ impl HeadLane {
         }
         total / real(comptime!(shape.size as f64))
     }
+
+    /// For the whole cube. Subtracts the head's mean.
+    pub fn centre(&mut self, values: &mut Array<Real>) {
+        let ones = self.filled(real(1.0));
+        let mean = self.mean_product(&*values, &ones);
+        #[unroll(self.shape.unrolls())]
+        for i in 0..comptime!(self.shape.values()) {
+            values[i] -= select(self.channel(i) < self.shape.size, mean, real(0.0));
+        }
+    }
+
+    /// For the whole cube. Divides `values` by their root mean square, and gives the factor.
+    pub fn normalize(&mut self, values: &mut Array<Real>, epsilon: Real) -> Real {
+        let factor = real(1.0) / (self.mean_product(&*values, &*values) + epsilon).sqrt();
+        self.multiply(values, &self.filled(factor));
+        factor
+    }
+
+    /// For the whole cube. Takes `gradients` back through [`Self::normalize`], which gave `normed` and `factor`.
+    pub fn differentiate_norm(&mut self, gradients: &mut Array<Real>, normed: &Array<Real>, factor: Real) {
+        let along = self.mean_product(&*gradients, normed);
+        self.add_products(gradients, normed, &self.filled(-along));
+        self.multiply(gradients, &self.filled(factor));
+    }
+}
+
+/// A vector as the only row of a tensor of heads.
+pub(super) fn as_row(vector: &DeviceTensor) -> ViewLaunch {
+    View::read(&DeviceTensor {
+        shape: vec![1, 1, 1, vector.len()],
+        strides: vec![0, 0, 0, vector.strides[0]],
+        ..vector.clone()
+    })
 }
