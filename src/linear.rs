@@ -34,7 +34,12 @@ pub fn linear<const D: usize>(input: Tensor<D>, weight: Tensor<2>, bias: Option<
 /// is cast back, so f32 weights train at the speed of bf16. [`Exact`](Precision::Exact) binds cuBLASLt alone: on an
 /// NVIDIA GPU without it, Burn's product may round to TF32.
 #[track_caller]
-pub fn linear_with<const D: usize>(input: Tensor<D>, weight: Tensor<2>, bias: Option<Tensor<1>>, precision: Precision) -> Tensor<D> {
+pub fn linear_with<const D: usize>(
+    input: Tensor<D>,
+    weight: Tensor<2>,
+    bias: Option<Tensor<1>>,
+    precision: Precision,
+) -> Tensor<D> {
     let dtype = input.dtype();
     assert_types(dtype, &weight, &bias);
     cast(lowered_linear(input, weight, bias, precision), dtype)
@@ -44,8 +49,8 @@ pub fn linear_with<const D: usize>(input: Tensor<D>, weight: Tensor<2>, bias: Op
 fn assert_types(dtype: DType, weight: &Tensor<2>, bias: &Option<Tensor<1>>) {
     for (name, other) in [("weight", Some(weight.dtype())), ("bias", bias.as_ref().map(Tensor::dtype))] {
         // Burn's own product decides on quantized weights and on `Flex32`.
- let is_plain = |dtype: DType| dtype.is_float() && dtype != DType::Flex32;
- if let Some(other) = other.filter(|&other| other != dtype && is_plain(other) && is_plain(dtype)) {
+        let is_plain = |dtype: DType| dtype.is_float() && dtype != DType::Flex32;
+        if let Some(other) = other.filter(|&other| other != dtype && is_plain(other) && is_plain(dtype)) {
             panic!("linear: the input is {dtype:?} and the {name} is {other:?}; `cast` one of them");
         }
     }
@@ -69,16 +74,32 @@ pub(crate) fn lowered<const D: usize>(tensor: Tensor<D>, precision: Precision) -
 
 /// As [`linear_with`], but `input` may be [`lowered`] already, and the result stays so.
 #[track_caller]
-pub(crate) fn lowered_linear<const D: usize>(input: Tensor<D>, weight: Tensor<2>, bias: Option<Tensor<1>>, precision: Precision) -> Tensor<D> {
+pub(crate) fn lowered_linear<const D: usize>(
+    input: Tensor<D>,
+    weight: Tensor<2>,
+    bias: Option<Tensor<1>>,
+    precision: Precision,
+) -> Tensor<D> {
     let (shape, [from, to], biases) = (input.dims(), weight.dims(), bias.as_ref().map(|bias| bias.dims()[0]));
-    assert!(shape[D - 1] == from, "linear: the input has shape {shape:?}, but the weight {:?} takes {from} channels", [from, to]);
+    assert!(
+        shape[D - 1] == from,
+        "linear: the input has shape {shape:?}, but the weight {:?} takes {from} channels",
+        [from, to]
+    );
     // Burn's own spreads a bias of one value over all channels.
     if let Some(biases) = biases.filter(|&biases| biases != to && biases != 1) {
         panic!("linear: the weight gives {to} channels, but the bias has {biases}");
     }
     let others = [("the weight", Some(weight.device())), ("the bias", bias.as_ref().map(Tensor::device))];
-    or_panic(check_devices(&input.device(), [("the input", Some(input.device()))].into_iter().chain(others).filter_map(|(name, device)| Some((name, device?)))));
-    let (input, weight, bias) = (lowered(input, precision), lowered(weight, precision), bias.map(|bias| lowered(bias, precision)));
+    or_panic(check_devices(
+        &input.device(),
+        [("the input", Some(input.device()))]
+            .into_iter()
+            .chain(others)
+            .filter_map(|(name, device)| Some((name, device?))),
+    ));
+    let (input, weight, bias) =
+        (lowered(input, precision), lowered(weight, precision), bias.map(|bias| lowered(bias, precision)));
     assert_types(input.dtype(), &weight, &bias);
 
     #[cfg(feature = "cubecl")]
@@ -88,7 +109,9 @@ pub(crate) fn lowered_linear<const D: usize>(input: Tensor<D>, weight: Tensor<2>
         let sizes = [shape[..D - 1].iter().product(), from, to];
         match other {
             Some(dtype) => crate::warning::warn_once(format!("linear layers in {dtype:?} take Burn's matrix product")),
-            None if sizes.iter().all(|size| (1..=i32::MAX as usize).contains(size)) && biases.is_none_or(|biases| biases == to) => {
+            None if sizes.iter().all(|size| (1..=i32::MAX as usize).contains(size))
+                && biases.is_none_or(|biases| biases == to) =>
+            {
                 return crate::op::linear(input, weight, bias, precision == Precision::Exact);
             }
             None => (),

@@ -23,7 +23,9 @@ use burn::{
 #[track_caller]
 pub fn layer_norm<const D: usize>(input: Tensor<D>, norm: &LayerNorm) -> Tensor<D> {
     #[cfg(feature = "cubecl")]
-    if let Some(out) = fused(&input, norm.gamma.val(), norm.beta.as_ref().map(|beta| beta.val()), true, || epsilon_of(norm)) {
+    if let Some(out) =
+        fused(&input, norm.gamma.val(), norm.beta.as_ref().map(|beta| beta.val()), true, || epsilon_of(norm))
+    {
         return out;
     }
     norm.forward(input)
@@ -59,10 +61,17 @@ fn fused<const D: usize>(
     let (device, size) = (input.device(), input.dims()[D - 1]);
     let fits = |vector: &Tensor<1>| {
         let devices = [("the input", device.clone()), ("a weight", vector.device())];
-        vector.dims() == [size] && vector.dtype().is_float() && crate::check::check_devices(&device, devices.into_iter()).is_ok()
+        vector.dims() == [size]
+            && vector.dtype().is_float()
+            && crate::check::check_devices(&device, devices.into_iter()).is_ok()
     };
-    let has_rows = (1..=RowNorm::WIDEST).contains(&size) && (1..=MAX_LENGTH).contains(&(input.shape().num_elements() / size));
-    let suits = has_rows && input.dtype().is_float() && fits(&gain) && bias.iter().all(fits) && crate::op::takes_layer_kernels(&device);
+    let has_rows =
+        (1..=RowNorm::WIDEST).contains(&size) && (1..=MAX_LENGTH).contains(&(input.shape().num_elements() / size));
+    let suits = has_rows
+        && input.dtype().is_float()
+        && fits(&gain)
+        && bias.iter().all(fits)
+        && crate::op::takes_layer_kernels(&device);
     let epsilon = suits.then(epsilon)??;
     Some(crate::op::norm(input.clone(), gain, bias, RowNorm { centres, epsilon }))
 }

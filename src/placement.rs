@@ -34,7 +34,8 @@ pub(crate) struct Window {
 }
 
 impl Placement {
-    pub const DENSE: Self = Self { sequences: Sequences::Dense, schedules: None, longest: [None; 2], window: None, value_size: None };
+    pub const DENSE: Self =
+        Self { sequences: Sequences::Dense, schedules: None, longest: [None; 2], window: None, value_size: None };
 
     pub fn new(sequences: Sequences<Indices>) -> Self {
         Self { sequences, schedules: Some(Arc::default()), longest: [None; 2], window: None, value_size: None }

@@ -66,7 +66,9 @@ pub fn trainer(is_fused: bool, [batch, length]: [usize; 2], device: &Device) -> 
     let tokens = Tensor::<2, Int>::random([batch, length], Distribution::Uniform(0.0, 50_000.0), &device);
     Box::new(move || {
         let gpt = model.take().expect("each step puts it back");
-        let loss = CrossEntropyLossConfig::new().init(&device).forward(gpt.logits(tokens.clone()), tokens.clone().flatten(0, 1));
+        let loss = CrossEntropyLossConfig::new()
+            .init(&device)
+            .forward(gpt.logits(tokens.clone()), tokens.clone().flatten(0, 1));
         let gradients = GradientsParams::from_grads(loss.backward(), &gpt);
         model = Some(optimizer.step(1e-4, gpt, gradients));
         let loss: f32 = loss.try_into_scalar().map_err(|error| error.to_string())?;

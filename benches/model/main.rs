@@ -27,8 +27,19 @@ type Step = Box<dyn FnMut() -> Outcome<()>>;
 
 /// Each is a model, its length or its batch, and who runs it. `mixed` is `fused` with f32 weights and `Precision::Bf16`.
 const CASES: [&str; 13] = [
-    "gpt2-1024-fused", "gpt2-1024-burn", "gpt2-1024-torch", "gpt2-4096-fused", "gpt2-4096-burn", "gpt2-4096-torch",
-    "layer-4096-fused", "layer-4096-mixed", "layer-4096-torch", "decode-1-fused", "decode-1-torch", "decode-32-fused", "decode-32-torch",
+    "gpt2-1024-fused",
+    "gpt2-1024-burn",
+    "gpt2-1024-torch",
+    "gpt2-4096-fused",
+    "gpt2-4096-burn",
+    "gpt2-4096-torch",
+    "layer-4096-fused",
+    "layer-4096-mixed",
+    "layer-4096-torch",
+    "decode-1-fused",
+    "decode-1-torch",
+    "decode-32-fused",
+    "decode-32-torch",
 ];
 /// Of a step of GPT-2.
 const TOKENS: usize = 8192;
@@ -63,8 +74,11 @@ struct Options {
 }
 
 fn measure(case: &str, is_profiled: bool) -> Outcome<()> {
-    let [model, size, who] = case.split('-').collect::<Vec<_>>()[..] else { return Err(format!("there is no case {case}").into()) };
-    let mut device = Device::enumerate(DeviceType::Cuda).into_vec().into_iter().next().ok_or("there is no NVIDIA GPU")?;
+    let [model, size, who] = case.split('-').collect::<Vec<_>>()[..] else {
+        return Err(format!("there is no case {case}").into());
+    };
+    let mut device =
+        Device::enumerate(DeviceType::Cuda).into_vec().into_iter().next().ok_or("there is no NVIDIA GPU")?;
     let float = if who == "mixed" { FloatDType::F32 } else { FloatDType::BF16 };
     device.configure((float, IntDType::I32)).map_err(|error| format!("{error:?}"))?;
     let (size, start): (usize, _) = (size.parse()?, Instant::now());
@@ -140,7 +154,9 @@ fn run(options: &Options) -> Outcome<()> {
     if let Some(case) = &options.case {
         return measure(case, options.profile);
     }
-    let is_wanted = |case: &&str| options.filter.split(',').any(|part| case.contains(part)) && !(options.no_peers && case.ends_with("torch"));
+    let is_wanted = |case: &&str| {
+        options.filter.split(',').any(|part| case.contains(part)) && !(options.no_peers && case.ends_with("torch"))
+    };
     let cases: Vec<_> = CASES.into_iter().filter(is_wanted).collect();
     if cases.is_empty() {
         return Err(format!("no case contains `{}`", options.filter).into());

@@ -140,7 +140,7 @@ fn run(options: &Options) -> Result<(), String> {
 
     let of_shapes = [
         (Suite::Models, "models", shapes::models()),
- (Suite::Wide, "wide", shapes::wide()),
+        (Suite::Wide, "wide", shapes::wide()),
         (Suite::Random, "random", shapes::draw(options.seed, options.count)),
     ];
     for (suite, name, mut cases) in of_shapes {

@@ -12,9 +12,10 @@ use burn::{
         activation::{gelu_approximate, silu},
     },
 };
-use burn_flash_attention::{rms_norm, Precision, linear_with, 
-    Attention, CacheError, Step,
+use burn_flash_attention::{
+    Attention, CacheError, Precision, Step, linear_with,
     nn::{GroupedQueryAttention, GroupedQueryAttentionConfig},
+    rms_norm,
 };
 
 /// From Hugging Face's names to those below.

@@ -61,7 +61,7 @@ impl KvCacheConfig {
             ("value_size", self.value_size),
             ("max_length", self.max_length),
             ("window", self.window),
- ("values_in_keys", self.values_in_keys),
+            ("values_in_keys", self.values_in_keys),
         ];
         if let Some((setting, _)) = sizes.into_iter().find(|&(_, size)| size == Some(0)) {
             return Err(CacheError::InvalidSetting { setting, value: "0".into(), expected: "1 or more" });

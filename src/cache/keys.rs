@@ -66,7 +66,7 @@ impl CachedKeys {
 
     pub(super) fn of_step(step: Step, layer: usize) -> Self {
         let value_size = step.pools.values_in_keys;
- Self { pools: Pools::Layer(step.clone(), layer), layout: Layout::Step(step), value_size }
+        Self { pools: Pools::Layer(step.clone(), layer), layout: Layout::Step(step), value_size }
     }
 
     /// Sequence `b` has the first `lengths[b]` rows of batch entry `b`. k is `[B, Hkv, capacity, D]` and v is
@@ -102,7 +102,7 @@ impl CachedKeys {
     /// The same sequences in the tensors of another layer. The two share their schedule of tiles.
     pub fn with_tensors(&self, k: Tensor<4>, v: Tensor<4>) -> Self {
         let value_size = self.value_size.filter(|_| matches!(self.pools, Pools::Given(_)));
- Self { pools: Pools::Given([k, v]), layout: self.layout.clone(), value_size }
+        Self { pools: Pools::Given([k, v]), layout: self.layout.clone(), value_size }
     }
 
     /// What a call with so many queries reads now.

@@ -34,7 +34,7 @@ impl Pools {
             dtype: config.dtype,
             page_size: config.page_size,
             values_in_keys: config.values_in_keys,
- layers: (0..config.layers).map(|_| Mutex::new(config.pool_sizes().map(pool).collect())).collect(),
+            layers: (0..config.layers).map(|_| Mutex::new(config.pool_sizes().map(pool).collect())).collect(),
             is_cubecl,
             stream: Mutex::new(StreamId::current()),
         })
@@ -69,7 +69,12 @@ impl Pools {
     }
 
     /// Whether new keys and any values, of these types and shapes, fit the `pools` of a layer.
-    pub fn check_forms(&self, pools: &[Tensor<4>], forms: impl IntoIterator<Item = (DType, [usize; 3])>, places: &Tensor<1, Int>) -> Result<(), CacheError> {
+    pub fn check_forms(
+        &self,
+        pools: &[Tensor<4>],
+        forms: impl IntoIterator<Item = (DType, [usize; 3])>,
+        places: &Tensor<1, Int>,
+    ) -> Result<(), CacheError> {
         let sizes = pools.iter().map(|pool| pool.dims()[3]).chain(self.values_in_keys);
         for ((tensor, found), size) in ["k", "v"].into_iter().zip(forms).zip(sizes) {
             let forms = [found, (self.dtype, [places.dims()[0], pools[0].dims()[1], size])];
@@ -82,7 +87,13 @@ impl Pools {
     }
 
     /// A token's place counts the rows of all pages. One with a negative place is skipped.
-    pub fn write(&self, layer: usize, k: Tensor<3>, v: Option<Tensor<3>>, places: Tensor<1, Int>) -> Result<(), CacheError> {
+    pub fn write(
+        &self,
+        layer: usize,
+        k: Tensor<3>,
+        v: Option<Tensor<3>>,
+        places: Tensor<1, Int>,
+    ) -> Result<(), CacheError> {
         let mut pools = self.layer(layer)?;
         if v.is_none() && self.values_in_keys.is_none() {
             let expected = "a size, or `write` the values too";
@@ -90,7 +101,7 @@ impl Pools {
         }
         let mut new: Vec<_> = [k].into_iter().chain(v).collect();
         self.check_forms(&pools, new.iter().map(|new| (new.dtype(), new.dims())), &places)?;
- for (tensor, new) in ["k", "v"].into_iter().zip(&new) {
+        for (tensor, new) in ["k", "v"].into_iter().zip(&new) {
             if new.is_tracked() {
                 return Err(AttentionError::GradientThroughCache { tensor }.into());
             }
@@ -131,7 +142,7 @@ impl Pools {
                 whole_pages.reshape([1, heads, pages.dims()[0] * size, channels]).select(2, rows.clone())
             });
             let copies = copies.collect();
- self.store(&mut pools, copies, places.clone());
+            self.store(&mut pools, copies, places.clone());
         }
     }
 

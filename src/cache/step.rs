@@ -150,9 +150,9 @@ impl Step {
         match read.find(|(_, writes, _)| !writes.layers().contains(&layer)) {
             Some(&(sequence, ..)) => Err(AttentionError::UnwrittenTokens { sequence, layer }),
             None => {
- let pools = self.pools.layer(layer).expect("`keys` has found it");
- Ok([0, pools.len() - 1].map(|pool| pools[pool].clone()))
- }
+                let pools = self.pools.layer(layer).expect("`keys` has found it");
+                Ok([0, pools.len() - 1].map(|pool| pools[pool].clone()))
+            }
         }
     }
 
@@ -170,8 +170,8 @@ impl Step {
     }
 
     pub(crate) fn values_in_keys(&self) -> Option<usize> {
- self.pools.values_in_keys
- }
+        self.pools.values_in_keys
+    }
 
     /// Where the cache is, and in what type.
     pub(crate) fn storage(&self) -> (&Device, DType) {
@@ -217,7 +217,11 @@ impl Step {
     }
 
     /// Records that `write` has put the tokens in their places in `layer`.
-    fn writing<T>(&self, layer: usize, write: impl FnOnce(Tensor<1, Int>) -> Result<T, CacheError>) -> Result<T, CacheError> {
+    fn writing<T>(
+        &self,
+        layer: usize,
+        write: impl FnOnce(Tensor<1, Int>) -> Result<T, CacheError>,
+    ) -> Result<T, CacheError> {
         let mut state = self.live_state()?;
         let result = write(state.tables.places.clone())?;
         state.batch.writes.layers().insert(layer);

@@ -44,10 +44,10 @@ pub(crate) fn check<const Q: usize, const K: usize>(
     let (arrangement, keys) = shapes::check_shapes(batch_dims(q), batch_dims(k), batch_dims(v), &placement.sequences)?;
     let dtype = check_dtypes(q.dtype(), k.dtype(), v.dtype())?;
     let ([batch, heads, queries, head_size], [_, key_heads, _, channels]) = (batch_dims(q), batch_dims(v));
- let value_size = placement.value_size.unwrap_or(channels);
- if !(1..=channels).contains(&value_size) {
- return Err(AttentionError::ValueSize { size: value_size, channels });
- }
+    let value_size = placement.value_size.unwrap_or(channels);
+    if !(1..=channels).contains(&value_size) {
+        return Err(AttentionError::ValueSize { size: value_size, channels });
+    }
     let scale = attention.scale.unwrap_or(1.0 / (head_size as f64).sqrt());
     let real = real_dtype(q.dtype());
     if !scale.is_finite() || (real == DType::F32 && !(scale as f32).is_finite()) {

@@ -1,11 +1,12 @@
 //! Burn's cross attention, fused.
 
-use super::{projection::Products, 
+use super::{
     autoregressive::Keys,
     heads::{Heads, report_min_float},
     masks::Masks,
+    projection::Products,
 };
-use crate::{Precision, Attention};
+use crate::{Attention, Precision};
 use burn::{
     config::Config,
     module::{Initializer, Module},
@@ -57,7 +58,16 @@ impl CrossAttentionConfig {
         let [query, key, value, output] =
             sizes.map(|(from, to)| LinearConfig::new(from, to).with_initializer(start.clone()).init(device));
         let dropout = DropoutConfig::new(self.dropout).init();
-        CrossAttention { query, key, value, output, dropout, d_head: self.d_head, quiet_softmax: self.quiet_softmax, precision: None }
+        CrossAttention {
+            query,
+            key,
+            value,
+            output,
+            dropout,
+            d_head: self.d_head,
+            quiet_softmax: self.quiet_softmax,
+            precision: None,
+        }
     }
 }
 
@@ -92,7 +102,7 @@ impl CrossAttention {
     /// The same module at a [precision](super#precision). That is no part of a record.
     #[must_use]
     pub fn with_precision(self, precision: Precision) -> Self {
- Self { precision: Some(precision), ..self }
+        Self { precision: Some(precision), ..self }
     }
 
     /// `query` is `[B, Sq, d_model]` and `context` is `[B, Sk, d_context]`. `mask`, `[B, Sk]`, hides the keys where it is `true`.
@@ -132,7 +142,7 @@ impl CrossAttention {
             dropout: &self.dropout,
             head_size: self.d_head,
             quiet_softmax: self.quiet_softmax,
- products: Products(self.precision),
+            products: Products(self.precision),
         }
     }
 }

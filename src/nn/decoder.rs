@@ -1,7 +1,7 @@
 //! Burn's transformer decoder, with fused attention.
 
-use crate::Precision;
 use super::{TransformerDecoderInput, TransformerDecoderLayer, TransformerDecoderLayerAutoregressiveCache};
+use crate::Precision;
 use burn::{
     config::Config,
     module::{Initializer, Module},
@@ -113,7 +113,7 @@ impl TransformerDecoder {
     /// The same module at a [precision](super#precision). That is no part of a record.
     #[must_use]
     pub fn with_precision(self, precision: Precision) -> Self {
- Self { layers: self.layers.into_iter().map(|layer| layer.with_precision(precision)).collect(), ..self }
+        Self { layers: self.layers.into_iter().map(|layer| layer.with_precision(precision)).collect(), ..self }
     }
 
     /// Runs all layers, which share the tile tables of the masks. The output is `[B, S, d_model]`.

@@ -6,7 +6,7 @@ use super::{
     masks::Masks,
     residual::Residual,
 };
-use crate::{Precision, Attention};
+use crate::{Attention, Precision};
 use burn::{
     module::Module,
     nn::{
@@ -143,8 +143,8 @@ impl TransformerDecoderLayer {
     /// The same module at a [precision](super#precision). That is no part of a record.
     #[must_use]
     pub fn with_precision(self, precision: Precision) -> Self {
- let [cross_attn, self_attn] = [self.cross_attn, self.self_attn].map(|module| module.with_precision(precision));
- Self { cross_attn, self_attn, ..self }
+        let [cross_attn, self_attn] = [self.cross_attn, self.self_attn].map(|module| module.with_precision(precision));
+        Self { cross_attn, self_attn, ..self }
     }
 
     /// Runs the layer, and gives the input of the next.

@@ -4,7 +4,7 @@ use super::{
     TransformerEncoderLayer, TransformerEncoderLayerAutoregressiveCache,
     masks::{Masks, mask_setters},
 };
-use crate::{Precision, Attention, Packing};
+use crate::{Attention, Packing, Precision};
 use burn::{
     config::Config,
     module::{Initializer, Module},
@@ -133,7 +133,7 @@ impl TransformerEncoder {
     /// The same module at a [precision](super#precision). That is no part of a record.
     #[must_use]
     pub fn with_precision(self, precision: Precision) -> Self {
- Self { layers: self.layers.into_iter().map(|layer| layer.with_precision(precision)).collect(), ..self }
+        Self { layers: self.layers.into_iter().map(|layer| layer.with_precision(precision)).collect(), ..self }
     }
 
     /// Runs all layers, which share the tile tables of the masks. The output is `[B, S, d_model]`.

@@ -6,7 +6,7 @@ use super::{
     masks::Masks,
     residual::Residual,
 };
-use crate::{Precision, Attention, Packing};
+use crate::{Attention, Packing, Precision};
 use burn::{
     module::Module,
     nn::{
@@ -69,7 +69,7 @@ impl TransformerEncoderLayer {
     /// The same module at a [precision](super#precision). That is no part of a record.
     #[must_use]
     pub fn with_precision(self, precision: Precision) -> Self {
- Self { mha: self.mha.with_precision(precision), ..self }
+        Self { mha: self.mha.with_precision(precision), ..self }
     }
 
     /// Runs the layer on `[B, S, d_model]`, with the masks of [`TransformerEncoderInput`](super::TransformerEncoderInput).
@@ -127,6 +127,8 @@ impl TransformerEncoderLayer {
         let residual = Residual { dropout: &self.dropout, norm_first: self.norm_first };
         let [first, second] = if self.norm_first { [&self.norm_2, &self.norm_1] } else { [&self.norm_1, &self.norm_2] };
         let products = self.mha.heads().products;
-        residual.add(residual.add(x, first, |x| attend(products.lower(x))), second, |x| products.feed_forward(&self.pwff, x))
+        residual.add(residual.add(x, first, |x| attend(products.lower(x))), second, |x| {
+            products.feed_forward(&self.pwff, x)
+        })
     }
 }

@@ -12,4 +12,3 @@ pub(super) fn frequencies(size: usize, theta: f64, given: Option<&[f64]>) -> Vec
     );
     frequencies
 }
-

@@ -1,7 +1,7 @@
 //! The attention of a decoder.
 
 use super::{overrides::with_dropout, projection::Products};
-use crate::{Precision, Rotary, linear::cast, Attention, CacheError, Packing, Step, count::count_to};
+use crate::{Attention, CacheError, Packing, Precision, Rotary, Step, count::count_to, linear::cast};
 use burn::{
     module::Module,
     nn::{Dropout, Linear, RmsNorm},
@@ -71,7 +71,7 @@ impl GroupedQueryAttention {
     /// The same module at a [precision](super#precision). That is no part of a record.
     #[must_use]
     pub fn with_precision(self, precision: Precision) -> Self {
- Self { precision: Some(precision), ..self }
+        Self { precision: Some(precision), ..self }
     }
 
     /// On a batch, `[B, S, d_model]`, whose positions count from 0.
@@ -104,7 +104,8 @@ impl GroupedQueryAttention {
             let [_, count, size] = heads.dims();
             heads.reshape([batch, length, count, size]).swap_dims(1, 2)
         });
-        Products(self.precision).finish(&self.output, self.settings(attention).forward(q, k, v).swap_dims(1, 2).flatten(2, 3))
+        Products(self.precision)
+            .finish(&self.output, self.settings(attention).forward(q, k, v).swap_dims(1, 2).flatten(2, 3))
     }
 
     /// On a pack, `[tokens, d_model]`. `positions` is `[tokens]`: get it once for all layers, from
@@ -122,7 +123,8 @@ impl GroupedQueryAttention {
         attention: &Attention,
     ) -> Tensor<2> {
         let [q, k, v] = self.heads(x, positions);
-        Products(self.precision).finish(&self.output, self.settings(attention).forward_packed(q, k, v, packing).flatten(1, 2))
+        Products(self.precision)
+            .finish(&self.output, self.settings(attention).forward_packed(q, k, v, packing).flatten(1, 2))
     }
 
     /// On the new tokens of a `step`, `[tokens, d_model]`. It writes their keys and values into `layer` of
@@ -174,7 +176,10 @@ impl GroupedQueryAttention {
 
     fn rotary(&self) -> Rotary {
         let turning = self.frequencies.clone().map_or_else(Rotary::off, Rotary::new).interleaved(self.is_interleaved);
-        let of_q = self.query_norm.iter().fold(turning, |rotary, norm| rotary.query_norm(norm.gamma.val().dequantize(), norm.epsilon));
+        let of_q = self
+            .query_norm
+            .iter()
+            .fold(turning, |rotary, norm| rotary.query_norm(norm.gamma.val().dequantize(), norm.epsilon));
         self.key_norm.iter().fold(of_q, |rotary, norm| rotary.key_norm(norm.gamma.val().dequantize(), norm.epsilon))
     }
 

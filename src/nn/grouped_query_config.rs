@@ -1,7 +1,7 @@
 //! The settings of a decoder's attention.
 
-use crate::Precision;
 use super::{GroupedQueryAttention, frequencies::frequencies};
+use crate::Precision;
 use burn::{
     config::Config,
     module::Initializer,

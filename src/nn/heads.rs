@@ -51,7 +51,8 @@ impl Heads<'_> {
             let [tokens, channels] = [x.dims()[0], self.projections[input].weight.dims()[1]];
             self.project(input, x.clone()).reshape([tokens, channels / self.head_size, self.head_size])
         });
-        self.products.finish(self.projections[3], self.settings(attention, &q).forward_packed(q, k, v, packing).flatten(1, 2))
+        self.products
+            .finish(self.projections[3], self.settings(attention, &q).forward_packed(q, k, v, packing).flatten(1, 2))
     }
 
     #[track_caller]
@@ -71,7 +72,8 @@ impl Heads<'_> {
     /// In a batch and in a pack, the heads are the second axis of `q`.
     #[track_caller]
     fn settings<const D: usize>(&self, attention: &Attention, q: &Tensor<D>) -> Attention {
-        let attention = self.products.attention(with_dropout(attention, self.name, self.dropout.prob, self.dropout), self.name);
+        let attention =
+            self.products.attention(with_dropout(attention, self.name, self.dropout.prob, self.dropout), self.name);
         if !self.quiet_softmax {
             return attention;
         }

@@ -1,7 +1,10 @@
 //! Multi-head latent attention.
 
 use super::projection::Products;
-use crate::{Precision, Rotary, linear::cast, rms_norm, Attention, AttentionError, CacheError, KvCacheConfig, Packing, Step, count::count_to};
+use crate::{
+    Attention, AttentionError, CacheError, KvCacheConfig, Packing, Precision, Rotary, Step, count::count_to,
+    linear::cast, rms_norm,
+};
 use burn::{
     module::Module,
     nn::{Linear, RmsNorm},
@@ -77,16 +80,16 @@ impl MultiHeadLatentAttention {
     /// The same module at a [precision](super#precision). That is no part of a record.
     #[must_use]
     pub fn with_precision(self, precision: Precision) -> Self {
- Self { precision: Some(precision), ..self }
+        Self { precision: Some(precision), ..self }
     }
 
     fn products(&self) -> Products {
- Products(self.precision)
- }
+        Products(self.precision)
+    }
 
     fn settings(&self, attention: &Attention) -> Attention {
- self.products().attention(attention.clone(), "`MultiHeadLatentAttention`")
- }
+        self.products().attention(attention.clone(), "`MultiHeadLatentAttention`")
+    }
 
     /// On a batch, `[B, S, d_model]`, whose positions count from 0.
     ///
@@ -111,14 +114,21 @@ impl MultiHeadLatentAttention {
     ///
     /// If `x` does not have `d_model` channels, or the other arguments do not fit it.
     #[track_caller]
-    pub fn forward_packed(&self, x: Tensor<2>, positions: Tensor<1, Int>, packing: &Packing, attention: &Attention) -> Tensor<2> {
+    pub fn forward_packed(
+        &self,
+        x: Tensor<2>,
+        positions: Tensor<1, Int>,
+        packing: &Packing,
+        attention: &Attention,
+    ) -> Tensor<2> {
         let [q, k, v] = self.expanded(x, positions);
         self.products().finish(&self.output, self.settings(attention).forward_packed(q, k, v, packing).flatten(1, 2))
     }
 
     /// The settings of a cache for so many `layers` like this one, which has so many `pages`.
     pub fn cache_config(&self, layers: usize, pages: usize) -> KvCacheConfig {
-        KvCacheConfig::new(layers, 1, self.latent_size + self.rotary_size, pages).with_values_in_keys(Some(self.latent_size))
+        KvCacheConfig::new(layers, 1, self.latent_size + self.rotary_size, pages)
+            .with_values_in_keys(Some(self.latent_size))
     }
 
     /// On the new tokens of a `step`, `[tokens, d_model]`, in a cache with [these settings](Self::cache_config). It writes
@@ -130,15 +140,27 @@ impl MultiHeadLatentAttention {
     ///
     /// If `x` does not have `d_model` channels or a row for each of the step's tokens, or `key_value` has a bias.
     #[track_caller]
-    pub fn forward_cached(&self, x: Tensor<2>, step: &Step, layer: usize, attention: &Attention) -> Result<Tensor<2>, CacheError> {
+    pub fn forward_cached(
+        &self,
+        x: Tensor<2>,
+        step: &Step,
+        layer: usize,
+        attention: &Attention,
+    ) -> Result<Tensor<2>, CacheError> {
         assert!(self.key_value.bias.is_none(), "`key_value` has a bias, which a cache cannot absorb; remove it");
         if step.values_in_keys() != Some(self.latent_size) {
-            let (value, expected) = (format!("{:?}", step.values_in_keys()), "the settings of the module's `cache_config`");
+            let (value, expected) =
+                (format!("{:?}", step.values_in_keys()), "the settings of the module's `cache_config`");
             return Err(CacheError::InvalidSetting { setting: "values_in_keys", value, expected });
         }
         let (device, (cache_device, cache_dtype)) = (x.device(), step.storage());
-        let Parts { plain_query, rotary_query, latent, rotary_key } = self.parts(x, step.positions().to_device(&device));
-        let by_head = self.products().lower(self.key_value.weight.val().dequantize()).reshape([self.latent_size, self.n_heads, self.plain_size + self.value_size]);
+        let Parts { plain_query, rotary_query, latent, rotary_key } =
+            self.parts(x, step.positions().to_device(&device));
+        let by_head = self.products().lower(self.key_value.weight.val().dequantize()).reshape([
+            self.latent_size,
+            self.n_heads,
+            self.plain_size + self.value_size,
+        ]);
         let [to_keys, to_values] = split(by_head.swap_dims(0, 1), self.plain_size);
         let absorbed = plain_query.swap_dims(0, 1).matmul(to_keys.swap_dims(1, 2)).swap_dims(0, 1);
 

@@ -1,7 +1,7 @@
 //! The settings of multi-head latent attention.
 
-use crate::Precision;
 use super::{MultiHeadLatentAttention, frequencies::frequencies};
+use crate::Precision;
 use burn::{
     config::Config,
     module::Initializer,
@@ -58,7 +58,9 @@ impl MultiHeadLatentAttentionConfig {
     /// If a size is 0, or a setting is not as its field says.
     #[track_caller]
     pub fn init(&self, device: &Device) -> MultiHeadLatentAttention {
-        let Self { d_model, n_heads, query_rank, latent_size, plain_size, rotary_size, value_size, norm_epsilon, .. } = *self;
+        let Self {
+            d_model, n_heads, query_rank, latent_size, plain_size, rotary_size, value_size, norm_epsilon, ..
+        } = *self;
         let sizes = [
             ("d_model", d_model),
             ("n_heads", n_heads),
@@ -72,10 +74,15 @@ impl MultiHeadLatentAttentionConfig {
             assert!(size > 0, "`{setting}` is 0; pass 1 or more");
         }
         assert!(rotary_size.is_multiple_of(2), "`rotary_size` is {rotary_size}; pass an even number");
-        assert!(norm_epsilon > 0.0 && norm_epsilon.is_finite(), "`norm_epsilon` is {norm_epsilon}; pass a small positive number");
+        assert!(
+            norm_epsilon > 0.0 && norm_epsilon.is_finite(),
+            "`norm_epsilon` is {norm_epsilon}; pass a small positive number"
+        );
         let frequencies = frequencies(rotary_size, self.rope_theta, self.rope_frequencies.as_deref());
         let norm = |size| RmsNormConfig::new(size).with_epsilon(norm_epsilon).init(device);
-        let linear = |from, to| LinearConfig::new(from, to).with_bias(false).with_initializer(self.initializer.clone()).init(device);
+        let linear = |from, to| {
+            LinearConfig::new(from, to).with_bias(false).with_initializer(self.initializer.clone()).init(device)
+        };
         MultiHeadLatentAttention {
             query_down: query_rank.map(|rank| linear(d_model, rank)),
             query_norm: query_rank.map(norm),
@@ -86,7 +93,7 @@ impl MultiHeadLatentAttentionConfig {
             output: linear(n_heads * value_size, d_model),
             frequencies: Tensor::from_data(frequencies.as_slice(), (device, DType::F32)),
             is_interleaved: self.rotary_interleaved,
- precision: self.precision,
+            precision: self.precision,
             d_model,
             n_heads,
             latent_size,

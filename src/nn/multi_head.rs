@@ -1,11 +1,12 @@
 //! Burn's multi-head attention, fused.
 
-use super::{projection::Products, 
+use super::{
     autoregressive::{Keys, Outputs, from_row},
     heads::{Heads, report_min_float},
     masks::{Masks, mask_setters},
+    projection::Products,
 };
-use crate::{Precision, Attention};
+use crate::{Attention, Precision};
 use burn::{
     config::Config,
     module::{Initializer, Module},
@@ -68,7 +69,8 @@ impl MultiHeadAttentionConfig {
             .with_value_bias(self.value_bias)
             .with_query_bias(self.query_bias)
             .with_output_bias(self.output_bias)
-            .init(device).into()
+            .init(device)
+            .into()
     }
 }
 
@@ -189,7 +191,7 @@ impl MultiHeadAttention {
     /// The same module at a [precision](super#precision). That is no part of a record.
     #[must_use]
     pub fn with_precision(self, precision: Precision) -> Self {
- Self { precision: Some(precision), ..self }
+        Self { precision: Some(precision), ..self }
     }
 
     /// Attends.
@@ -232,7 +234,7 @@ impl MultiHeadAttention {
             dropout: &self.dropout,
             head_size: self.d_k,
             quiet_softmax: self.quiet_softmax,
- products: Products(self.precision),
+            products: Products(self.precision),
         }
     }
 }

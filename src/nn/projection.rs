@@ -52,7 +52,9 @@ impl Products {
         let Some(precision) = self.0 else { return attention };
         if ![precision, Precision::default()].contains(&attention.precision) {
             let asked = attention.precision;
-            warn_once(format!("{name} applies its own precision of {precision:?}, and not the {asked:?} of the `Attention` that it is given"));
+            warn_once(format!(
+                "{name} applies its own precision of {precision:?}, and not the {asked:?} of the `Attention` that it is given"
+            ));
         }
         attention.precision(precision)
     }

@@ -5,7 +5,11 @@ use burn::{
     backend::{TensorMetadata, cubecl::dtype_to_storage_type},
     tensor::DType,
 };
-use burn_cubecl::{CubeBackend, kernel::{into_contiguous, untile}, tensor::CubeTensor};
+use burn_cubecl::{
+    CubeBackend,
+    kernel::{into_contiguous, untile},
+    tensor::CubeTensor,
+};
 use burn_flash_attention_kernels::{
     self as kernels, Call, DeviceTensor, Gradients, Incoming, Inputs, Outputs, Refusal,
 };

@@ -125,12 +125,22 @@ impl<B: FusionBackend + FusedAttention> FusedAttention for Fusion<B> {
         Gradients { q: next(&mut results), k: next(&mut results), v: next(&mut results), captures: results.collect() }
     }
 
-    fn custom(operation: &Arc<Operation>, inputs: Vec<FusionTensor<B::FusionRuntime>>) -> Vec<FusionTensor<B::FusionRuntime>> {
+    fn custom(
+        operation: &Arc<Operation>,
+        inputs: Vec<FusionTensor<B::FusionRuntime>>,
+    ) -> Vec<FusionTensor<B::FusionRuntime>> {
         let (client, own) = (inputs[0].client.clone(), operation.clone());
         let described: Vec<_> = inputs.into_iter().map(FusionTensor::into_ir).collect();
-        let results = queue::<B>(&client, operation.name, operation.is_urgent, described.clone(), operation.outputs.clone(), move |handles| {
-            B::custom(&own, described.iter().map(|input| handles.get_float_tensor::<B>(input)).collect())
-        });
+        let results = queue::<B>(
+            &client,
+            operation.name,
+            operation.is_urgent,
+            described.clone(),
+            operation.outputs.clone(),
+            move |handles| {
+                B::custom(&own, described.iter().map(|input| handles.get_float_tensor::<B>(input)).collect())
+            },
+        );
         results.collect()
     }
 

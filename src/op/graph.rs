@@ -35,7 +35,12 @@ pub(super) trait Derivative<const N: usize>: Debug + Clone + Send + 'static {
     fn needs(&self, wanted: [bool; N]) -> [bool; N];
 
     /// `incoming` has the gradient of each output that the loss depends on, which is at least one.
-    fn backward(self, needed: [Option<Primitive>; N], incoming: Vec<Option<Primitive>>, wanted: [bool; N]) -> [Option<Primitive>; N];
+    fn backward(
+        self,
+        needed: [Option<Primitive>; N],
+        incoming: Vec<Option<Primitive>>,
+        wanted: [bool; N],
+    ) -> [Option<Primitive>; N];
 }
 
 /// The gradients of several outputs, on their way to the operation's node.
@@ -50,7 +55,8 @@ impl<const N: usize, D: Derivative<N>> Backward<Cube, N> for OperationStep<D> {
 
     fn backward(self, ops: Ops<Self::State, N>, grads: &mut Gradients, checkpointer: &mut Checkpointer) {
         let own = grads.consume::<Cube>(&ops.node);
-        let incoming = self.1.map_or(vec![Some(own)], |left| mem::take(&mut left.lock().unwrap_or_else(PoisonError::into_inner)));
+        let incoming =
+            self.1.map_or(vec![Some(own)], |left| mem::take(&mut left.lock().unwrap_or_else(PoisonError::into_inner)));
         let needed = ops.state.map(|input| input.map(|node| checkpointer.retrieve_node_output::<Primitive>(node)));
         let gradients = self.0.backward(needed, incoming, ops.parents.each_ref().map(Option::is_some));
         for (parent, gradient) in ops.parents.into_iter().zip(gradients) {
@@ -69,7 +75,8 @@ impl Backward<Cube, 1> for OutputStep {
     type State = (Handover, usize);
 
     fn backward(self, ops: Ops<Self::State, 1>, grads: &mut Gradients, _: &mut Checkpointer) {
-        let (gradient, mut left) = (grads.consume::<Cube>(&ops.node), ops.state.0.lock().unwrap_or_else(PoisonError::into_inner));
+        let (gradient, mut left) =
+            (grads.consume::<Cube>(&ops.node), ops.state.0.lock().unwrap_or_else(PoisonError::into_inner));
         // The operation's step expects a gradient, and ignores it. A second would be added to the first.
         if let ([Some(operation)], true) = (ops.parents, left.iter().all(Option::is_none)) {
             grads.register::<Cube>(operation.id, gradient.clone());
@@ -113,10 +120,14 @@ pub(super) fn tracked<const N: usize>(
     outputs: Vec<Primitive>,
     derivative: impl Derivative<N>,
 ) -> impl Iterator<Item = DispatchTensor> {
-    let autodiff = inputs.iter().flatten().fold(DispatchAutodiffContext::Disabled, |context, input| context.merge(input.autodiff));
-    let graphed = |tensor| DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Cube(BackendTensor::Autodiff(tensor))));
+    let autodiff =
+        inputs.iter().flatten().fold(DispatchAutodiffContext::Disabled, |context, input| context.merge(input.autodiff));
+    let graphed =
+        |tensor| DispatchTensorKind::Autodiff(Box::new(DispatchTensorKind::Cube(BackendTensor::Autodiff(tensor))));
     let kinds: Vec<_> = match autodiff {
-        DispatchAutodiffContext::Disabled => outputs.into_iter().map(BackendTensor::Float).map(DispatchTensorKind::Cube).collect(),
+        DispatchAutodiffContext::Disabled => {
+            outputs.into_iter().map(BackendTensor::Float).map(DispatchTensorKind::Cube).collect()
+        }
         DispatchAutodiffContext::Enabled(GradientCheckpointingStrategy::Disabled) => {
             add_nodes::<N, NoCheckpointing>(inputs, outputs, derivative).into_iter().map(graphed).collect()
         }

@@ -13,7 +13,12 @@ mod linear;
 mod norm;
 mod rotary;
 
-pub(crate) use {ahead::Outlines, linear::{has_library, linear}, norm::norm, rotary::Turned};
+pub(crate) use {
+    ahead::Outlines,
+    linear::{has_library, linear},
+    norm::norm,
+    rotary::Turned,
+};
 
 use crate::{
     calls::Extra,
@@ -28,8 +33,8 @@ use burn::{
     },
     tensor::{GradientCheckpointingStrategy, Tensor},
 };
-use burn_flash_attention_kernels::{self as kernels, 
-    Call, Compiling, Gradients, Incoming, Inputs, Outputs, Refusal, TableCache, plan::Plan,
+use burn_flash_attention_kernels::{
+    self as kernels, Call, Compiling, Gradients, Incoming, Inputs, Outputs, Refusal, TableCache, plan::Plan,
 };
 use std::sync::Arc;
 
@@ -214,9 +219,14 @@ fn primitive(tensor: DispatchTensor) -> FloatTensor<Cube> {
 
 /// Writes `new` keys and any values into the memory of `pools`, which have no autodiff. They come back under new names, so
 /// that under fusion whatever reads them later depends on this.
-pub(crate) fn append<const D: usize>(pools: Vec<Tensor<4>>, new: Vec<Tensor<D>>, places: DispatchTensor) -> Vec<Tensor<4>> {
+pub(crate) fn append<const D: usize>(
+    pools: Vec<Tensor<4>>,
+    new: Vec<Tensor<D>>,
+    places: DispatchTensor,
+) -> Vec<Tensor<4>> {
     let (count, outputs) = (pools.len(), pools.iter().map(|pool| (pool.shape(), pool.dtype())).collect());
-    let inputs = pools.into_iter().map(Tensor::into_dispatch).chain(new.into_iter().map(Tensor::into_dispatch)).chain([places]);
+    let inputs =
+        pools.into_iter().map(Tensor::into_dispatch).chain(new.into_iter().map(Tensor::into_dispatch)).chain([places]);
     let operation = custom::Operation::new("flash_attention_append", outputs, move |client, inputs| {
         let mut inputs: Vec<_> = inputs.into_iter().map(cube::lower).map(cube::as_batch).collect();
         kernels::append(client, &inputs[..count], &inputs[count..2 * count], &inputs[2 * count]);

@@ -22,7 +22,12 @@ impl Derivative<3> for Backward {
         [true, true, false]
     }
 
-    fn backward(self, needed: [Option<Primitive>; 3], incoming: Vec<Option<Primitive>>, _: [bool; 3]) -> [Option<Primitive>; 3] {
+    fn backward(
+        self,
+        needed: [Option<Primitive>; 3],
+        incoming: Vec<Option<Primitive>>,
+        _: [bool; 3],
+    ) -> [Option<Primitive>; 3] {
         let (Self(norm, bias), inputs) = (self, needed.into_iter().chain(incoming).flatten().collect::<Vec<_>>());
         let of_inputs = inputs[..2].iter().map(|input| (input.shape(), input.dtype()));
         let outputs = of_inputs.chain(bias.map(|dtype| (inputs[1].shape(), dtype))).collect();

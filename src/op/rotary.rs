@@ -80,14 +80,21 @@ impl Derivative<4> for Backward {
         array::from_fn(|input| self.0.norms.get(input).is_some_and(Option::is_some))
     }
 
-    fn backward(self, needed: [Option<Primitive>; 4], incoming: Vec<Option<Primitive>>, _: [bool; 4],
+    fn backward(
+        self,
+        needed: [Option<Primitive>; 4],
+        incoming: Vec<Option<Primitive>>,
+        _: [bool; 4],
     ) -> [Option<Primitive>; 4] {
         let Self(launches, shapes, dtype) = self;
-        let (device, gains) = (launches.positions.device(), launches.norms.each_ref().map(|norm| Some(norm.as_ref()?.0.dtype())));
-        let or_zeros = |(gradient, shape): (Option<Primitive>, Shape)| gradient.unwrap_or_else(|| Cube::float_zeros(shape, &device, dtype.into()));
+        let (device, gains) =
+            (launches.positions.device(), launches.norms.each_ref().map(|norm| Some(norm.as_ref()?.0.dtype())));
+        let or_zeros = |(gradient, shape): (Option<Primitive>, Shape)| {
+            gradient.unwrap_or_else(|| Cube::float_zeros(shape, &device, dtype.into()))
+        };
         let inputs = incoming.into_iter().zip(shapes.clone()).map(or_zeros).chain(needed.into_iter().flatten());
         let of_gains = gains.into_iter().flatten().map(|dtype| (Shape::new([shapes[0][2]]), dtype));
- let outputs = shapes.iter().map(|shape| (shape.clone(), dtype)).chain(of_gains).collect();
+        let outputs = shapes.iter().map(|shape| (shape.clone(), dtype)).chain(of_gains).collect();
         let mut results = launches.run(inputs, outputs, move |client, turning, tensors| {
             let incoming = take(tensors);
             let inputs = gains.map(|gain| gain.and_then(|_| tensors.next()));
@@ -105,9 +112,11 @@ impl Turned {
         let (launches, shapes) = (Launches::new(&self), heads.each_ref().map(Tensor::shape));
         let backward = Backward(launches.clone(), shapes.clone(), heads[0].dtype());
         let [q, k] = heads.map(Tensor::into_dispatch);
-        let turned = launches.run([q.clone(), k.clone()].map(primitive), shapes.map(|shape| (shape, dtype)).into(), move |client, turning, tensors| {
-            turning.forward(client, &take(tensors), element(dtype)).into()
-        });
+        let turned = launches.run(
+            [q.clone(), k.clone()].map(primitive),
+            shapes.map(|shape| (shape, dtype)).into(),
+            move |client, turning, tensors| turning.forward(client, &take(tensors), element(dtype)).into(),
+        );
         let [of_q, of_k] = self.norms.map(|norm| norm.map(|(gain, _)| gain.into_dispatch()));
         let mut outputs = tracked([Some(q), Some(k), of_q, of_k], turned.collect(), backward);
         [(); 2].map(|()| Tensor::from_dispatch(outputs.next().expect("it has two outputs")))
@@ -117,7 +126,8 @@ impl Turned {
     pub fn forward_into(self, heads: [Tensor<3>; 3], pools: &mut Vec<Tensor<4>>, places: Tensor<1, Int>) -> Tensor<3> {
         let of_pools = pools.iter().map(|pool| (pool.shape(), pool.dtype()));
         let outputs = [(heads[0].shape(), pools[0].dtype())].into_iter().chain(of_pools).collect();
-        let inputs = heads.map(Tensor::into_dispatch).into_iter().chain(pools.iter().cloned().map(Tensor::into_dispatch));
+        let inputs =
+            heads.map(Tensor::into_dispatch).into_iter().chain(pools.iter().cloned().map(Tensor::into_dispatch));
         let inputs = inputs.chain([places.into_dispatch()]).map(primitive);
         let mut results = Launches::new(&self).run(inputs, outputs, |client, turning, tensors| {
             let (heads, pools, [places]) = (take(tensors), take(tensors), take(tensors));

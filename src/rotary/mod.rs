@@ -85,7 +85,12 @@ impl Rotary {
     }
 
     /// As [`forward`](Self::forward), with bad input as an error.
-    pub fn try_forward(&self, q: Tensor<3>, k: Tensor<3>, positions: Tensor<1, Int>) -> Result<(Tensor<3>, Tensor<3>), AttentionError> {
+    pub fn try_forward(
+        &self,
+        q: Tensor<3>,
+        k: Tensor<3>,
+        positions: Tensor<1, Int>,
+    ) -> Result<(Tensor<3>, Tensor<3>), AttentionError> {
         self.check(&q, &k, &positions)?;
         let dtype = self.dtype.unwrap_or(q.dtype());
         if [&q, &k].iter().any(|heads| heads.dims().contains(&0)) {
@@ -119,13 +124,25 @@ impl Rotary {
         }
         let is_beside = |other: &Device| other.clone().without_autodiff() == *device;
         #[cfg(feature = "cubecl")]
-        if is_beside(&q.device()) && step.values_in_keys().is_none() && v.dtype().is_float() && !q.dims().contains(&0) && v.dims()[2] <= WIDEST_FUSED_HEAD
+        if is_beside(&q.device())
+            && step.values_in_keys().is_none()
+            && v.dtype().is_float()
+            && !q.dims().contains(&0)
+            && v.dims()[2] <= WIDEST_FUSED_HEAD
             && let Some(turned) = self.fused(&q, &positions)
         {
-            return step.write_with(layer, [k.dims(), v.dims()], |pools, places| turned.forward_into([q, k, v], pools, places));
+            return step.write_with(layer, [k.dims(), v.dims()], |pools, places| {
+                turned.forward_into([q, k, v], pools, places)
+            });
         }
         let (q, k) = self.clone().cast(dtype).try_forward(q, k, positions)?;
-        let moved = |heads: Tensor<3>| if is_beside(&heads.device()) { heads.without_autodiff() } else { heads.without_autodiff().to_device(device) };
+        let moved = |heads: Tensor<3>| {
+            if is_beside(&heads.device()) {
+                heads.without_autodiff()
+            } else {
+                heads.without_autodiff().to_device(device)
+            }
+        };
         step.write(layer, moved(k), moved(crate::linear::cast(v, dtype)))?;
         Ok(moved(q))
     }
@@ -135,14 +152,21 @@ impl Rotary {
     fn fused(&self, q: &Tensor<3>, positions: &Tensor<1, Int>) -> Option<crate::op::Turned> {
         let Self { frequencies, is_interleaved, norms, .. } = self.clone();
         let suits = q.dims()[2] <= WIDEST_FUSED_HEAD && !frequencies.iter().any(Tensor::is_tracked);
-        (suits && crate::op::takes_layer_kernels(&q.device())).then(|| crate::op::Turned { positions: positions.clone(), frequencies, is_interleaved, norms })
+        (suits && crate::op::takes_layer_kernels(&q.device())).then(|| crate::op::Turned {
+            positions: positions.clone(),
+            frequencies,
+            is_interleaved,
+            norms,
+        })
     }
 
     fn check(&self, q: &Tensor<3>, k: &Tensor<3>, positions: &Tensor<1, Int>) -> Result<(), AttentionError> {
         let ([tokens, heads, size], [given]) = (q.dims(), positions.dims());
         if [k.dims()[0], given] != [tokens; 2] || k.dims()[2] != size {
             let (q, k) = (q.dims(), k.dims());
-            return Err(misfit(format!("q is {q:?}, k is {k:?} and there are {given} positions; their tokens and head sizes must agree")));
+            return Err(misfit(format!(
+                "q is {q:?}, k is {k:?} and there are {given} positions; their tokens and head sizes must agree"
+            )));
         }
         check_size("number of tokens times the head count", tokens.saturating_mul(heads.max(k.dims()[1])))?;
         if let Some(dtype) = [q.dtype()].into_iter().chain(self.dtype).find(|dtype| !dtype.is_float()) {
@@ -153,18 +177,31 @@ impl Rotary {
         }
         match self.frequencies.as_ref().map(|frequencies| frequencies.dims()[0]) {
             Some(pairs) if pairs == 0 || 2 * pairs > size => {
-                return Err(misfit(format!("there are {pairs} frequencies for heads of {size}; pass 1 to {}, or use `Rotary::off`", size / 2)));
+                return Err(misfit(format!(
+                    "there are {pairs} frequencies for heads of {size}; pass 1 to {}, or use `Rotary::off`",
+                    size / 2
+                )));
             }
-            None if self.is_interleaved => return Err(misfit("it is `interleaved`, but nothing turns; leave that out".into())),
+            None if self.is_interleaved => {
+                return Err(misfit("it is `interleaved`, but nothing turns; leave that out".into()));
+            }
             _ => (),
         }
         for (gain, epsilon) in self.norms.iter().flatten() {
             if gain.dims() != [size] || !(*epsilon >= 0.0 && epsilon.is_finite()) {
                 let gains = gain.dims()[0];
-                return Err(misfit(format!("a norm has {gains} gains and an epsilon of {epsilon}; pass {size} and a small positive number")));
+                return Err(misfit(format!(
+                    "a norm has {gains} gains and an epsilon of {epsilon}; pass {size} and a small positive number"
+                )));
             }
         }
-        let vectors = || self.norms.iter().flatten().map(|(gain, _)| ("a gain", gain)).chain(self.frequencies.iter().map(|all| ("the frequencies", all)));
+        let vectors = || {
+            self.norms
+                .iter()
+                .flatten()
+                .map(|(gain, _)| ("a gain", gain))
+                .chain(self.frequencies.iter().map(|all| ("the frequencies", all)))
+        };
         if let Some((tensor, _)) = vectors().find(|(_, vector)| !vector.dtype().is_float()) {
             return Err(AttentionError::Quantized { tensor });
         }

@@ -8,7 +8,9 @@ impl Rotary {
     /// q and k, as `dtype`.
     pub(super) fn unfused(&self, heads: [Tensor<3>; 2], positions: Tensor<1, Int>, dtype: DType) -> [Tensor<3>; 2] {
         let real = real_dtype(heads[0].dtype());
-        let angles = self.frequencies.clone().map(|each| positions.cast(FloatDType::from(real)).unsqueeze_dims::<3>(&[1, 2]) * cast(each, real).unsqueeze());
+        let angles = self.frequencies.clone().map(|each| {
+            positions.cast(FloatDType::from(real)).unsqueeze_dims::<3>(&[1, 2]) * cast(each, real).unsqueeze()
+        });
         let waves = angles.map(|angles| [angles.clone().cos(), angles.sin()]);
         [0, 1].map(|side| {
             let normed = self.norms[side].iter().fold(cast(heads[side].clone(), real), |x, (gain, epsilon)| {

@@ -4,7 +4,9 @@ use crate::harness::{Array, Target, gradients_of, launched, panic_message, relat
 use burn::tensor::{DType, Device, Tensor, capture, module};
 use burn_flash_attention::{
     Attention, Mask, Precision, linear, linear_with,
-    nn::{GroupedQueryAttentionConfig, MultiHeadLatentAttentionConfig, TransformerEncoderConfig, TransformerEncoderInput},
+    nn::{
+        GroupedQueryAttentionConfig, MultiHeadLatentAttentionConfig, TransformerEncoderConfig, TransformerEncoderInput,
+    },
     overwrite,
 };
 
@@ -28,11 +30,20 @@ fn results(
     (device, dtype): (&Device, DType),
     layer: impl FnOnce(Tensor<3>, Tensor<2>, Tensor<1>) -> Tensor<3>,
 ) -> [Array; 4] {
-    let (x, weight, bias) = (arrays[0].tensor::<3>(device, dtype), arrays[1].tensor::<2>(device, dtype), arrays[2].tensor::<1>(device, dtype));
+    let (x, weight, bias) = (
+        arrays[0].tensor::<3>(device, dtype),
+        arrays[1].tensor::<2>(device, dtype),
+        arrays[2].tensor::<1>(device, dtype),
+    );
     let (x, weight, bias) = (x.require_grad(), weight.require_grad(), bias.require_grad());
     let out = layer(x.clone(), weight.clone(), bias.clone());
     let all = (out.clone() * arrays[3].tensor(device, dtype)).sum().backward();
-    [Array::of(out), Array::of(x.grad(&all).unwrap()), Array::of(weight.grad(&all).unwrap()), Array::of(bias.grad(&all).unwrap())]
+    [
+        Array::of(out),
+        Array::of(x.grad(&all).unwrap()),
+        Array::of(weight.grad(&all).unwrap()),
+        Array::of(bias.grad(&all).unwrap()),
+    ]
 }
 
 fn exact(arrays: &[Array; 4]) -> [Array; 4] {
@@ -44,7 +55,11 @@ fn exact(arrays: &[Array; 4]) -> [Array; 4] {
 fn assert_close(got: &[Array], expected: &[Array], bits: i32) {
     for (number, (got, expected)) in got.iter().zip(expected).enumerate() {
         let error = relative_error(got, expected);
-        assert!(got.shape == expected.shape && error < 2f64.powi(1 - bits), "result {number} {:?} is off by {error}", got.shape);
+        assert!(
+            got.shape == expected.shape && error < 2f64.powi(1 - bits),
+            "result {number} {:?} is off by {error}",
+            got.shape
+        );
     }
 }
 
@@ -79,7 +94,9 @@ fn views_of_every_kind(target: &Target) {
         let layer = |x, weight, bias| relaid(linear(relaid(x, axes), relaid(weight, [0, 1]), Some(bias)), axes);
         assert_close(&results(&arrays, (&target.device, DType::F16), layer), &exact(&arrays), 11);
     }
-    let tensors = |device: &Device, dtype| (arrays[0].tensor::<3>(device, dtype).narrow(1, 0, 1), arrays[1].tensor::<2>(device, dtype));
+    let tensors = |device: &Device, dtype| {
+        (arrays[0].tensor::<3>(device, dtype).narrow(1, 0, 1), arrays[1].tensor::<2>(device, dtype))
+    };
     let [got, expected] = [(&target.device, DType::F16), (&Device::flex(), DType::F64)].map(|(device, dtype)| {
         let (x, weight) = tensors(device, dtype);
         let vector = linear(x.clone().narrow(0, 1, 1).flatten::<1>(0, 2), weight.clone(), None);
@@ -90,7 +107,10 @@ fn views_of_every_kind(target: &Target) {
 
 fn only_wanted_gradients(target: &Target) {
     let arrays = arrays([2, 5, 16, 8], DType::F16);
-    let (x, weight) = (arrays[0].tensor::<3>(&target.device, DType::F16).require_grad(), arrays[1].tensor(&target.device, DType::F16));
+    let (x, weight) = (
+        arrays[0].tensor::<3>(&target.device, DType::F16).require_grad(),
+        arrays[1].tensor(&target.device, DType::F16),
+    );
     let incoming = arrays[3].tensor(&target.device, DType::F16);
     let (all, kernels) = launched(target, || (linear(x.clone(), weight, None) * incoming).sum().backward());
     assert_close(&[Array::of(x.grad(&all).unwrap())], &exact(&arrays)[1..], 11);
@@ -116,9 +136,13 @@ fn in_a_graph(target: &Target) {
 }
 
 fn modules_launch_no_product_of_burns(target: &Target) {
-    let encoder = TransformerEncoderConfig::new(32, 64, 2, 1).with_dropout(0.0).init(&target.device).with_precision(Precision::Bf16);
+    let encoder = TransformerEncoderConfig::new(32, 64, 2, 1)
+        .with_dropout(0.0)
+        .init(&target.device)
+        .with_precision(Precision::Bf16);
     let x = Array::random(&[2, 20, 32], 0).tensor::<3>(&target.device, DType::F32).require_grad();
-    let (_gradients, kernels) = launched(target, || encoder.forward(TransformerEncoderInput::new(x)).square().sum().backward());
+    let (_gradients, kernels) =
+        launched(target, || encoder.forward(TransformerEncoderInput::new(x)).square().sum().backward());
     let products: Vec<_> = kernels.iter().filter(|name| name.to_lowercase().contains("matmul")).collect();
     assert_eq!(products, [&PRODUCT; 18]);
 }
@@ -147,8 +171,13 @@ fn mistakes_are_named(_: &Target) {
 
 /// The results stay f32, and differ by about the rounding of f16.
 fn modules_at_a_lower_precision(_: &Target) {
-    fn compare<M: burn::module::Module>(module: M, lower: fn(M, Precision) -> M, forward: fn(&M, Tensor<3>) -> Tensor<3>) {
-        let [x, incoming] = [0, 1].map(|seed| Array::random(&[2, 9, 16], seed).tensor::<3>(&Device::flex().autodiff(), DType::F32));
+    fn compare<M: burn::module::Module>(
+        module: M,
+        lower: fn(M, Precision) -> M,
+        forward: fn(&M, Tensor<3>) -> Tensor<3>,
+    ) {
+        let [x, incoming] =
+            [0, 1].map(|seed| Array::random(&[2, 9, 16], seed).tensor::<3>(&Device::flex().autodiff(), DType::F32));
         let results = |module: &M| {
             let out = forward(module, x.clone());
             assert_eq!(out.dtype(), DType::F32);
@@ -167,5 +196,9 @@ fn modules_at_a_lower_precision(_: &Target) {
     let latent = MultiHeadLatentAttentionConfig::new(16, 2).with_query_rank(Some(8)).with_latent_size(8).init(&device);
     compare(latent, |module, precision| module.with_precision(precision), |module, x| module.forward(x, &causal()));
     let encoder = TransformerEncoderConfig::new(16, 32, 2, 2).with_dropout(0.0).init(&device);
-    compare(encoder, |module, precision| module.with_precision(precision), |module, x| module.forward(TransformerEncoderInput::new(x)));
+    compare(
+        encoder,
+        |module, precision| module.with_precision(precision),
+        |module, x| module.forward(TransformerEncoderInput::new(x)),
+    );
 }

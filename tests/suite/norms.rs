@@ -46,7 +46,10 @@ fn results(kind: Kind, [batch, rows, size]: [usize; 3], device: &Device, [stored
 /// Each result is rounded once. Burn's RMS norm sums in f32 whatever its type.
 #[track_caller]
 fn verify(kind: Kind, shape: [usize; 3], device: &Device, dtype: DType) {
-    let (got, expected) = (results(kind, shape, device, [dtype; 2]), results(kind, shape, &Device::flex().autodiff(), [dtype, DType::F64]));
+    let (got, expected) = (
+        results(kind, shape, device, [dtype; 2]),
+        results(kind, shape, &Device::flex().autodiff(), [dtype, DType::F64]),
+    );
     let bits = match dtype {
         DType::BF16 => 8,
         DType::F16 => 11,

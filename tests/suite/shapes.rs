@@ -92,7 +92,12 @@ fn keys_wider_than_values(target: &Target) {
 
 /// Of either width, with rows that are whole octets and rows that are not, and shared in each way.
 fn bias_in_tiles(target: &Target) {
-    let biases = [([2, 2, 150, 264], DType::F16), ([1, 2, 49, 49], DType::F32), ([1, 1, 131, 203], DType::F32), ([1, 2, 100, 72], DType::F16)];
+    let biases = [
+        ([2, 2, 150, 264], DType::F16),
+        ([1, 2, 49, 49], DType::F32),
+        ([1, 1, 131, 203], DType::F32),
+        ([1, 2, 100, 72], DType::F16),
+    ];
     for (shape @ [_, _, queries, keys], dtype) in biases {
         let case = Case::cross([2, 2, queries, 64], [2, keys, 64], DType::F16);
         let case = case.learning(Array::random(&shape, 9).rounded(dtype));
@@ -104,11 +109,13 @@ fn bias_in_tiles(target: &Target) {
 
 fn shared_bias_is_summed_over_the_batch(target: &Target) {
     let shapes = [(19, [1, 2, 49, 49], 32), (16, [1, 1, 70, 139], 64), (17, [1, 2, 7, 90], 136)];
-    for ((batch, shape @ [_, _, queries, keys], size), &dtype) in shapes.into_iter().zip(target.dtypes().iter().cycle()) {
+    for ((batch, shape @ [_, _, queries, keys], size), &dtype) in shapes.into_iter().zip(target.dtypes().iter().cycle())
+    {
         let case = Case::cross([batch, 2, queries, size], [1, keys, size], dtype).with_lse_gradient();
         let meaning =
             Meaning::causal().scoring(|score, at, read| score + read.at(0, &[at.batch, at.head, at.q, at.kv]));
-        let kernels = verify(target, &case.learning_random(&shape), |learned| causal().bias(learned.get::<4>(0)), &meaning);
+        let kernels =
+            verify(target, &case.learning_random(&shape), |learned| causal().bias(learned.get::<4>(0)), &meaning);
         assert!(kernels.contains(&"attention_bias_gradient"), "{kernels:?}");
     }
 }

@@ -99,7 +99,11 @@ impl Problem {
             Call::Batch => (self.pack.sequences().count(), [queries.len(), keys.len()]),
             _ => (1, self.pack.tokens()),
         };
-        let case = Case::cross([batch, self.heads[0], queries, self.sizes[0]], [self.heads[1], keys, self.sizes[1]], self.dtype);
+        let case = Case::cross(
+            [batch, self.heads[0], queries, self.sizes[0]],
+            [self.heads[1], keys, self.sizes[1]],
+            self.dtype,
+        );
         case.learning_random(&[self.heads[0]]).learning_random(&[41])
     }
 
@@ -176,11 +180,11 @@ fn verify_seeds(target: &Target, sizes: Sizes, seeds: impl IntoIterator<Item = u
 }
 
 fn random_problems(target: &Target) {
- verify_seeds(target, NARROW, chosen_seeds());
+    verify_seeds(target, NARROW, chosen_seeds());
 }
 
 fn wide_problems(target: &Target) {
- verify_seeds(target, WIDE, chosen_seeds());
+    verify_seeds(target, WIDE, chosen_seeds());
 }
 
 fn chosen_seeds() -> impl Iterator<Item = u64> {

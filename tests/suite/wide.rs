@@ -2,7 +2,9 @@
 
 use crate::harness::{Array, Case, Learned, Meaning, Pack, Stored, Target, as_batch, as_pack, launched, vector};
 use burn::tensor::{DType, Tensor};
-use burn_flash_attention::{Attention, AttentionError, CacheError, CachedKeys, Engine, KvCacheConfig, Mask, Score, lookup};
+use burn_flash_attention::{
+    Attention, AttentionError, CacheError, CachedKeys, Engine, KvCacheConfig, Mask, Score, lookup,
+};
 
 tests! {
     TensorCores: each_size, uneven_sizes, under_rules, in_packs, in_caches, few_queries_and_few_keys, on_a_small_card,
@@ -47,7 +49,8 @@ fn backward_need_not_fit(target: &Target) {
 }
 
 fn under_rules(target: &Target) {
-    let case = Case::cross([2, 2, 70, 320], [1, 300, 320], target.dtype()).learning_random(&[2]).learning_random(&[2, 99]);
+    let case =
+        Case::cross([2, 2, 70, 320], [1, 300, 320], target.dtype()).learning_random(&[2]).learning_random(&[2, 99]);
     let lengths = [300, 77];
     let build = |learned: &Learned<'_>| {
         let table = lookup(learned.get::<2>(1));
@@ -81,8 +84,13 @@ fn in_packs(target: &Target) {
 fn in_caches(target: &Target) {
     let pack = Pack::cross(&[1, 2, 37, 1], &[target.size(700, 3000), 64, 90, 0]);
     let case = case_of(&pack, [6, 2], (512, 384), target.dtype());
-    for stored in [Stored::contiguous(&case, &pack, 3003), Stored::paged(&case, &pack, 16), Stored::paged(&case, &pack, 128)] {
-        let (keys, q) = (stored.keys_of(&pack, case.dtype, &target.plain_device()), case.q.tensor(&target.plain_device(), case.dtype));
+    for stored in
+        [Stored::contiguous(&case, &pack, 3003), Stored::paged(&case, &pack, 16), Stored::paged(&case, &pack, 128)]
+    {
+        let (keys, q) = (
+            stored.keys_of(&pack, case.dtype, &target.plain_device()),
+            case.q.tensor(&target.plain_device(), case.dtype),
+        );
         let results = as_batch(target.forced(causal()).forward_cached_with_lse(as_pack(q), &keys));
         case.assert_outputs_meet(target, results, &Meaning::causal().within(&pack));
     }
@@ -115,7 +123,8 @@ fn latent_cache(target: &Target) {
         step.write(1, k, v).unwrap();
         for layer in [0, 1] {
             let keys = step.keys(layer).unwrap().query_offsets(pack.offsets(&device)[0].clone());
-            let (results, kernels) = launched(target, || target.forced(causal()).forward_cached_with_lse(q.clone(), &keys));
+            let (results, kernels) =
+                launched(target, || target.forced(causal()).forward_cached_with_lse(q.clone(), &keys));
             case.assert_outputs_meet(target, as_batch(results), &Meaning::causal().within(&pack));
             let loads_once = target.engine == Some(Engine::Hopper) && size > 256;
             assert_eq!(kernels.contains(&"attention_hopper_latent_forward"), loads_once, "{kernels:?}");
@@ -127,9 +136,13 @@ fn latent_cache(target: &Target) {
 fn latent_cache_misused(target: &Target) {
     let (device, config) = (target.plain_device(), KvCacheConfig::new(1, 1, 16, 2).with_dtype(target.dtype()));
     let ones = |size| Tensor::<3>::ones([1, 1, size], (&device, target.dtype()));
-    let is_refused = |result: Result<(), CacheError>| matches!(result, Err(CacheError::InvalidSetting { setting: "values_in_keys", .. }));
+    let is_refused = |result: Result<(), CacheError>| {
+        matches!(result, Err(CacheError::InvalidSetting { setting: "values_in_keys", .. }))
+    };
     for (size, value_size) in [(0, None), (17, None), (8, Some(4))] {
-        assert!(is_refused(config.clone().with_values_in_keys(Some(size)).with_value_size(value_size).init(&device).map(drop)));
+        assert!(is_refused(
+            config.clone().with_values_in_keys(Some(size)).with_value_size(value_size).init(&device).map(drop)
+        ));
     }
     let [plain, latent] = [None, Some(8)].map(|size| {
         let mut cache = config.clone().with_values_in_keys(size).init(&device).unwrap();
@@ -144,5 +157,8 @@ fn latent_cache_misused(target: &Target) {
 
     let pool = ones(16).unsqueeze::<4>();
     let keys = CachedKeys::contiguous(pool.clone(), pool, vector([1], DType::I32, &device)).value_size(17);
-    assert!(matches!(causal().try_forward_cached(ones(16), &keys), Err(AttentionError::ValueSize { size: 17, channels: 16, .. })));
+    assert!(matches!(
+        causal().try_forward_cached(ones(16), &keys),
+        Err(AttentionError::ValueSize { size: 17, channels: 16, .. })
+    ));
 }

@@ -103,10 +103,11 @@ pub fn call(shape: &Shape, device: &Device) -> Box<dyn Call> {
             let pages = keys.div_ceil(PAGE);
             let table = (0..batch * pages).map(|i| batch * pages - 1 - (i % pages * batch + i / pages));
             let pool = |size| random([batch * pages, key_heads, PAGE, size]);
- let k = pool(size);
- let v = if shape.kind == Kind::Latent { k.clone() } else { pool(value_size) };
+            let k = pool(size);
+            let v = if shape.kind == Kind::Latent { k.clone() } else { pool(value_size) };
             let keys =
-                CachedKeys::paged(k, v, ints(table, device).reshape([batch, pages]), ints(vec![keys; batch], device)).value_size(value_size);
+                CachedKeys::paged(k, v, ints(table, device).reshape([batch, pages]), ints(vec![keys; batch], device))
+                    .value_size(value_size);
             (all(1, batch * queries, 1), Box::new(move |attention, [q, ..]| attention.forward_cached(q, &keys)))
         }
     };

@@ -71,6 +71,10 @@ pub fn run(suite: &'static str, shapes: &[Shape], python: Option<&str>, device: 
     let Some(python) = python else { return Ok(()) };
     let lines = shapes.iter().map(Shape::to_string);
     let outcome = python::run(python, include_str!("../../shapes.py"), lines, |line| times.read(line));
-    if suite == "wide" { table::print_rates(&times, shapes) } else { table::print(&times, shapes) }
+    if suite == "wide" {
+        table::print_rates(&times, shapes)
+    } else {
+        table::print(&times, shapes)
+    }
     outcome
 }

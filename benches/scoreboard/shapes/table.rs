@@ -92,7 +92,8 @@ pub fn print_rates(times: &Times, shapes: &[Shape]) {
         let in_graph = |who| times.get(&shape.name, "fwd-graph", who).filter(|_| is_latent);
         let time = |who| in_graph(who).or(times.get(&shape.name, pass, who));
         let Some(ms) = time("ours") else { continue };
-        let [efficient, unfused] = ["efficient", "unfused"].map(|peer| time(peer).map(|own| format!("{:.2}x", own / ms)).unwrap_or_default());
+        let [efficient, unfused] =
+            ["efficient", "unfused"].map(|peer| time(peer).map(|own| format!("{:.2}x", own / ms)).unwrap_or_default());
         let tflops = shape.flops() * if pass == "bwd" { 2.5 } else { 1.0 } / ms / 1e9;
         let bytes = shape.batch * shape.lengths[1] * shape.sizes[0] * shape.dtype().size();
         let bandwidth = if is_latent { format!("{:.2}", bytes as f64 / ms / 1e9) } else { String::new() };

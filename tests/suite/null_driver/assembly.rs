@@ -32,13 +32,13 @@ const AMPERE_RULE_BUDGETS: [(&str, usize); 6] = [
 
 /// For other kinds of call: the engine, the card, the variant with its budget, and the head size.
 const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 23] = [
-("hopper", 90, ("causal", 0), 512),
-("hopper", 90, ("packed_causal", 64), 576),
-("hopper", 90, ("learned_table", 256), 384),
-("ampere", 89, ("causal", 128), 512),
-("ampere", 86, ("f32", 512), 512),
-("cached", 90, ("causal", 0), 576),
-("cached", 120, ("causal", 256), 576),
+    ("hopper", 90, ("causal", 0), 512),
+    ("hopper", 90, ("packed_causal", 64), 576),
+    ("hopper", 90, ("learned_table", 256), 384),
+    ("ampere", 89, ("causal", 128), 512),
+    ("ampere", 86, ("f32", 512), 512),
+    ("cached", 90, ("causal", 0), 576),
+    ("cached", 120, ("causal", 256), 576),
     ("hopper", 90, ("split_full", 0), 128),
     ("hopper", 90, ("bias", 64), 64),
     ("ampere", 89, ("split_full", 128), 128),
@@ -61,7 +61,7 @@ const HEAD_SIZES: [usize; 3] = [64, 128, 256];
 
 /// As [`SEQUENCE_BUDGETS`], for CUDA 12.8.
 const CUDA_12_BUDGETS: [(&str, u32, (&str, usize), usize); 13] = [
-("hopper", 90, ("causal", 0), 512),
+    ("hopper", 90, ("causal", 0), 512),
     ("hopper", 90, ("causal", 0), 64),
     ("hopper", 90, ("causal", 0), 128),
     ("hopper", 90, ("causal", 0), 256),
@@ -91,7 +91,13 @@ fn assembled(toolkit: &str, capability: u32, work: &str) -> Vec<(String, String)
     let kernels = match (work.starts_with("cached"), is_wide) {
         (true, true) => 1,
         (false, true) => 5,
-        (is_cached, false) => if is_cached || work.contains("short_") { 2 } else { 4 },
+        (is_cached, false) => {
+            if is_cached || work.contains("short_") {
+                2
+            } else {
+                4
+            }
+        }
     };
     assert_eq!(readable, results);
     let [ptx, reports] = ["ptx", "log"].map(|extension| {

@@ -8,7 +8,10 @@ use super::{
 };
 use crate::harness::{Array, Target, assert_models_agree};
 use burn::tensor::{DType, Device, Tensor};
-use burn_flash_attention::{Attention, Mask, Packing, Precision, nn::{GroupedQueryAttentionConfig, MultiHeadLatentAttentionConfig}};
+use burn_flash_attention::{
+    Attention, Mask, Packing, Precision,
+    nn::{GroupedQueryAttentionConfig, MultiHeadLatentAttentionConfig},
+};
 use serde::Deserialize;
 use std::{fs, num::NonZeroUsize, path::Path};
 
@@ -154,7 +157,8 @@ fn layer_of_deepseek(target: &Target) {
         module.forward_cached(x.clone().slice([rows]), &step, 0, &exact).unwrap()
     });
     let batch = module.forward(x.clone().unsqueeze(), &causal).squeeze_dim(0);
-    for got in [batch, module.forward_packed(x, packing.positions(24), &packing, &causal), Tensor::cat(steps.into(), 0)] {
+    for got in [batch, module.forward_packed(x, packing.positions(24), &packing, &causal), Tensor::cat(steps.into(), 0)]
+    {
         assert_models_agree(target, &Array::of(got), &output);
     }
 }
