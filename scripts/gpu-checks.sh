@@ -81,18 +81,21 @@ suite() {
 check_tests() { suite tests "${TESTS:-}"; }
 check_compute_80() { FLASH_ATTENTION_COMPUTE_80=1 suite compute_80 "${TESTS:-ampere::}"; }
 
-# 704 seeds for each engine.
+# 704 seeds for each engine, and 64 with wide heads for each on tensor cores.
 check_sweep() {
-  local status=0 engine first passed
+  local status=0 engine first passed runs=()
   : >"$logs/sweep.log"
   for engine in "${engines[@]}"; do
     for first in {0..15}; do
-      echo "SWEEP_SEEDS=$first..704/16 logged sweep $engine-$first 300 '$folder/suite' $engine::sweep::random"
+      runs+=("SWEEP_SEEDS=$first..704/16 logged sweep $engine-$first 300 '$folder/suite' $engine::sweep::random")
+      [[ $engine == portable ]] ||
+        runs+=("SWEEP_SEEDS=$first..64/16 logged sweep $engine-wide-$first 300 '$folder/suite' $engine::sweep::wide")
     done
-  done | on_all_cores || status=1
+  done
+  printf '%s\n' "${runs[@]}" | on_all_cores || status=1
   passed=$(grep -c 'test result: ok. 1 passed' "$logs/sweep.log") || true
-  ((passed == 16 * ${#engines[@]})) || status=1
-  echo "$passed of $((16 * ${#engines[@]})) runs of 44 seeds passed"
+  ((passed == ${#runs[@]})) || status=1
+  echo "$passed of ${#runs[@]} runs passed"
   grep -A1 '] seed ' "$logs/sweep.log" || true
   return $status
 }
@@ -118,6 +121,10 @@ sanitized_cases=(
   "shapes::short_sequences,shapes::one_tile,packed::few_long,packed::short_sequences_take"
   "blocks::blocks_of"
   "sums::second_dot,sums::sum_in_a_mask,shards::backward_without,inspection::largest_scores_of"
+  "wide::each_size"
+  "wide::in_packs,wide::few_queries_and"
+  "wide::in_caches,wide::latent_cache,wide::under_rules"
+  "rotary::each_setting,rotary::appends_in,norms::each_kind,linear::each_type"
 )
 
 sanitize() {
