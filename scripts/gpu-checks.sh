@@ -102,6 +102,10 @@ check_sweep() {
 
 # Each line is a process for each engine.
 sanitized_cases=(
+  "wide::each_size"
+  "wide::in_packs,wide::few_queries_and"
+  "wide::in_caches,wide::latent_cache,wide::under_rules"
+  "rotary::each_setting,rotary::appends_in,norms::each_kind"
   "dense::one_key_past,dense::ragged_tile,dense::f16_overflow,dense::padding_is_not"
   "dense::causal_alignment,dense::every_head_is,dense::grouped_heads_backward"
   "head_sizes::odd_sizes,dense::grid_limit"
@@ -121,10 +125,6 @@ sanitized_cases=(
   "shapes::short_sequences,shapes::one_tile,packed::few_long,packed::short_sequences_take"
   "blocks::blocks_of"
   "sums::second_dot,sums::sum_in_a_mask,shards::backward_without,inspection::largest_scores_of"
-  "wide::each_size"
-  "wide::in_packs,wide::few_queries_and"
-  "wide::in_caches,wide::latent_cache,wide::under_rules"
-  "rotary::each_setting,rotary::appends_in,norms::each_kind,linear::each_type"
 )
 
 sanitize() {

@@ -148,7 +148,7 @@ fn forced_engine_on_f32(target: &Target) {
 
 fn forced_engine_that_does_not_fit(target: &Target) {
     let (forced, inputs) = (target.forced(Attention::new()), |size| [(); 3].map(|()| tensor(target, [1, 1, 5, size])));
-    assert_refused(target, &forced, inputs(264), &["up to 256, not 264", "leave out `engine`"]);
+    assert_refused(target, &forced, inputs(584), &["up to 576, not 584", "leave out `engine`"]);
     assert_refused(target, &forced.shared_memory_limit(16 << 10), inputs(256), &["shared memory", "offered 16384"]);
 }
 
