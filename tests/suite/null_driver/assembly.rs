@@ -87,17 +87,13 @@ fn assembled(toolkit: &str, capability: u32, work: &str) -> Vec<(String, String)
     // A cache has two kernels, and so has a short sequence. Others have forward, preprocess, backward, and postprocess or
     // a second backward. Wide heads have one kernel for a cache, and three for backward.
     let results = if work.starts_with("cached") { "true" } else { ALL_RESULTS };
-    let is_wide = work.rsplit(' ').next().unwrap().parse::<usize>().unwrap() > 256;
+    let is_wide = work.split([' ', '/']).filter_map(|word| word.parse().ok()).any(|size: usize| size > 256);
     let kernels = match (work.starts_with("cached"), is_wide) {
         (true, true) => 1,
         (false, true) => 5,
-        (is_cached, false) => {
-            if is_cached || work.contains("short_") {
-                2
-            } else {
-                4
-            }
-        }
+        (true, false) => 2,
+        (false, false) if work.contains("short_") => 2,
+        (false, false) => 4,
     };
     assert_eq!(readable, results);
     let [ptx, reports] = ["ptx", "log"].map(|extension| {

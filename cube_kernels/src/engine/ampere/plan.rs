@@ -54,7 +54,6 @@ impl WarpTiles {
             packs_gqa: false,
             is_split: false,
             swizzles: true,
-
             pipeline: Mainloop::Alternating,
             rescales_lazily: false,
             bias: None,
@@ -196,7 +195,7 @@ impl WarpBackward {
         };
         // With more, wide heads of f32 would spill. For sm_100, ptxas does so sooner.
         let most_columns = match (operands.k.format.size(), operands.widest(), hardware.capability) {
-            (4, 129.., _) | (4, 65.., Some(100)) => 32,
+            (4, 129.., _) | (4, 33.., Some(100)) => 32,
             _ => 64,
         };
         let others = SHRINKING

@@ -205,8 +205,9 @@ impl WarpBackward {
         });
         let [ds, p] = [(columns[0], self.exchanges_ds()), (columns[1], self.shares_rows())].map(|(with, exists)| {
             let layout = tiles.tile(Operand { channels: tiles.columns, ..with }, tiles.rows());
-            // Padding would add a quarter to rows of half a line.
-            let swizzle = if layout.pitch() < LINE_BYTES { layout.swizzle } else { Swizzle::Padded };
+            // Padding would add a quarter to rows of half a line. One tile has no registers left for a swizzle.
+            let is_swizzled = layout.pitch() < LINE_BYTES && self.kind != BackwardKind::OneTile;
+            let swizzle = if is_swizzled { layout.swizzle } else { Swizzle::Padded };
             memory.tiles(TileLayout { swizzle, ..layout }, exists.into())
         });
         BackwardLayout { row_qk, row_vo, stages, qk, vo, statistics, bias, ds, p, bytes: memory.bytes }
