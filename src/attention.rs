@@ -37,6 +37,7 @@ pub struct Attention {
     pub(crate) position_offsets: Option<[usize; 2]>,
     pub(crate) dropout: f64,
     pub(crate) is_deterministic: bool,
+    pub(crate) is_batch_invariant: bool,
     pub(crate) precision: Precision,
     pub(crate) engine: Option<Engine>,
     pub(crate) shared_memory_limit: Option<usize>,
@@ -112,8 +113,18 @@ impl Attention {
         self
     }
 
+    /// Makes a query's output bit-equal whatever else is in the call, however its prompt was chunked, and whether or not
+    /// its prefix is shared. One kernel then serves all lengths and no keys are split, so few long sequences decode far
+    /// more slowly. It covers neither gradients nor [`linear`](crate::linear).
+    ///
+    /// A call is an error on a backend that is not CubeCL's, and at [`Precision::Fp8`].
+    pub fn batch_invariant(mut self, is_batch_invariant: bool) -> Self {
+        self.is_batch_invariant = is_batch_invariant;
+        self
+    }
+
     /// Sets how far the products of f32 tensors may round their operands. Other types ignore this, and
-    /// a device with no tensor cores always computes exactly.
+    /// a device with no tensor cores always computes exactly. [`Precision::Fp8`] alone applies to every type, or is an error.
     pub fn precision(mut self, precision: Precision) -> Self {
         self.precision = precision;
         self

@@ -211,6 +211,16 @@ pub enum AttentionError {
     #[non_exhaustive]
     EngineUnfit { engine: Engine, reason: String },
 
+    /// The call cannot run at [`Precision::Fp8`](crate::Precision::Fp8).
+    #[error("`Precision::Fp8` cannot run this call: {reason}; pass another precision, such as `Precision::Bf16`")]
+    #[non_exhaustive]
+    Fp8Unfit { reason: String },
+
+    /// Nothing is known of how another backend's ops round.
+    #[error("`batch_invariant` needs the kernels of a CubeCL device, such as `Device::cuda` or `Device::cpu`")]
+    #[non_exhaustive]
+    NotBatchInvariant {},
+
     /// The device is CubeCL's, but this crate was built without its kernels.
     #[error("{device} is a CubeCL device; turn on the `cuda`, `cpu` or `cubecl` feature of burn-flash-attention")]
     #[non_exhaustive]

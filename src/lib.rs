@@ -34,6 +34,7 @@ mod count;
 mod drop_in;
 mod dropout;
 mod error;
+mod fp8;
 mod linear;
 mod mask;
 mod merge;

@@ -32,7 +32,7 @@ pub fn linear<const D: usize>(input: Tensor<D>, weight: Tensor<2>, bias: Option<
 
 /// As [`linear`], with the operands of f32 rounded as `precision` says. With 16 bits, all tensors are cast, and the result
 /// is cast back, so f32 weights train at the speed of bf16. [`Exact`](Precision::Exact) binds cuBLASLt alone: on an
-/// NVIDIA GPU without it, Burn's product may round to TF32.
+/// NVIDIA GPU without it, Burn's product may round to TF32. [`Fp8`](Precision::Fp8) is attention's alone, and here means bf16.
 #[track_caller]
 pub fn linear_with<const D: usize>(
     input: Tensor<D>,
@@ -65,7 +65,7 @@ pub(crate) fn cast<const D: usize>(tensor: Tensor<D>, dtype: DType) -> Tensor<D>
 #[track_caller]
 pub(crate) fn lowered<const D: usize>(tensor: Tensor<D>, precision: Precision) -> Tensor<D> {
     let dtype = match (tensor.dtype(), precision) {
-        (DType::F32, Precision::Bf16) => DType::BF16,
+        (DType::F32, Precision::Bf16 | Precision::Fp8) => DType::BF16,
         (DType::F32, Precision::F16) => DType::F16,
         _ => return tensor,
     };

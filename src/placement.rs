@@ -5,7 +5,7 @@ use burn::{
     backend::{DispatchTensor, TensorMetadata},
     tensor::{DType, Device, Int, Tensor},
 };
-use burn_flash_attention_kernels::{ScheduleCache, Sequences};
+use burn_flash_attention_kernels::{Prefixes, ScheduleCache, Sequences};
 use std::{ops::Range, sync::Arc};
 
 /// An int tensor of any rank.
@@ -22,6 +22,31 @@ pub(crate) struct Placement {
     pub window: Option<Window>,
     /// The values are only so many first channels of v.
     pub value_size: Option<usize>,
+    pub fp8: Option<Fp8Rows>,
+    pub shared: Option<Arc<Shared>>,
+}
+
+/// What k and v stand for, if they are the pools of an FP8 cache.
+#[derive(Debug, Clone)]
+pub(crate) struct Fp8Rows {
+    pub scales: Tensor<4>,
+    pub dtype: DType,
+    /// The channels of k and of v.
+    pub sizes: [usize; 2],
+}
+
+/// The same sequences of a cache, with the prefixes that they share apart.
+#[derive(Debug)]
+#[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
+pub(crate) struct Shared {
+    pub prefixes: Prefixes<Indices>,
+    /// The prefixes that the tensors have room for, and the most queries of one.
+    pub count: usize,
+    pub longest_queries: usize,
+    /// The keys that follow the prefixes.
+    pub rest: Sequences<Indices>,
+    /// Those of the rest, and those of the prefixes.
+    pub schedules: [Arc<ScheduleCache>; 2],
 }
 
 /// Of a cache whose sequences lack their early keys.
@@ -34,11 +59,34 @@ pub(crate) struct Window {
 }
 
 impl Placement {
-    pub const DENSE: Self =
-        Self { sequences: Sequences::Dense, schedules: None, longest: [None; 2], window: None, value_size: None };
+    pub const DENSE: Self = Self {
+        sequences: Sequences::Dense,
+        schedules: None,
+        longest: [None; 2],
+        window: None,
+        value_size: None,
+        fp8: None,
+        shared: None,
+    };
 
     pub fn new(sequences: Sequences<Indices>) -> Self {
-        Self { sequences, schedules: Some(Arc::default()), longest: [None; 2], window: None, value_size: None }
+        Self { sequences, schedules: Some(Arc::default()), ..Self::DENSE }
+    }
+
+    /// The tensors of a call, with its own made by `convert`. If it `shares`, its [`Shared`] prefixes are apart.
+    #[cfg(feature = "cubecl")]
+    pub fn inputs<T>(
+        &self,
+        shares: bool,
+        [q, k, v]: [T; 3],
+        captures: Vec<T>,
+        mut convert: impl FnMut(DispatchTensor) -> T,
+    ) -> burn_flash_attention_kernels::Inputs<T> {
+        let shared = self.shared.as_ref().filter(|_| shares);
+        let sequences = shared.map_or(&self.sequences, |shared| &shared.rest).clone().map(&mut convert);
+        let scales = self.fp8.as_ref().map(|fp8| convert(fp8.scales.clone().into_dispatch()));
+        let prefixes = shared.map(|shared| shared.prefixes.clone().map(convert));
+        burn_flash_attention_kernels::Inputs { q, k, v, captures, sequences, scales, prefixes }
     }
 
     /// Whether the host knows the number of sequences.

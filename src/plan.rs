@@ -1,11 +1,11 @@
 //! Which kernels a call runs.
 
-use crate::{Attention, AttentionError, Engine, check::Checked, placement::Placement};
+use crate::{Attention, AttentionError, Engine, Precision, check::Checked, placement::Placement};
 use burn::{
     backend::TensorMetadata,
     tensor::{Device, Tensor},
 };
-use burn_flash_attention_kernels::plan as kernels;
+use burn_flash_attention_kernels::{Arrangement, Problem, plan as kernels};
 use std::fmt;
 
 /// What WebGPU promises, and so the least that any device has. The helper kernels count on it.
@@ -18,7 +18,6 @@ pub struct Plan {
 }
 
 impl Plan {
-    #[cfg_attr(not(feature = "cubecl"), expect(unused_variables))]
     pub(crate) fn new<const Q: usize, const K: usize>(
         attention: &Attention,
         checked: &Checked,
@@ -30,22 +29,39 @@ impl Plan {
         if limit < LEAST_SHARED_MEMORY {
             return Err(AttentionError::SharedMemoryLimit { limit, least: LEAST_SHARED_MEMORY });
         }
-        let Some(mut hardware) = hardware(device)? else { return Ok(Self { fused: None }) };
+        let is_fp8 = attention.precision == Precision::Fp8;
+        let Some(mut hardware) = hardware(device)? else {
+            return match (is_fp8, attention.is_batch_invariant) {
+                (true, _) => Err(AttentionError::Fp8Unfit { reason: kernels::Unfit::Fp8Engine.to_string() }),
+                (_, true) => Err(AttentionError::NotBatchInvariant {}),
+                _ => Ok(Self { fused: None }),
+            };
+        };
+        if is_fp8 {
+            let (q, [k, v]) = inputs;
+            check_fp8(&checked.problem, checked.has_backward([q.is_tracked(), k.is_tracked(), v.is_tracked()]))?;
+        }
         hardware.shared_memory = hardware.shared_memory.min(limit);
         if attention.is_deterministic {
             check_summations(checked, &hardware)?;
         }
         #[cfg(feature = "cubecl")]
         if !hardware.is_nvrtc {
-            crate::op::Outlines::new(checked, placement, inputs, device).check(checked, &hardware)?;
+            crate::op::Outlines::new(checked, placement, false, inputs, device).check(checked, &hardware)?;
         }
         let (problem, rule) = (&checked.problem, &checked.program.rule);
-        let plan = match attention.engine {
-            Some(engine) => kernels::Plan::forced(problem, rule, &hardware, engine)
-                .map_err(|unfit| AttentionError::EngineUnfit { engine, reason: unfit.to_string() })?,
-            None => kernels::Plan::fastest(problem, rule, &hardware),
+        let plan_for = |problem| match attention.engine.or(is_fp8.then_some(Engine::Hopper)) {
+            Some(engine) => kernels::Plan::forced(&problem, rule, &hardware, engine).map_err(|unfit| match is_fp8 {
+                true => AttentionError::Fp8Unfit { reason: unfit.to_string() },
+                false => AttentionError::EngineUnfit { engine, reason: unfit.to_string() },
+            }),
+            None => Ok(kernels::Plan::fastest(&problem, rule, &hardware)),
         };
-        Ok(Self { fused: Some(plan) })
+        let of_prefixes = || {
+            let shared = placement.shared.as_ref()?;
+            plan_for(problem.of_prefixes(shared.count, shared.longest_queries)).ok()
+        };
+        Ok(Self { fused: Some(plan_for(*problem)?.sharing(problem, rule, of_prefixes)) })
     }
 
     /// The engine of the forward pass, or `None` on a backend that is not CubeCL's and so runs
@@ -58,6 +74,18 @@ impl Plan {
     pub fn shared_memory(&self) -> usize {
         self.fused.as_ref().map_or(0, kernels::Plan::shared_memory)
     }
+}
+
+/// What eight bits cannot do on any device.
+fn check_fp8(problem: &Problem, has_backward: bool) -> Result<(), AttentionError> {
+    let reason = match problem.arrangement {
+        _ if has_backward => "it has no backward pass, and autodiff tracks an input",
+        _ if problem.is_batch_invariant => "neighbouring values share a scale, so it is not `batch_invariant`",
+        Arrangement::Packed(_) => "it takes a batch, and not a pack",
+        Arrangement::Cached(_) => "it takes a batch; to keep keys in eight bits, see `KvCacheConfig::with_fp8`",
+        Arrangement::Dense => return Ok(()),
+    };
+    Err(AttentionError::Fp8Unfit { reason: reason.into() })
 }
 
 /// Makes sure that the gradient of each learned capture can be summed in a way that no order changes.

@@ -11,6 +11,7 @@ mod large_rule;
 mod python;
 mod report;
 mod sequences;
+mod serving;
 mod shapes;
 mod timing;
 
@@ -38,8 +39,10 @@ enum Suite {
     Flex,
     /// Sequences of different lengths in a pack, beside FlashAttention-2's variable-length kernel.
     Packed,
-    /// One query against a cache, contiguous and in shuffled pages, beside cuDNN and FlashAttention-2.
+    /// One query against a cache, contiguous, in shuffled pages and in FP8, beside cuDNN and FlashAttention-2.
     Decode,
+    /// Eight bits, shared prefixes and batch invariance, each beside the same call without.
+    Serving,
     /// The time until a new rule has run in both passes, without the disk cache and with it.
     Compile,
     /// Errors against f64, over those of FlashAttention-2 on the same inputs.
@@ -114,6 +117,9 @@ fn compare(
     timing::sync(device);
     let outcome = if options.no_peers { Ok(()) } else { time_peers(&options.python, lines, &mut times) };
     ours.iter().for_each(|who| times.print_ratios(lines, who, if options.no_peers { &[] } else { peers }));
+    if times.suite == "decode" {
+        times.print_ratios(lines, "ours-fp8", ours);
+    }
     outcome
 }
 
@@ -138,6 +144,9 @@ fn run(options: &Options) -> Result<(), String> {
         has_run |= compiling::print_table(&options.filter)?;
     }
 
+    if wanted(Suite::Serving) {
+        has_run |= serving::print_table(&options.filter, &device);
+    }
     let of_shapes = [
         (Suite::Models, "models", shapes::models()),
         (Suite::Wide, "wide", shapes::wide()),

@@ -43,7 +43,8 @@ impl Times {
     /// Prints a Markdown table: our rate, and how many times faster than each peer that is.
     pub fn print_ratios(&self, cases: &[Line], ours: &str, peers: &[&str]) {
         let is_decode = self.suite == "decode";
-        let (passes, rate, digits) = if is_decode { (1, "TB/s", 2) } else { (2, "TFLOP/s", 0) };
+        let bytes = if ours == "ours-fp8" { "TB/s, counted as bf16" } else { "TB/s" };
+        let (passes, rate, digits) = if is_decode { (1, bytes, 2) } else { (2, "TFLOP/s", 0) };
         let columns = || {
             [("fwd", 1.0), ("bwd", 2.5)].into_iter().take(passes).flat_map(|(pass, work)| {
                 [None].into_iter().chain(peers.iter().copied().map(Some)).map(move |peer| (pass, work, peer))

@@ -4,16 +4,17 @@ use crate::{
     backward_from::seeded,
     cases::DOCUMENTS,
     report::{Line, Times},
-    timing::{CALLS, Tensors, assert_close, median_ms},
+    serving::{FP8_ERROR, in_fp8_cache},
+    timing::{CALLS, Tensors, assert_close, assert_within, median_ms},
 };
 use burn::tensor::{DType, Device, Distribution, Int, Tensor};
 use burn_flash_attention::{Attention, CachedKeys, Mask, Packing};
 use rand::{SeedableRng, rngs::StdRng, seq::SliceRandom};
 
-const HEADS: usize = 32;
-const KEY_HEADS: usize = 8;
-const SIZE: usize = 128;
-const PAGE_SIZE: usize = 16;
+pub const HEADS: usize = 32;
+pub const KEY_HEADS: usize = 8;
+pub const SIZE: usize = 128;
+pub const PAGE_SIZE: usize = 16;
 const DECODE_CALLS: usize = 50;
 
 /// Sequences of these lengths.
@@ -42,7 +43,7 @@ pub fn decode() -> Vec<Case> {
     [(1, 131_072), (16, 8192), (64, 2048)].map(case).into()
 }
 
-fn random<const D: usize>(shape: [usize; D], device: &Device) -> Tensor<D> {
+pub fn random<const D: usize>(shape: [usize; D], device: &Device) -> Tensor<D> {
     Tensor::random(shape, Distribution::Normal(0.0, 1.0), (device, DType::BF16))
 }
 
@@ -103,8 +104,12 @@ pub fn time_decode(Case { line, lengths }: &Case, device: &Device, times: &mut T
         lengths.clone(),
     );
 
-    for (who, keys) in [("ours", CachedKeys::contiguous(k, v, lengths)), ("ours-paged", paged)] {
-        assert_close(&line.name, causal.forward_cached(q.clone(), &keys), expected.clone());
+    let fp8 = in_fp8_cache([k.clone(), v.clone()]);
+    for (who, keys) in [("ours", CachedKeys::contiguous(k, v, lengths)), ("ours-paged", paged), ("ours-fp8", fp8)] {
+        match (who, causal.forward_cached(q.clone(), &keys)) {
+            ("ours-fp8", got) => assert_within(&line.name, got, expected.clone(), FP8_ERROR),
+            (_, got) => assert_close(&line.name, got, expected.clone()),
+        }
         times.record(
             &line.name,
             "fwd",

@@ -46,10 +46,14 @@ fn norm<const D: usize>(tensor: Tensor<D>) -> f32 {
 }
 
 pub fn assert_close<const D: usize>(what: &str, got: Tensor<D>, expected: Tensor<D>) {
+    assert_within(what, got, expected, LARGEST_RELATIVE_ERROR);
+}
+
+pub fn assert_within<const D: usize>(what: &str, got: Tensor<D>, expected: Tensor<D>, most: f32) {
     // With one key, the gradients of q and k are zero but for rounding.
     let floor = 1e-3 * (expected.shape().num_elements() as f32).sqrt();
     let error = norm(got - expected.clone()) / norm(expected).max(floor);
-    assert!(error < LARGEST_RELATIVE_ERROR, "{what} is off by {error}");
+    assert!(error < most, "{what} is off by {error}");
 }
 
 fn first_head(tensor: Tensor<4>) -> Tensor<4> {

@@ -28,12 +28,12 @@ mod tile;
 pub use block_mask::TableCache;
 pub use call::{Call, Compiling, backward, compile_ahead, forward, forward_for_output};
 pub use geometry::CELL;
-pub use in_place::{Refusal, append, overwrite};
+pub use in_place::{Refusal, append, append_fp8, overwrite};
 pub use launch::{DeviceTensor, SetupError};
 pub use layer::{LayerProduct, RowNorm, Turning};
 pub use problem::{
-    Arrangement, Band, Bias, Gradients, Incoming, Inputs, MAX_LENGTH, Outline, Outputs, Precision, Problem, Sequences,
-    is_worth_hurrying,
+    Arrangement, Band, Bias, Gradients, Incoming, Inputs, MAX_LENGTH, MOST_SHARING_QUERIES, Outline, Outputs,
+    Precision, Prefixes, Problem, SMALLEST_PAGE, Sequences, is_worth_hurrying,
 };
 pub use schedule::ScheduleCache;
 
@@ -42,4 +42,9 @@ pub mod plan {
     pub use crate::call::{Engine, Lack, Needs, Plan, Summation, Unordered};
     pub use crate::engine::Unfit;
     pub use crate::problem::{Hardware, HopperSupport};
+}
+
+/// How an FP8 cache stores its rows.
+pub mod fp8 {
+    pub use crate::problem::{HIGHEST_SCALE, LARGEST_E4M3, e4m3_byte, e4m3_words, lowest_scale};
 }

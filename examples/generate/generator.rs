@@ -72,12 +72,15 @@ impl Generator {
         }
     }
 
-    pub fn cache(&self, pages: usize, longest: usize) -> Result<KvCache, CacheError> {
+    pub fn cache_config(&self, pages: usize, longest: usize) -> KvCacheConfig {
         KvCacheConfig::new(self.config.num_hidden_layers, self.config.key_heads(), self.config.head_size(), pages)
             .with_page_size(PAGE_SIZE)
             .with_max_length(Some(longest))
             .with_dtype(self.dtype)
-            .init(&self.cache_device)
+    }
+
+    pub fn cache(&self, pages: usize, longest: usize) -> Result<KvCache, CacheError> {
+        self.cache_config(pages, longest).init(&self.cache_device)
     }
 
     /// Adds the chunks to the cache. Gives a row of logits for each scored token.

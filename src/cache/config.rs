@@ -1,16 +1,22 @@
 //! The sizes of a cache, and checking them.
 
 use super::{CacheError, KvCache, pages::Pages, pools::Pools};
-use crate::check::{check_page_size, check_size};
+use crate::{
+    check::{check_page_size, check_size},
+    plan::hardware,
+};
 use burn::{
     config::Config,
     tensor::{DType, Device},
 };
-use burn_flash_attention_kernels::MAX_LENGTH;
+use burn_flash_attention_kernels::{MAX_LENGTH, fp8::e4m3_words};
 use std::sync::Arc;
 
 /// Far more than any device has, and far less than would overflow a product of sizes.
 const MOST_BYTES: u64 = 1 << 42;
+
+/// A multiprocessor reads so many bytes in about the time that the further launches for shared prefixes take.
+const SHARING_BYTES: usize = 512 << 10;
 
 /// The sizes of a [`KvCache`].
 #[derive(Config, Debug)]
@@ -42,6 +48,9 @@ pub struct KvCacheConfig {
     /// The values are so many first channels of the keys, as in multi-head latent attention, and take no memory of
     /// their own. Write such a cache with [`Step::write_keys`](super::Step::write_keys).
     pub values_in_keys: Option<usize>,
+    /// With `true`, keys and values are stored as e4m3, with a scale for each head of each token: a little over a byte for
+    /// a channel. They are still written and queried as `dtype`. A row with a magnitude above 57,344 is stored as NaN.
+    pub fp8: Option<bool>,
 }
 
 impl KvCacheConfig {
@@ -49,6 +58,14 @@ impl KvCacheConfig {
     pub(super) fn pool_sizes(&self) -> impl Iterator<Item = usize> {
         let values = self.values_in_keys.is_none().then(|| self.value_size.unwrap_or(self.head_size));
         [self.head_size].into_iter().chain(values)
+    }
+
+    /// The elements of a row of each pool of a layer, and their type. The scales of an FP8 cache come last.
+    pub(super) fn stored_rows(&self) -> (Vec<usize>, DType) {
+        match self.fp8 {
+            Some(true) => (self.pool_sizes().map(e4m3_words).chain([2]).collect(), DType::F32),
+            _ => (self.pool_sizes().collect(), self.dtype),
+        }
     }
 
     /// Allocates all the pages.
@@ -85,8 +102,9 @@ impl KvCacheConfig {
         check_page_size(self.page_size)?;
         let capacity = self.pages.saturating_mul(self.page_size);
         check_size("number of tokens in the cache", capacity)?;
-        let channels = self.pool_sizes().fold(0, usize::saturating_add);
-        let factors = [self.layers, capacity, self.key_heads, channels, self.dtype.size()];
+        let (widths, stored) = self.stored_rows();
+        let row = widths.into_iter().fold(0, usize::saturating_add);
+        let factors = [self.layers, capacity, self.key_heads, row, stored.size()];
         let bytes = factors.into_iter().fold(1, |bytes: u64, factor| bytes.saturating_mul(factor as u64));
         if bytes > MOST_BYTES {
             let (setting, value) = ("size in bytes", format!("{bytes} or more"));
@@ -94,7 +112,10 @@ impl KvCacheConfig {
         }
         // With a window, the pages no longer keep positions within the kernels' integers.
         let max_length = self.max_length.unwrap_or(usize::MAX).min(self.window.map_or(usize::MAX, |_| MAX_LENGTH));
+        let key_bytes = self.key_heads * row * stored.size();
         Ok(KvCache {
+            least_saving: hardware(device)?
+                .map_or(usize::MAX, |card| (SHARING_BYTES * card.multiprocessors).div_ceil(key_bytes)),
             pools: Arc::new(Pools::new(self, &device.clone().without_autodiff())?),
             pages: Pages::new(self, max_length),
             window: self.window,

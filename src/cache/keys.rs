@@ -114,16 +114,16 @@ impl CachedKeys {
                 requeried(step.placement(None)?, offsets.clone(), schedules.clone())
             }
         };
-        let pools = match &self.pools {
+        let (pools, fp8) = match &self.pools {
             Pools::Given(pools) => {
                 if let Layout::Step(step) | Layout::Requeried(step, ..) = &self.layout {
                     step.check_pool(pools[0].dims())?;
                 }
-                pools.clone()
+                (pools.clone(), None)
             }
             Pools::Layer(step, layer) => step.written_pools(*layer, matches!(self.layout, Layout::Requeried(..)))?,
         };
-        Ok((pools, Placement { value_size: self.value_size, ..placement }))
+        Ok((pools, Placement { value_size: self.value_size, fp8, ..placement }))
     }
 
     /// For this crate's tests: among how many cubes the kept schedules split each tile.
@@ -184,5 +184,5 @@ fn requeried(placement: Placement, offsets: Indices, schedules: Arc<ScheduleCach
         unreachable!("the keys are cached")
     };
     let sequences = Sequences::Cached { query_offsets: Some(offsets), lengths, table };
-    Placement { sequences, schedules: Some(schedules), ..placement }
+    Placement { sequences, schedules: Some(schedules), shared: None, ..placement }
 }

@@ -6,6 +6,7 @@ mod growth;
 mod keys;
 mod pages;
 mod pools;
+mod prefixes;
 mod sequence;
 mod step;
 mod tables;
@@ -55,6 +56,8 @@ pub struct KvCache {
     pages: Pages,
     window: Option<usize>,
     table_width: usize,
+    /// As in [`Room`].
+    least_saving: usize,
 }
 
 impl KvCache {
@@ -147,6 +150,12 @@ impl KvCache {
         Ok(())
     }
 
+    /// For this crate's tests: later steps read shared prefixes apart however little that saves.
+    #[doc(hidden)]
+    pub fn share_any_prefix(&mut self) {
+        self.least_saving = 1;
+    }
+
     fn plan_into(&self, step: &Step, batch: &[(SequenceId, usize)]) -> Result<Reservation, CacheError> {
         if !Arc::ptr_eq(&step.pools, &self.pools) {
             return Err(CacheError::ForeignStep);
@@ -172,6 +181,7 @@ impl KvCache {
             pages: self.table_width,
             page_size: self.pages.size,
             window: self.window,
+            least_saving: self.least_saving,
         };
         let step = Step::new(self.pools.clone(), &reservation.growths, room);
         self.commit(reservation, &step);

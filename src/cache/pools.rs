@@ -1,7 +1,7 @@
 //! The pages of keys and values on the device, and writing into them in place.
 
 use super::{CacheError, KvCacheConfig, pages::Moves};
-use crate::{AttentionError, axes::as_batch, check::check_devices, plan::hardware};
+use crate::{AttentionError, axes::as_batch, check::check_devices, fp8::quantize, placement::Fp8Rows, plan::hardware};
 use burn::tensor::{DType, Device, Int, StreamId, Tensor, s};
 use std::{
     collections::BTreeSet,
@@ -14,7 +14,11 @@ pub(super) struct Pools {
     pub dtype: DType,
     pub page_size: usize,
     pub values_in_keys: Option<usize>,
-    /// The keys of each layer, and its values unless they lie in those, `[pages, heads, page size, head size]`.
+    #[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
+    pub is_fp8: bool,
+    /// The channels of a key, and of a value unless it lies in that.
+    sizes: Vec<usize>,
+    /// The keys of each layer, any values and any scales, `[pages, heads, page size, elements of a row]`.
     layers: Vec<Mutex<Vec<Tensor<4>>>>,
     is_cubecl: bool,
     /// The stream of the thread that last used the cache.
@@ -23,19 +27,21 @@ pub(super) struct Pools {
 
 impl Pools {
     pub fn new(config: &KvCacheConfig, device: &Device) -> Result<Self, CacheError> {
-        let is_cubecl = hardware(device)?.is_some();
-        let pool = |size: usize| {
+        let (hardware, (widths, stored)) = (hardware(device)?, config.stored_rows());
+        let pool = |&size: &usize| {
             // Burn would pad the rows of any shape but a flat one, by a third at head sizes 96 and 576.
             let shape = [config.pages, config.key_heads, config.page_size, size];
-            Tensor::<1>::zeros([shape.iter().product::<usize>()], (device, config.dtype)).reshape(shape)
+            Tensor::<1>::zeros([shape.iter().product::<usize>()], (device, stored)).reshape(shape)
         };
         Ok(Self {
             device: device.clone(),
             dtype: config.dtype,
             page_size: config.page_size,
             values_in_keys: config.values_in_keys,
-            layers: (0..config.layers).map(|_| Mutex::new(config.pool_sizes().map(pool).collect())).collect(),
-            is_cubecl,
+            layers: (0..config.layers).map(|_| Mutex::new(widths.iter().map(pool).collect())).collect(),
+            is_fp8: config.fp8 == Some(true),
+            sizes: config.pool_sizes().collect(),
+            is_cubecl: hardware.is_some(),
             stream: Mutex::new(StreamId::current()),
         })
     }
@@ -68,6 +74,14 @@ impl Pools {
         Ok(pools.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
+    /// k and v of a layer that exists, as they are now.
+    pub fn read(&self, layer: usize) -> ([Tensor<4>; 2], Option<Fp8Rows>) {
+        let (pools, sides) = (self.layer(layer).expect("the layer exists"), [0, self.sizes.len() - 1]);
+        let (dtype, sizes) = (self.dtype, sides.map(|side| self.sizes[side]));
+        let fp8 = pools.get(self.sizes.len()).map(|scales| Fp8Rows { scales: scales.clone(), dtype, sizes });
+        (sides.map(|side| pools[side].clone()), fp8)
+    }
+
     /// Whether new keys and any values, of these types and shapes, fit the `pools` of a layer.
     pub fn check_forms(
         &self,
@@ -75,7 +89,7 @@ impl Pools {
         forms: impl IntoIterator<Item = (DType, [usize; 3])>,
         places: &Tensor<1, Int>,
     ) -> Result<(), CacheError> {
-        let sizes = pools.iter().map(|pool| pool.dims()[3]).chain(self.values_in_keys);
+        let sizes = self.sizes.iter().copied().chain(self.values_in_keys);
         for ((tensor, found), size) in ["k", "v"].into_iter().zip(forms).zip(sizes) {
             let forms = [found, (self.dtype, [places.dims()[0], pools[0].dims()[1], size])];
             if forms[0] != forms[1] {
@@ -141,19 +155,28 @@ impl Pools {
                 let whole_pages = pool.clone().select(0, pages.clone()).swap_dims(0, 1);
                 whole_pages.reshape([1, heads, pages.dims()[0] * size, channels]).select(2, rows.clone())
             });
-            let copies = copies.collect();
-            self.store(&mut pools, copies, places.clone());
+            let copies: Vec<_> = copies.collect();
+            // A launch copies into two pools at most.
+            for (pools, copies) in pools.chunks_mut(2).zip(copies.chunks(2)) {
+                self.store(pools, copies.into(), places.clone());
+            }
         }
     }
 
-    /// `new` holds a pack, or a batch of one, for each pool.
-    fn store<const D: usize>(&self, pools: &mut Vec<Tensor<4>>, new: Vec<Tensor<D>>, places: Tensor<1, Int>) {
+    /// `new` holds a pack, or a batch of one, for each pool. If it has none for the scales, it is to be quantised.
+    fn store<const D: usize>(&self, pools: &mut [Tensor<4>], new: Vec<Tensor<D>>, places: Tensor<1, Int>) {
         #[cfg(feature = "cubecl")]
         if self.is_cubecl {
-            *pools = crate::op::append(pools.clone(), new, places.into_dispatch());
+            let written = crate::op::append(pools.into(), new, places.into_dispatch());
+            pools.clone_from_slice(&written);
             return;
         }
-        let (size, new) = (pools[0].dims()[2] as i32, new.into_iter().map(as_batch).collect::<Vec<_>>());
+        let (size, mut new) = (pools[0].dims()[2] as i32, new.into_iter().map(as_batch).collect::<Vec<_>>());
+        if new.len() < pools.len() {
+            let scales: Vec<_>;
+            (new, scales) = new.into_iter().map(|rows| quantize(rows).into()).unzip();
+            new.push(Tensor::cat([0, scales.len() - 1].map(|side| scales[side].clone()).into(), 3));
+        }
         let places: Vec<(usize, i32)> =
             places.into_data().iter().enumerate().filter(|&(_, place)| place >= 0).collect();
         for run in places.chunk_by(|a, b| (b.0, b.1) == (a.0 + 1, a.1 + 1) && b.1 % size != 0) {

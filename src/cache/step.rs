@@ -4,11 +4,15 @@ use super::{
     CacheError, CachedKeys, SequenceId,
     growth::Growth,
     pools::Pools,
+    prefixes::{PrefixTables, find_prefixes},
     sequence::{End, Life},
     tables::{Room, Tables},
     writes::{Writer, Writes},
 };
-use crate::{AttentionError, placement::Placement};
+use crate::{
+    AttentionError,
+    placement::{Fp8Rows, Placement},
+};
 use burn::tensor::{DType, Device, Int, Tensor};
 use std::{
     collections::BTreeSet,
@@ -62,10 +66,29 @@ impl Batch {
 #[derive(Debug)]
 struct State {
     tables: Tables,
+    /// From the first batch on that was worth them. A graph may read them ever after.
+    prefixes: Option<PrefixTables>,
     placement: Placement,
     batch: Batch,
     /// The layers that it has written while a graph was being captured. A replay writes them unseen.
     recorded: BTreeSet<usize>,
+}
+
+impl State {
+    /// Finds the prefixes that a batch shares, and has calls read them apart if that is worth it.
+    fn share(&mut self, device: &Device, growths: &[Growth], room: Room) -> Result<(), AttentionError> {
+        let prefixes = if room.window.is_none() { find_prefixes(growths, room.page_size) } else { Vec::new() };
+        let is_worth =
+            prefixes.iter().map(|prefix| prefix.saving() * room.page_size).sum::<usize>() >= room.least_saving;
+        match &self.prefixes {
+            Some(tables) => tables.refill(growths, &prefixes, room)?,
+            None if is_worth => self.prefixes = Some(PrefixTables::new(growths, &prefixes, room, device)),
+            None => (),
+        }
+        let tables = self.prefixes.as_ref().filter(|_| is_worth);
+        self.placement.shared = tables.map(|tables| tables.shared(&self.tables, growths, &prefixes).into());
+        Ok(())
+    }
 }
 
 /// The tokens that a batch adds to a [`KvCache`](super::KvCache), and the pages that they have been given.
@@ -83,12 +106,9 @@ pub struct Step {
 impl Step {
     pub(super) fn new(pools: Arc<Pools>, growths: &[Growth], room: Room) -> Self {
         let tables = Tables::upload(growths, room, &pools.device);
-        let state = State {
-            placement: tables.placement(room),
-            tables,
-            batch: Batch::of(growths, BTreeSet::new()),
-            recorded: BTreeSet::new(),
-        };
+        let (placement, batch) = (tables.placement(room), Batch::of(growths, BTreeSet::new()));
+        let mut state = State { tables, prefixes: None, placement, batch, recorded: BTreeSet::new() };
+        state.share(&pools.device, growths, room).expect("there is nothing to overwrite");
         Self { pools, room, state: Arc::new(Mutex::new(state)) }
     }
 
@@ -101,6 +121,7 @@ impl Step {
         } else {
             (state.placement, state.tables) = (new.placement(self.room), new);
         }
+        state.share(&self.pools.device, growths, self.room)?;
         state.batch = Batch::of(growths, state.recorded.clone());
         Ok(())
     }
@@ -141,7 +162,11 @@ impl Step {
 
     /// The keys and values of `layer` as they are now. The layer exists. A sequence with no new token is read
     /// only by `other_queries` than the step's own.
-    pub(super) fn written_pools(&self, layer: usize, other_queries: bool) -> Result<[Tensor<4>; 2], AttentionError> {
+    pub(super) fn written_pools(
+        &self,
+        layer: usize,
+        other_queries: bool,
+    ) -> Result<([Tensor<4>; 2], Option<Fp8Rows>), AttentionError> {
         let State { batch, .. } = &*self.state();
         if batch.tokens > 0 && !batch.writes.layers().contains(&layer) {
             return Err(AttentionError::UnwrittenLayer { layer });
@@ -149,10 +174,7 @@ impl Step {
         let mut read = batch.earlier.iter().filter(|&&(.., is_growing)| is_growing || other_queries);
         match read.find(|(_, writes, _)| !writes.layers().contains(&layer)) {
             Some(&(sequence, ..)) => Err(AttentionError::UnwrittenTokens { sequence, layer }),
-            None => {
-                let pools = self.pools.layer(layer).expect("`keys` has found it");
-                Ok([0, pools.len() - 1].map(|pool| pools[pool].clone()))
-            }
+            None => Ok(self.pools.read(layer)),
         }
     }
 
@@ -171,6 +193,12 @@ impl Step {
 
     pub(crate) fn values_in_keys(&self) -> Option<usize> {
         self.pools.values_in_keys
+    }
+
+    /// Whether the cache has a pool for the keys and one for the values, which hold them as they are written.
+    #[cfg(feature = "cubecl")]
+    pub(crate) fn has_plain_pools(&self) -> bool {
+        self.pools.values_in_keys.is_none() && !self.pools.is_fp8
     }
 
     /// Where the cache is, and in what type.

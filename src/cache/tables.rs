@@ -9,7 +9,7 @@ use crate::{
 use burn::tensor::{DType, Device, Int, Tensor, TensorData};
 use burn_flash_attention_kernels::Sequences;
 
-/// The sizes of a step's tensors.
+/// The sizes of a step's tensors, and what else it keeps from batch to batch.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Room {
     pub sequences: usize,
@@ -18,13 +18,15 @@ pub(super) struct Room {
     pub pages: usize,
     pub page_size: usize,
     pub window: Option<usize>,
+    /// The fewest reads of a key that its shared prefixes must save, for calls to read them apart.
+    pub least_saving: usize,
 }
 
 /// The kernels see a sequence start at the first page that it still has. So a page behind a window is in no table, and a
 /// table is no wider for a longer sequence.
 #[derive(Debug)]
 pub(super) struct Tables {
-    offsets: Tensor<1, Int>,
+    pub offsets: Tensor<1, Int>,
     lengths: Tensor<1, Int>,
     /// With a window, the position of the first row of each sequence's pages.
     first_keys: Option<Tensor<1, Int>>,
@@ -34,13 +36,32 @@ pub(super) struct Tables {
     pages: Tensor<2, Int>,
 }
 
+/// `values`, and `spare` ones after them up to `len`.
+pub(super) fn padded(mut values: Vec<i32>, len: usize, spare: i32, device: &Device) -> Tensor<1, Int> {
+    values.resize(len, spare);
+    Tensor::from_data(TensorData::new(values, [len]), (device, DType::I32))
+}
+
+/// A block table of `count` rows, the first of which have these pages.
+pub(super) fn block_table<'a>(
+    rows: impl Iterator<Item = &'a [usize]>,
+    count: usize,
+    room: Room,
+    device: &Device,
+) -> Tensor<2, Int> {
+    let mut entries = vec![0; count * room.pages];
+    for (pages, row) in rows.zip(entries.chunks_mut(room.pages)) {
+        row.iter_mut().zip(pages).for_each(|(entry, &page)| *entry = page as i32);
+    }
+    Tensor::from_data(TensorData::new(entries, [count, room.pages]), (device, DType::I32))
+}
+
 impl Tables {
     /// Spare sequences are empty, and spare tokens belong to none.
     pub fn upload(growths: &[Growth], room: Room, device: &Device) -> Self {
-        let (mut offsets, mut lengths, mut pages) = (vec![0], Vec::new(), vec![0; room.sequences * room.pages]);
+        let (mut offsets, mut lengths) = (vec![0], Vec::new());
         let (mut places, mut positions, mut first_keys) = (Vec::new(), Vec::new(), Vec::new());
-        for (Growth { grown, tokens, .. }, row) in growths.iter().zip(pages.chunks_mut(room.pages)) {
-            row.iter_mut().zip(&grown.pages).for_each(|(entry, &page)| *entry = page as i32);
+        for Growth { grown, tokens, .. } in growths {
             places.extend(tokens.clone().map(|position| grown.place(position, room.page_size) as i32));
             positions.extend(tokens.clone().map(|position| position as i32));
             offsets.push(places.len() as i32);
@@ -48,10 +69,7 @@ impl Tables {
             first_keys.push(first_key as i32);
             lengths.push((tokens.end - first_key) as i32);
         }
-        let padded = |mut values: Vec<i32>, len: usize, spare: i32| {
-            values.resize(len, spare);
-            Tensor::from_data(TensorData::new(values, [len]), (device, DType::I32))
-        };
+        let padded = |values, len, spare| padded(values, len, spare, device);
         Self {
             offsets: padded(offsets, room.sequences + 1, places.len() as i32),
             lengths: padded(lengths, room.sequences, 0),
@@ -59,7 +77,7 @@ impl Tables {
             first_keys: room.window.map(|_| padded(first_keys, room.sequences.max(1), 0)),
             places: padded(places, room.tokens, -1),
             positions: padded(positions, room.tokens, 0),
-            pages: Tensor::from_data(TensorData::new(pages, [room.sequences, room.pages]), (device, DType::I32)),
+            pages: block_table(growths.iter().map(|growth| &growth.grown.pages[..]), room.sequences, room, device),
         }
     }
 

@@ -8,7 +8,7 @@ use burn::{backend::TensorMetadata, tensor::DType};
 use burn_flash_attention_kernels::{Arrangement, Bias};
 use cubecl::ir::{ElemType, FloatKind};
 
-pub(super) fn float_type(dtype: DType) -> ElemType {
+pub(crate) fn float_type(dtype: DType) -> ElemType {
     ElemType::Float(match dtype {
         DType::BF16 => FloatKind::BF16,
         DType::F16 => FloatKind::F16,

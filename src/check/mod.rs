@@ -4,7 +4,7 @@ mod captures;
 mod shapes;
 mod shard;
 
-pub(crate) use captures::check_captures;
+pub(crate) use captures::{check_captures, float_type};
 pub(crate) use shapes::{check_cache_shapes, check_packed_shapes, check_page_size, check_size, check_sizes};
 pub(crate) use shard::Shard;
 
@@ -26,12 +26,18 @@ use burn_flash_attention_kernels::{
 use cubecl::ir::ElemType;
 
 /// A call that every backend can run.
-#[cfg_attr(not(feature = "cubecl"), expect(dead_code))]
 pub(crate) struct Checked {
     pub problem: Problem,
     pub program: Program,
     /// It is a backward pass alone, whose inputs autodiff does not track.
     pub is_backward: bool,
+}
+
+impl Checked {
+    /// Whether a backward pass will run, for q, k and v of which these are tracked.
+    pub fn has_backward(&self, are_tracked: [bool; 3]) -> bool {
+        self.is_backward || are_tracked.contains(&true) || self.program.learned().next().is_some()
+    }
 }
 
 /// Each input is a batch or a pack.
@@ -41,9 +47,13 @@ pub(crate) fn check<const Q: usize, const K: usize>(
     [k, v]: [&Tensor<K>; 2],
     placement: &Placement,
 ) -> Result<Checked, AttentionError> {
-    let (arrangement, keys) = shapes::check_shapes(batch_dims(q), batch_dims(k), batch_dims(v), &placement.sequences)?;
-    let dtype = check_dtypes(q.dtype(), k.dtype(), v.dtype())?;
-    let ([batch, heads, queries, head_size], [_, key_heads, _, channels]) = (batch_dims(q), batch_dims(v));
+    let (mut dims, mut dtypes) = ([k, v].map(batch_dims), [k, v].map(Tensor::dtype));
+    if let Some(fp8) = &placement.fp8 {
+        ([dims[0][3], dims[1][3]], dtypes) = (fp8.sizes, [fp8.dtype; 2]);
+    }
+    let (arrangement, keys) = shapes::check_shapes(batch_dims(q), dims[0], dims[1], &placement.sequences)?;
+    let dtype = check_dtypes(q.dtype(), dtypes[0], dtypes[1])?;
+    let ([batch, heads, queries, head_size], [_, key_heads, _, channels]) = (batch_dims(q), dims[1]);
     let value_size = placement.value_size.unwrap_or(channels);
     if !(1..=channels).contains(&value_size) {
         return Err(AttentionError::ValueSize { size: value_size, channels });
@@ -83,6 +93,8 @@ pub(crate) fn check<const Q: usize, const K: usize>(
     let problem = Problem {
         arrangement,
         is_paged: matches!(placement.sequences, Sequences::Cached { table: Some(_), .. }),
+        has_window: placement.window.is_some(),
+        has_fp8_cache: placement.fp8.is_some(),
         batch,
         heads,
         key_heads,
@@ -99,6 +111,7 @@ pub(crate) fn check<const Q: usize, const K: usize>(
         bias: captures::bias(&program, arrangement, [queries, keys]),
         survivor_scale: dropout.map_or(1.0, Dropout::survivor_scale),
         is_deterministic: attention.is_deterministic,
+        is_batch_invariant: attention.is_batch_invariant,
     };
     check_captures(
         &program,

@@ -2,9 +2,7 @@
 
 use crate::{AttentionError, placement::Indices};
 use burn::backend::TensorMetadata;
-use burn_flash_attention_kernels::{Arrangement, MAX_LENGTH, Sequences};
-
-const SMALLEST_PAGE: usize = 16;
+use burn_flash_attention_kernels::{Arrangement, MAX_LENGTH, SMALLEST_PAGE, Sequences};
 
 /// Gives how the sequences lie, and the rows of k or the most keys that a cache holds for a sequence.
 pub(super) fn check_shapes(

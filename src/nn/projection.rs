@@ -32,7 +32,7 @@ impl Products {
     #[track_caller]
     pub fn finish<const D: usize>(self, projection: &Linear, x: Tensor<D>) -> Tensor<D> {
         let dtype = match projection.weight.val().dtype() {
-            DType::QFloat(_) if matches!(self.0, Some(Precision::Bf16 | Precision::F16)) => DType::F32,
+            DType::QFloat(_) if matches!(self.0, Some(Precision::Bf16 | Precision::F16 | Precision::Fp8)) => DType::F32,
             dtype => dtype,
         };
         cast(self.project(projection, x), dtype)

@@ -25,28 +25,25 @@ fn outline(shape: Shape, dtype: DType) -> Outline {
 }
 
 impl Outlines {
-    /// `device` is CubeCL's.
+    /// `device` is CubeCL's. `shares` is as in [`Placement::inputs`].
     pub fn new<const Q: usize, const K: usize>(
-        Checked { program, is_backward, .. }: &Checked,
+        checked: &Checked,
         placement: &Placement,
+        shares: bool,
         (q, [k, v]): (&Tensor<Q>, [&Tensor<K>; 2]),
         device: &Device,
     ) -> Self {
-        let captures = program.captures.iter().map(|capture| outline(capture.tensor.shape(), capture.tensor.dtype()));
-        let [q_shape, k_shape, v_shape] = [batch_dims(q), batch_dims(k), batch_dims(v)].map(Shape::from);
-        let inputs = Inputs {
-            q: outline(q_shape, q.dtype()),
-            k: outline(k_shape, k.dtype()),
-            v: outline(v_shape, v.dtype()),
-            captures: captures.collect(),
-            sequences: placement.sequences.each_ref().map(|tensor| outline(tensor.shape(), tensor.dtype())),
-        };
-        let learned: Vec<usize> = program.learned().collect();
-        let has_backward = *is_backward || q.is_tracked() || k.is_tracked() || v.is_tracked() || !learned.is_empty();
+        let captures =
+            checked.program.captures.iter().map(|capture| outline(capture.tensor.shape(), capture.tensor.dtype()));
+        let operands = [(batch_dims(q), q.dtype()), (batch_dims(k), k.dtype()), (batch_dims(v), v.dtype())];
+        let operands = operands.map(|(dims, dtype)| outline(dims.into(), dtype));
+        let inputs =
+            placement.inputs(shares, operands, captures.collect(), |tensor| outline(tensor.shape(), tensor.dtype()));
+        let has_backward = checked.has_backward([q.is_tracked(), k.is_tracked(), v.is_tracked()]);
         Self {
             client: client(device).expect("a fused plan is for CubeCL"),
             inputs,
-            learned: has_backward.then_some(learned),
+            learned: has_backward.then(|| checked.program.learned().collect()),
         }
     }
 

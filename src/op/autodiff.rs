@@ -59,7 +59,7 @@ impl<B: FusedAttention> Backward<B, PARENTS> for OutputStep {
 
         let gradients = B::attend_backward(
             &call,
-            Inputs { q, k, v, captures, sequences },
+            Inputs { q, k, v, captures, sequences, scales: None, prefixes: None },
             outputs,
             Incoming { out, lse },
             &learned,
@@ -102,7 +102,12 @@ pub(super) fn attend<B: FusedAttention, C: CheckpointStrategy>(
     let captures: Vec<_> = inputs.captures.iter().map(Operand::plain).collect();
     let sequences = inputs.sequences.map(|indices| indices.plain());
     let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(Operand::plain);
-    let outputs = B::attend(&call, Inputs { q, k, v, captures: captures.clone(), sequences: sequences.clone() });
+    let (scales, prefixes) =
+        (inputs.scales.map(Operand::into_plain), inputs.prefixes.map(|all| all.map(Operand::into_plain)));
+    let outputs = B::attend(
+        &call,
+        Inputs { q, k, v, captures: captures.clone(), sequences: sequences.clone(), scales, prefixes },
+    );
     let Outputs { out, lse, normalizer } = outputs.clone();
 
     let qkv = [inputs.q, inputs.k, inputs.v].map(|input| match input {

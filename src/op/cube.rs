@@ -47,8 +47,8 @@ pub(super) fn as_batch(mut tensor: DeviceTensor) -> DeviceTensor {
 }
 
 fn lower_inputs(inputs: Inputs<CubeTensor>) -> Inputs<DeviceTensor> {
-    let Inputs { q, k, v, captures, sequences } = inputs.map(lower);
-    Inputs { q: as_batch(q), k: as_batch(k), v: as_batch(v), captures, sequences }
+    let inputs = inputs.map(lower);
+    Inputs { q: as_batch(inputs.q), k: as_batch(inputs.k), v: as_batch(inputs.v), ..inputs }
 }
 
 /// A batch of one as a pack, if that is the `rank` wanted, or any tensor as it is.

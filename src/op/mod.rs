@@ -127,14 +127,20 @@ impl Fused<'_> {
         [k, v]: [Tensor<K>; 2],
     ) -> (Arc<Call>, Inputs<DispatchTensor>, [Compiling; 2]) {
         let Self { checked, plan, tables, placement } = self;
-        let outlines = Outlines::new(&checked, placement, (&q, [&k, &v]), &q.device());
+        let shares = plan.shares_prefixes();
+        let outlines = Outlines::new(&checked, placement, shares, (&q, [&k, &v]), &q.device());
         let Checked { problem, program, is_backward } = checked;
         let captures = program.captures.iter().map(|capture| capture.tensor.clone()).collect();
-        let [q, k, v] = [q.into_dispatch(), k.into_dispatch(), v.into_dispatch()];
-        let (rule, params, schedules) = (program.rule, program.params, placement.schedules.clone());
-        let call = Arc::new(Call { problem, rule, params, plan, tables, schedules, is_output_foreign: is_backward });
+        let operands = [q.into_dispatch(), k.into_dispatch(), v.into_dispatch()];
+        let [schedules, prefix_schedules] = match placement.shared.as_ref().filter(|_| shares) {
+            Some(shared) => shared.schedules.clone().map(Some),
+            None => [placement.schedules.clone(), None],
+        };
+        let (rule, params, is_output_foreign) = (program.rule, program.params, is_backward);
+        let call =
+            Arc::new(Call { problem, rule, params, plan, tables, schedules, prefix_schedules, is_output_foreign });
         let kernels = outlines.compile(&call);
-        (call, Inputs { q, k, v, captures, sequences: placement.sequences.clone() }, kernels)
+        (call, placement.inputs(shares, operands, captures, |tensor| tensor), kernels)
     }
 
     /// The output, and the `extra` value of each row.
@@ -218,18 +224,23 @@ fn primitive(tensor: DispatchTensor) -> FloatTensor<Cube> {
 }
 
 /// Writes `new` keys and any values into the memory of `pools`, which have no autodiff. They come back under new names, so
-/// that under fusion whatever reads them later depends on this.
+/// that under fusion whatever reads them later depends on this. If there is one pool more, it has the scales of an FP8 cache.
 pub(crate) fn append<const D: usize>(
     pools: Vec<Tensor<4>>,
     new: Vec<Tensor<D>>,
     places: DispatchTensor,
 ) -> Vec<Tensor<4>> {
-    let (count, outputs) = (pools.len(), pools.iter().map(|pool| (pool.shape(), pool.dtype())).collect());
+    let (count, sides, outputs) =
+        (pools.len(), new.len(), pools.iter().map(|pool| (pool.shape(), pool.dtype())).collect());
     let inputs =
         pools.into_iter().map(Tensor::into_dispatch).chain(new.into_iter().map(Tensor::into_dispatch)).chain([places]);
     let operation = custom::Operation::new("flash_attention_append", outputs, move |client, inputs| {
         let mut inputs: Vec<_> = inputs.into_iter().map(cube::lower).map(cube::as_batch).collect();
-        kernels::append(client, &inputs[..count], &inputs[count..2 * count], &inputs[2 * count]);
+        let (pools, new, places) = (&inputs[..sides], &inputs[count..count + sides], &inputs[count + sides]);
+        match inputs[sides..count].first() {
+            Some(scales) => kernels::append_fp8(client, pools, scales, new, places),
+            None => kernels::append(client, pools, new, places),
+        }
         inputs.truncate(count);
         inputs
     });

@@ -29,11 +29,11 @@ pub(crate) fn attend(
 ) -> (Tensor<4>, Tensor<3>) {
     let (problem, program) = (&checked.problem, &unrolled(&checked.program));
     let [q, k, v] = inputs;
-    let is_wider = v.dims()[3] > problem.value_size && !problem.is_empty();
+    let is_wider = v.dims()[3] > problem.value_size && !problem.is_empty() && placement.fp8.is_none();
     let inputs = [q, k, if is_wider { v.narrow(3, 0, problem.value_size) } else { v }];
     match &placement.sequences {
         Sequences::Dense => attend_batch(problem, program, Origin::default(), inputs, extra),
-        sequences => sequences::attend_each(problem, program, sequences, inputs, extra),
+        _ => sequences::attend_each(problem, program, placement, inputs, extra),
     }
 }
 

@@ -4,7 +4,8 @@ use super::{Origin, attend_batch, without_pairs};
 use crate::{
     calls::Extra,
     check::real_dtype,
-    placement::{Indices, clamped, ranges, read},
+    fp8::dequantize,
+    placement::{Indices, Placement, clamped, ranges, read},
     rule::Program,
 };
 use burn::tensor::{Int, Tensor, s};
@@ -87,7 +88,7 @@ impl Keys {
 pub(super) fn attend_each(
     problem: &Problem,
     program: &Program,
-    sequences: &Sequences<Indices>,
+    Placement { sequences, fp8, .. }: &Placement,
     inputs: [Tensor<4>; 3],
     extra: Extra,
 ) -> (Tensor<4>, Tensor<3>) {
@@ -103,11 +104,18 @@ pub(super) fn attend_each(
         let own = Problem { queries: queries.len(), keys: keys.rows().len(), ..*problem };
         let origin = Origin { sequence, query: queries.start, key: keys.rows().start };
         let rows = s![.., .., queries];
+        let read = |pool: &Tensor<4>, side: usize, size: usize| match fp8 {
+            None => keys.gather(pool.clone()),
+            Some(_) if own.keys == 0 => Tensor::zeros([1, problem.key_heads, 0, size], &q.device()),
+            Some(fp8) => {
+                dequantize(keys.gather(pool.clone()), keys.gather(fp8.scales.clone()).narrow(3, side, 1), size)
+            }
+        };
         let (own_out, own_lse) = attend_batch(
             &own,
             program,
             origin,
-            [q.clone().slice(rows), keys.gather(k.clone()), keys.gather(v.clone())],
+            [q.clone().slice(rows), read(k, 0, problem.head_size), read(v, 1, problem.value_size)],
             extra,
         );
         (out, lse) = (out.slice_assign(rows, own_out), lse.slice_assign(rows, own_lse));

@@ -125,7 +125,7 @@ impl Rotary {
         let is_beside = |other: &Device| other.clone().without_autodiff() == *device;
         #[cfg(feature = "cubecl")]
         if is_beside(&q.device())
-            && step.values_in_keys().is_none()
+            && step.has_plain_pools()
             && v.dtype().is_float()
             && !q.dims().contains(&0)
             && v.dims()[2] <= WIDEST_FUSED_HEAD

@@ -33,13 +33,16 @@ mod dense;
 mod determinism;
 mod drop_in;
 mod dropout;
+mod eight_bits;
 mod endurance;
 mod errors;
 mod extremes;
 mod floats;
+mod fp8_cache;
 mod head_sizes;
 mod inspection;
 mod integration;
+mod invariance;
 mod kv_cache;
 mod language;
 mod large_rules;
@@ -64,6 +67,7 @@ mod scores;
 mod shapes;
 mod shards;
 mod shared_keys;
+mod shared_prefixes;
 mod stand_ins;
 mod stored_files;
 mod structure;
@@ -91,6 +95,7 @@ fn trials() -> Vec<Trial> {
         head_sizes::tests,
         wide::tests,
         precision::tests,
+        eight_bits::tests,
         layouts::tests,
         masks::tests,
         tables::tests,
@@ -117,6 +122,9 @@ fn trials() -> Vec<Trial> {
         kv_cache::tests,
         cache_misuse::tests,
         rollback::tests,
+        fp8_cache::tests,
+        shared_prefixes::tests,
+        invariance::tests,
         recovery::tests,
         properties::pages::tests,
         properties::plans::tests,

@@ -74,7 +74,12 @@ fn few_keys_split_backward(target: &Target) {
     for (heads, queries, keys) in [(16, 200, 200), (1, 3000, 77), (2, 1500, 130)] {
         let case = Case::cross([1, heads, queries, 64], [1, keys, 64], target.dtype());
         let kernels = verify(target, &case, |_| Attention::new(), &Meaning::full());
-        assert!(kernels.contains(&"attention_sum_splits"), "{kernels:?}");
+        let [q, k] = [&case.q, &case.k].map(|array| array.tensor(&target.device, case.dtype));
+        let plan = target.forced(Attention::new()).plan(&q, &k, &k).unwrap().to_string();
+        assert!(plan.split_once("backward").is_some_and(|(_, backward)| backward.contains("split")), "{plan}");
+        // The launch that rounds dQ also adds the shares.
+        let count = |name: &str| kernels.iter().filter(|kernel| kernel.ends_with(name)).count();
+        assert_eq!(count("_postprocess") + count("_sum_splits"), 1, "{kernels:?}");
 
         let (results, kernels) = launched(target, || case.run(target, &Attention::new().deterministic(true)));
         assert!(kernels.contains(&"attention_sum_splits"), "{kernels:?}");

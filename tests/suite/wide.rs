@@ -7,7 +7,7 @@ use burn_flash_attention::{
 };
 
 tests! {
-    TensorCores: each_size, uneven_sizes, under_rules, in_packs, in_caches, few_queries_and_few_keys, on_a_small_card,
+    TensorCores: splits_merge_in_the_kernel, one_query_of_many_heads, each_size, uneven_sizes, under_rules, in_packs, in_caches, few_queries_and_few_keys, on_a_small_card,
         backward_need_not_fit;
     All: latent_cache, latent_cache_misused;
 }
@@ -105,6 +105,28 @@ fn few_queries_and_few_keys(target: &Target) {
     }
 }
 
+/// The batch seems to need few splits, but one sequence has them all. They take several rounds, and a round's last group
+/// may have a single member.
+fn splits_merge_in_the_kernel(target: &Target) {
+    let device = target.plain_device();
+    for steps in [17, 66] {
+        let pack = Pack::cross(&[[3].as_slice(), &[0; 60]].concat(), &[[steps * 64].as_slice(), &[0; 60]].concat());
+        let case = case_of(&pack, [2, 1], (320, 264), target.dtype()).learning_random(&[2]);
+        let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
+        let attention = target.forced(causal()).sinks(case.learned[0].tensor(&device, DType::F32));
+        for _ in 0..2 {
+            let q = as_pack(case.q.tensor(&device, case.dtype));
+            let (results, kernels) = launched(target, || attention.forward_cached_with_lse(q, &keys));
+            case.assert_outputs_meet(target, as_batch(results), &Meaning::causal().with_sinks(0).within(&pack));
+            assert!(
+                !kernels.contains(&"attention_combine") && keys.splits()[0][0] > 16,
+                "{kernels:?} {:?}",
+                keys.splits()
+            );
+        }
+    }
+}
+
 fn latent_cache(target: &Target) {
     let sizes = if target.has_tensor_cores() { &[(576, 512), (328, 264), (72, 64)][..] } else { &[(24, 16)] };
     for (&(size, value_size), &dtype) in sizes.iter().zip(target.dtypes().iter().cycle()) {
@@ -131,6 +153,24 @@ fn latent_cache(target: &Target) {
             assert!(!kernels.contains(&"attention_copy"), "{kernels:?}");
         }
     }
+}
+
+/// With one query, a slot holds two heads. Values in the keys let a step start before the last has ended.
+fn one_query_of_many_heads(target: &Target) {
+    let device = target.plain_device();
+    for (heads, lengths) in [(128, vec![target.size(700, 4000), 0, 64, 65]), (36, vec![130; target.size(3, 20)])] {
+        let pack = Pack::cross(&vec![1; lengths.len()], &lengths);
+        let case = case_of(&pack, [heads, 1], (576, 512), target.dtype());
+        let v = Array::from_fn(case.v.dims(), |[_, _, token, channel]| case.k.part(&[0, 0, token])[channel]);
+        let case = Case { v, ..case };
+        let (stored, q) = (Stored::paged(&case, &pack, 16), as_pack(case.q.tensor(&device, case.dtype)));
+        let pool = stored.pools[0].tensor::<4>(&device, case.dtype);
+        let keys =
+            stored.keys(vector(pack.lengths(), DType::I32, &device), case.dtype).with_tensors(pool.clone(), pool);
+        let results = target.forced(causal()).forward_cached_with_lse(q, &keys.value_size(512));
+        case.assert_outputs_meet(target, as_batch(results), &Meaning::causal().within(&pack));
+    }
+    Case::cross([2, 68, 1, 320], [2, 150, 320], target.dtype()).verify(target, &causal(), &Meaning::causal());
 }
 
 fn latent_cache_misused(target: &Target) {

@@ -30,7 +30,7 @@ fn eager_ms<P, R>(device: &Device, prepare: impl Fn() -> P, mut call: impl FnMut
     median((0..BATCHES).map(|_| batch_ms(device, calls, &prepare, &mut call)).collect())
 }
 
-fn graph_ms<R>(device: &Device, call: impl Fn() -> R) -> f64 {
+pub fn graph_ms<R>(device: &Device, call: impl Fn() -> R) -> f64 {
     let mut graph = capture(device, || (0..MOST_CALLS).map(|_| call()).collect::<Vec<_>>());
     assert!(graph.is_hardware(), "the calls could not be recorded");
     // SAFETY: the call outlives the graph, and nothing else touches its tensors.

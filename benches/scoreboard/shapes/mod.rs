@@ -9,6 +9,7 @@ mod shape;
 mod table;
 
 pub use draw::draw;
+pub use measure::graph_ms;
 pub use shape::Shape;
 
 use crate::{

@@ -1,7 +1,7 @@
 //! Split-KV: the partial results of tiles whose keys are split among cubes, and the launch that combines them.
 //!
 //! An item that has a whole tile writes the output itself. One that has a split leaves its rows' maxima, sums and
-//! weighted values unnormalised. The Ampere decode kernel merges its own instead, which are small enough for one cube.
+//! weighted values unnormalised. The decode kernel merges its own instead, and so may one for wide heads.
 
 use super::{
     output::{Output, Targets},
@@ -29,7 +29,7 @@ pub struct Partials {
     /// `[partial results, key heads, rows of a tile, channels]`.
     pub values: View,
     /// The same, with a row's maximum and its sum for channels.
-    softmax: View,
+    pub softmax: View,
 }
 
 #[cube]
@@ -162,7 +162,8 @@ fn combine(args: &Args, item: WorkItem, share: i32, shares: i32, #[comptime] til
     let (each, most) = (comptime!(tiling.slots().0 as i32), comptime!(tiling.slots().1 as i32));
     let slots = min(slot_count(segment.queries, params.group, tiling) - item.tile * most, most);
     let step = out.channels.div_ceil(CHANNELS);
-    let places = slots * min(segment.queries, each) * step as i32;
+    let heads = comptime!(tiling.slot_heads as i32);
+    let places = slots * min(segment.queries, each) * heads * step as i32;
     // A tile with few rows has units to spare, which share out its splits.
     let spare = max(comptime!(units as i32) * shares / max(places, 1i32), 1i32);
     let sharers =
@@ -174,14 +175,20 @@ fn combine(args: &Args, item: WorkItem, share: i32, shares: i32, #[comptime] til
         let (row, channel) = (place / step as i32, place as usize % step);
         let (index, member) = (row % slots, row / slots);
         let slot = item.slot(params, index as u32, tiling);
-        let site = params.site::<Exact>(segment, slot.head);
+        let (head, query) = (slot.head + member % heads, slot.query + member / heads);
+        let site = params.site::<Exact>(segment, head);
         let mut merged = Merged::new(Scale::new::<Exact>(params, site.has_score()));
-        merged.gather(&args.partials, item, Place { row: index * each + member, channel, step }, sharer, sharers);
+        merged.gather(
+            &args.partials,
+            item,
+            Place { row: index * comptime!(each * heads) + member, channel, step },
+            sharer,
+            sharers,
+        );
         merged.add_sharers(width, sharers, units);
-        let query = slot.query + member;
         if sharer == 0 && first + own < places && query < segment.queries {
             let finished = merged.softmax.finish::<Exact>(&site, merged.scale, 0usize);
-            let offset = out.offset(segment.batch, slot.head, segment.first_query + query);
+            let offset = out.offset(segment.batch, head, segment.first_query + query);
             #[unroll]
             for i in 0..CHANNELS {
                 if channel + i * step < out.channels {
@@ -192,7 +199,7 @@ fn combine(args: &Args, item: WorkItem, share: i32, shares: i32, #[comptime] til
                 let (factor, lse, log_sum) =
                     (finished.factor, finished.lse, finished.log_sum * args.log_e.get::<Real>());
                 let row = FinishedRow { factor, lse, max: finished.max, log_sum };
-                args.output.store_lse(params, segment, slot.head, query, &row);
+                args.output.store_lse(params, segment, head, query, &row);
                 for padding in out.channels..args.padded_channels {
                     out.store(offset, padding, real(0.0));
                 }
@@ -240,8 +247,8 @@ impl SplitKv {
     }
 
     /// For the forward kernel.
-    pub fn partials(&self) -> ComptimeOptionArgs<Partials> {
-        self.bind(View::write).into()
+    pub fn partials(&self) -> Option<PartialsLaunch> {
+        self.bind(View::write)
     }
 
     /// Writes the output of the tiles that were split.

@@ -5,6 +5,7 @@
 
 mod capture_gradient;
 mod combine;
+mod e4m3;
 mod fresh_seed;
 mod lanes;
 mod output;
@@ -12,11 +13,13 @@ mod recompute;
 mod rounds;
 mod rows;
 mod scores;
+mod shared_prefix;
 mod sink_gradient;
 mod softmax;
 
 pub use capture_gradient::CaptureGradients;
 pub use combine::{Partials, SplitKv};
+pub use e4m3::{load_e4m3, to_e4m3};
 pub use fresh_seed::refresh_seed;
 pub use lanes::Lanes;
 pub use output::{Output, Targets};
@@ -24,4 +27,4 @@ pub use recompute::{Normalizers, Statistics, StatisticsLaunch, Weights, delta_fo
 pub use rounds::{Round, rounds_for};
 pub use rows::{Columns, Rows, Scale};
 pub use sink_gradient::sum_sink_gradient;
-pub use softmax::Softmax;
+pub use softmax::{FinishedRow, Softmax};

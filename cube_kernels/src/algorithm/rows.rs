@@ -52,6 +52,12 @@ impl Scale {
         }
     }
 
+    /// For scores that are natural logarithms already, in base e.
+    pub fn natural() -> Scale {
+        let one = real(1.0);
+        Scale { whole: one, sign: one, to_natural: one, to_exponent: one, survivor: one, one }
+    }
+
     /// `score - max`, which is zero where they are equal. A plain subtraction would be fused with a
     /// product that ends the score rule, and leave that product's rounding error.
     pub fn below(&self, score: Real, max: Real) -> Real {
@@ -175,6 +181,12 @@ impl Rows {
     /// The rule at the unit's scores of one step.
     pub fn site(&self, columns: Columns) -> Site {
         self.site.at(columns.own, comptime!(!self.fragment.transposed))
+    }
+
+    /// Whether scores go into the softmax as they are, and its weights come out so.
+    pub fn has_no_rule(&self) -> comptime_type!(bool) {
+        let (has_score, has_dropout) = (self.site.has_score(), self.site.has_dropout());
+        comptime!(!has_score && !has_dropout)
     }
 
     /// The unit's first row and first column of one step.

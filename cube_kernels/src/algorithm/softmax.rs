@@ -28,6 +28,9 @@ pub struct Softmax {
     pub correction: Array<Real>,
     #[cube(comptime)]
     pub fragment: Fragment,
+    /// The weights and the sums are the engine's base to this power too large.
+    #[cube(comptime)]
+    headroom: u32,
 }
 
 /// A finished row.
@@ -50,17 +53,31 @@ fn origin(max: Real) -> Real {
 #[cube]
 impl Softmax {
     pub fn new(#[comptime] fragment: Fragment) -> Softmax {
+        Softmax::with_headroom(fragment, 0u32)
+    }
+
+    /// For weights that are rounded to a format with few small values.
+    pub fn with_headroom(#[comptime] fragment: Fragment, #[comptime] headroom: u32) -> Softmax {
         let mut softmax = Softmax {
             max: Array::new(fragment.rows),
             sum: Array::new(fragment.rows),
             correction: Array::new(fragment.rows),
             fragment,
+            headroom,
         };
         #[unroll]
         for r in 0..fragment.rows {
             softmax.clear(r);
         }
         softmax
+    }
+
+    /// Takes the headroom out of the sums, after the last step of an engine whose base is two.
+    pub fn drop_headroom(&mut self) {
+        #[unroll]
+        for r in 0..comptime!(if self.headroom > 0 { self.fragment.rows } else { 0 }) {
+            self.sum[r] *= real(comptime!(0.5f64.powi(self.headroom as i32)));
+        }
     }
 
     /// Forgets a row's keys.
@@ -186,6 +203,58 @@ impl Softmax {
         }
     }
 
+    /// The first half of a step whose scores are held in units of their own, which spares their conversion. `tops` are the
+    /// step's maxima over the unit's columns. Gives each row's maximum after the step, and whether one of this unit's is huge.
+    pub fn peek<L: Lanes>(&self, scale: Scale, tops: &Sequence<Real>) -> (Sequence<Real>, bool) {
+        let mut maxima = Sequence::<Real>::new();
+        let mut huge = false;
+        #[unroll]
+        for r in 0..tops.len() {
+            let top = L::row_max(max(self.max[r], tops[r]));
+            huge = huge || (top * scale.to_exponent).abs() > L::fused_limit();
+            maxima.push(top);
+        }
+        (maxima, huge)
+    }
+
+    /// The second half. A row's `scores` are worth its own of the `units`, and the step has no rule.
+    pub fn weigh_in_units<L: Lanes>(
+        &mut self,
+        scale: Scale,
+        maxima: &Sequence<Real>,
+        units: &Sequence<Real>,
+        scores: &mut Array<Real>,
+    ) {
+        let fragment = comptime!(self.fragment);
+        #[unroll]
+        for r in 0..fragment.rows {
+            let shift = self.raise_maximum::<L>(r, maxima[r], scale) + real(comptime!(f64::from(self.headroom)));
+            let mut sum = self.sum[r] * self.correction[r];
+            #[unroll]
+            for c in 0..fragment.columns {
+                let i = comptime!(fragment.index(r, c));
+                scores[i] = L::power(fma(scores[i], units[r] * scale.to_exponent, shift));
+                sum += scores[i];
+            }
+            self.sum[r] = sum;
+        }
+    }
+
+    /// The step of a softmax that has no columns of its own, and keeps up with the `others`' maxima.
+    pub fn follow<L: Lanes>(&mut self, scale: Scale, others: &Sequence<Real>) {
+        #[unroll]
+        for r in 0..others.len() {
+            self.raise_maximum::<L>(r, L::row_max(others[r]), scale);
+        }
+    }
+
+    /// Sets a row's maximum and its correction. Returns what to add to its exponents.
+    fn raise_maximum<L: Lanes>(&mut self, #[comptime] row: usize, top: Real, scale: Scale) -> Real {
+        self.correction[row] = L::power((self.max[row] - origin(top)) * scale.to_exponent);
+        self.max[row] = top;
+        -origin(top) * scale.to_exponent
+    }
+
     /// Updates the maxima and corrections. Returns what to add to each row's exponents.
     fn raise_maxima<L: Lanes>(
         &mut self,
@@ -200,23 +269,27 @@ impl Softmax {
         for r in 0..fragment.rows {
             let own = self.own_max(&*scores, r);
             let top = L::row_max(if comptime!(shared > 0) { max(own, others[r]) } else { own });
-            self.correction[r] = L::power((self.max[r] - origin(top)) * scale.to_exponent);
-            self.max[r] = top;
-            shifts[r] = -origin(top) * scale.to_exponent;
+            shifts[r] = self.raise_maximum::<L>(r, top, scale);
             huge = huge || shifts[r].abs() > L::fused_limit();
         }
         // Rounding a huge shift would leave a residue in the exponent that is itself huge.
         if L::any(huge) {
             #[unroll]
             for r in 0..fragment.rows {
-                let top = origin(self.max[r]);
-                shifts[r] = real(0.0);
+                // The other rows must round as they would without this one.
+                let is_huge = shifts[r].abs() > L::fused_limit();
+                let top = select(is_huge, origin(self.max[r]), real(0.0));
+                shifts[r] = select(is_huge, real(0.0), shifts[r]);
                 #[unroll]
                 for c in 0..fragment.columns {
                     let i = comptime!(fragment.index(r, c));
                     scores[i] = scale.below(scores[i], top);
                 }
             }
+        }
+        #[unroll]
+        for r in 0..comptime!(if self.headroom > 0 { fragment.rows } else { 0 }) {
+            shifts[r] += real(comptime!(f64::from(self.headroom)));
         }
         shifts
     }

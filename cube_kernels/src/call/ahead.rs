@@ -52,7 +52,8 @@ pub fn compile_ahead(
         return Default::default();
     }
     // A v that has more channels than the values is most likely k itself.
-    let is_latent = inputs.v.shape == inputs.k.shape && inputs.v.shape.last() > Some(&call.problem.value_size);
+    let is_latent =
+        inputs.v.shape == inputs.k.shape && inputs.v.shape.last() > Some(&call.problem.stored(call.problem.value_size));
     let kind = kind(client, call, inputs, learned) ^ u128::from(is_latent);
     *KNOWN.lock().unwrap_or_else(PoisonError::into_inner).entry(kind).or_insert_with(|| {
         let real = call.problem.real();
@@ -76,6 +77,7 @@ pub fn compile_ahead(
 fn kind(client: &Client, call: &Call, inputs: &Inputs<Outline>, learned: Option<&[usize]>) -> u128 {
     let mut hasher = StableHasher::new();
     (client.service_id(), &call.plan.shapes, &call.rule, call.problem.is_deterministic, learned).hash(&mut hasher);
+    (call.plan.prefixes.as_ref().map(|plan| &plan.shapes), call.problem.is_batch_invariant).hash(&mut hasher);
     discriminant(&inputs.sequences).hash(&mut hasher);
     for tensor in inputs.iter() {
         let is_huge = tensor.shape.num_elements() > i32::MAX as usize;

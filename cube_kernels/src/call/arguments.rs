@@ -3,7 +3,8 @@
 use super::plan::{Engine, Plan};
 use crate::{
     block_mask::TableCache,
-    problem::Problem,
+    launch::DeviceTensor,
+    problem::{Prefixes, Problem, Sequences},
     rule::{Params, Rule},
     schedule::ScheduleCache,
 };
@@ -24,11 +25,28 @@ pub struct Call {
     pub tables: Arc<TableCache>,
     /// The schedules of this call's sequences, unless it is dense.
     pub schedules: Option<Arc<ScheduleCache>>,
+    /// The same for its [prefixes](crate::Prefixes), if it has any.
+    pub prefix_schedules: Option<Arc<ScheduleCache>>,
     /// The output that backward reads is a user's tensor, in any strides, and not what forward has written.
     pub is_output_foreign: bool,
 }
 
 impl Call {
+    /// The call that reads its `prefixes`. The sinks stay with the sequences.
+    pub(super) fn of_prefixes(&self, prefixes: &Prefixes<DeviceTensor>) -> Self {
+        let Sequences::Cached { lengths, .. } = &prefixes.sequences else { unreachable!("a prefix is in a cache") };
+        Self {
+            problem: self.problem.of_prefixes(lengths.len(), self.problem.queries),
+            rule: self
+                .rule
+                .sink
+                .map_or_else(|| self.rule.clone(), |_| Rule { sink: None, ..Rule::clone(&self.rule) }.into()),
+            plan: *self.plan.prefixes.clone().expect("the call was planned with its prefixes"),
+            schedules: self.prefix_schedules.clone(),
+            ..self.clone()
+        }
+    }
+
     /// The units of a [normalizer](crate::Outputs::normalizer): the score that a maximum of one stands for, as in
     /// `Scale::new`, and the log-sum that stands for a natural logarithm of one.
     pub fn normalizer_units(&self) -> [f64; 2] {

@@ -57,7 +57,7 @@ impl Needs<'_> {
             Arrangement::Dense => both + lists,
             Arrangement::Packed(_) => both + lists + 1,
             // A block table, the work list, and two for partial results.
-            Arrangement::Cached(_) => forward + lists + 4,
+            Arrangement::Cached(_) => forward + lists + 4 + self.inputs.scales.iter().len(),
         };
         own + self.inputs.captures.len() + 1
     }

@@ -10,7 +10,7 @@ use crate::{
     engine::{BackwardTensors, OCTET, Pass, readable},
     geometry::{Job, Tier},
     launch::{DeviceTensor, Launcher},
-    problem::{Gradients, Incoming, Inputs, Outputs},
+    problem::{Gradients, Incoming, Inputs, Outputs, Prefixes},
     rule::{Node, Rule},
     tile::Format,
 };
@@ -26,7 +26,7 @@ pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> O
 pub fn forward_for_output(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> DeviceTensor {
     queue(client, call, |launcher| match call.plan.engine() {
         // It runs on any runtime, so it cannot use `Binding::untouched` for the log-sum-exp.
-        Engine::Portable => attend_with_lse(launcher, call, inputs).out,
+        Engine::Portable if inputs.prefixes.is_none() => attend_with_lse(launcher, call, inputs).out,
         _ => attend(launcher, call, inputs, None),
     })
 }
@@ -98,6 +98,9 @@ fn attend(
     inputs: &Inputs<DeviceTensor>,
     lse: Option<[&DeviceTensor; 2]>,
 ) -> DeviceTensor {
+    if let Some(prefixes) = &inputs.prefixes {
+        return attend_with_prefixes(launcher, call, inputs, prefixes, lse.map(|[lse, _]| lse));
+    }
     let out = launcher.empty_like(&inputs.q, &call.problem.output_shape(), call.row_multiple());
     if call.problem.row_shape().contains(&0) {
         return out;
@@ -105,9 +108,10 @@ fn attend(
     let targets = Targets { out: &out, row_multiple: call.row_multiple(), log_e: call.normalizer_units()[1], lse };
     launcher.address(inputs.iter().chain([&out]).chain(lse.into_iter().flatten()));
     // The values may be the first channels of a wider tensor, which Burn's own `narrow` would copy.
-    let narrowed = (inputs.v.shape[3] > call.problem.value_size).then(|| {
+    let values = call.problem.stored(call.problem.value_size);
+    let narrowed = (inputs.v.shape[3] > values).then(|| {
         let mut narrowed = inputs.clone();
-        narrowed.v.shape[3] = call.problem.value_size;
+        narrowed.v.shape[3] = values;
         narrowed
     });
     call.pass(launcher, narrowed.as_ref().unwrap_or(inputs), &[], |pass| {
@@ -118,6 +122,23 @@ fn attend(
         }
     });
     out
+}
+
+/// It writes no normalizer, which nothing reads of a cache.
+fn attend_with_prefixes(
+    launcher: &Launcher<'_>,
+    call: &Call,
+    inputs: &Inputs<DeviceTensor>,
+    prefixes: &Prefixes<DeviceTensor>,
+    lse: Option<&DeviceTensor>,
+) -> DeviceTensor {
+    let (own, of_prefixes) = (Inputs { prefixes: None, ..inputs.clone() }, call.of_prefixes(prefixes));
+    let q = prefixes.gather(launcher, &inputs.q, of_prefixes.problem.queries);
+    let shared =
+        attend_with_lse(launcher, &of_prefixes, &Inputs { q, sequences: prefixes.sequences.clone(), ..own.clone() });
+    let own = attend_with_lse(launcher, call, &own);
+    prefixes.merge(launcher, [&own, &shared], lse);
+    own.out
 }
 
 pub(super) fn differentiate(

@@ -6,7 +6,7 @@
 use super::tensor_cores::{OnHopper, TensorCores};
 use crate::{
     engine::{PortablePlan, Unfit},
-    problem::{Hardware, HopperSupport, Problem},
+    problem::{Band, Hardware, HopperSupport, Precision, Problem},
     rule::Rule,
 };
 use std::fmt;
@@ -42,6 +42,8 @@ pub struct Plan {
     pub(super) shapes: Shapes,
     /// What ruled out the next faster engine, if there is one and the caller did not.
     because: Option<(Engine, Unfit)>,
+    /// For the prefixes that sequences share, if they are read apart.
+    pub(super) prefixes: Option<Box<Plan>>,
 }
 
 impl Plan {
@@ -63,8 +65,26 @@ impl Plan {
         match engine {
             Engine::Hopper => Self::on_tensor_cores(problem, rule, hardware, OnHopper::Both),
             Engine::Ampere => Self::on_tensor_cores(problem, rule, hardware, OnHopper::Neither),
+            Engine::Portable if problem.precision == Precision::Fp8 => Err(Unfit::Fp8Engine),
             Engine::Portable => Ok(Self::portable(problem, hardware)),
         }
+    }
+
+    /// The same plan, with the prefixes that sequences share read apart, by a plan `of_prefixes`, if the call allows it.
+    /// Every query must see all of its prefix, and treat it as the others do.
+    pub fn sharing(self, problem: &Problem, rule: &Rule, of_prefixes: impl FnOnce() -> Option<Self>) -> Self {
+        let Band { lowest, highest, ceiling } = problem.band;
+        let sees_all = lowest.unsigned_abs() as usize >= problem.keys
+            && lowest < 0
+            && highest >= 0
+            && ceiling == Band::ALL.ceiling;
+        let may_share = sees_all && rule.ignores_places() && !problem.is_batch_invariant && !problem.is_empty();
+        Self { prefixes: may_share.then(of_prefixes).flatten().map(Box::new), ..self }
+    }
+
+    /// Whether it is [`sharing`](Self::sharing).
+    pub fn shares_prefixes(&self) -> bool {
+        self.prefixes.is_some()
     }
 
     /// A call with no keys is left to the portable engine, which only has to write zeros.
@@ -72,6 +92,7 @@ impl Plan {
         let plan = Self {
             shapes: Shapes::TensorCores(TensorCores::new(problem, rule, hardware, hopper)?.into()),
             because: None,
+            prefixes: None,
         };
         Ok(match problem.keys {
             0 => Self { because: Some((plan.engine(), Unfit::NoKeys)), ..Self::portable(problem, hardware) },
@@ -80,7 +101,7 @@ impl Plan {
     }
 
     fn portable(problem: &Problem, hardware: &Hardware) -> Self {
-        Self { shapes: Shapes::Portable(PortablePlan::new(problem, hardware)), because: None }
+        Self { shapes: Shapes::Portable(PortablePlan::new(problem, hardware)), because: None, prefixes: None }
     }
 
     /// The engine that runs the forward pass.
@@ -100,10 +121,11 @@ impl Plan {
 
     /// The most that a cube of any of the kernels takes, in bytes.
     pub fn shared_memory(&self) -> usize {
-        match &self.shapes {
+        let own = match &self.shapes {
             Shapes::TensorCores(kernels) => kernels.shared_memory(),
             Shapes::Portable(plan) => plan.shared_bytes(),
-        }
+        };
+        self.prefixes.iter().map(|plan| plan.shared_memory()).fold(own, usize::max)
     }
 }
 
@@ -113,9 +135,9 @@ impl fmt::Display for Plan {
         if let Shapes::TensorCores(kernels) = &self.shapes {
             write!(f, " {kernels}")?;
         }
-        match &self.because {
-            Some((faster, unfit)) => write!(f, ", since {faster} does not fit: {unfit}"),
-            None => Ok(()),
+        if let Some((faster, unfit)) = &self.because {
+            write!(f, ", since {faster} does not fit: {unfit}")?;
         }
+        self.prefixes.iter().try_for_each(|plan| write!(f, "; each shared prefix is read once, on the {plan}"))
     }
 }

@@ -7,7 +7,7 @@ use crate::{
         Unfit, WIDEST_WHOLE_HEAD, WarpBackward, WarpTiles, WideTiles, fitted,
     },
     geometry::{Job, Tier, Tiling},
-    problem::{Arrangement, Hardware, Lengths, Problem},
+    problem::{Arrangement, Hardware, Lengths, Precision, Problem},
     rule::Rule,
 };
 use std::fmt;
@@ -26,7 +26,7 @@ enum BackwardKernels {
     Hopper(Vec<BackwardTiles>),
     Ampere(Vec<WarpBackward>),
     Wide(Vec<WideTiles>),
-    /// A cache has no backward pass.
+    /// A cache has no backward pass, and neither do eight bits.
     None,
 }
 
@@ -61,8 +61,11 @@ impl OnHopper {
         let (rows, keys) = (WarpTiles::rows_needed(problem), problem.keys);
         // Under a mask, the smaller tiles of the Ampere engine skip more of a short sequence.
         let has_few_keys = keys <= SHORT || (keys <= 2 * SHORT && rule.keep.is_some());
-        let is_small =
-            has_few_keys || rows <= SHORT / 2 || (rows <= SHORT && keys <= 4 * SHORT) || DecodeTiles::suit(problem);
+        let is_small = has_few_keys
+            || rows <= SHORT / 2
+            || (rows <= SHORT && keys <= 4 * SHORT)
+            || DecodeTiles::suit(problem)
+            || problem.fixed_step().is_some();
         self == Self::Both || (self == Self::WhereFaster && !is_small)
     }
 
@@ -93,25 +96,39 @@ impl ShortKernels {
 
 impl TensorCores {
     pub fn new(problem: &Problem, rule: &Rule, hardware: &Hardware, hopper: OnHopper) -> Result<Self, Unfit> {
+        if problem.precision == Precision::Fp8 {
+            let tiles = if hopper == OnHopper::Both {
+                ForwardTiles::new(problem, rule, hardware)
+            } else {
+                Err(Unfit::Fp8Engine)
+            };
+            return Ok(Self {
+                forward: ForwardKernel::Hopper(tiles?),
+                backward: BackwardKernels::None,
+                short: None,
+                bias: None,
+            });
+        }
         if problem.widest_head() > WIDEST_WHOLE_HEAD {
             return Self::wide(problem, rule, hardware, hopper != OnHopper::Neither);
         }
-        let forward = match hopper.forward(problem, rule) {
-            true => ForwardKernel::Hopper(ForwardTiles::new(problem, rule, hardware)?),
-            false if DecodeTiles::suit(problem) => ForwardKernel::Decode(DecodeTiles::new(problem, hardware)?),
-            false => ForwardKernel::Ampere(WarpTiles::new(problem, rule, hardware)?),
+        let sized = &problem.for_forward();
+        let forward = match hopper.forward(sized, rule) {
+            true => ForwardKernel::Hopper(ForwardTiles::new(sized, rule, hardware)?),
+            false if DecodeTiles::suit(sized) => ForwardKernel::Decode(DecodeTiles::new(sized, hardware)?),
+            false => ForwardKernel::Ampere(WarpTiles::new(sized, rule, hardware)?),
         };
         let backward = match hopper.backward(problem) {
             _ if problem.is_cached() => BackwardKernels::None,
             true => BackwardKernels::Hopper(BackwardTiles::of_pass(problem, rule, hardware)?),
             false => BackwardKernels::Ampere(WarpBackward::of_pass(problem, rule, hardware)?),
         };
-        let short = (hopper != OnHopper::Both).then(|| ShortKernels::new(problem, rule, hardware)).flatten();
+        let short = (hopper != OnHopper::Both).then(|| ShortKernels::new(sized, rule, hardware)).flatten();
         Ok(Self { forward, backward, short, bias: BiasGradient::new(problem, rule, hardware) })
     }
 
     fn wide(problem: &Problem, rule: &Rule, hardware: &Hardware, is_hopper: bool) -> Result<Self, Unfit> {
-        let forward = ForwardKernel::Wide(WideTiles::of_forward(problem, rule, hardware, is_hopper)?);
+        let forward = ForwardKernel::Wide(WideTiles::of_forward(&problem.for_forward(), rule, hardware, is_hopper)?);
         // Hopper's backward takes more shared memory than its forward, and Ampere's no more.
         let kernels = |is_hopper| WideTiles::of_backward(problem, rule, hardware, is_hopper);
         let backward = match problem.is_cached() {
@@ -156,7 +173,7 @@ impl TensorCores {
             BackwardKernels::Hopper(all) => BackwardTiles::backward(all, pass, tensors),
             BackwardKernels::Ampere(all) => WarpBackward::backward(all, pass, tensors),
             BackwardKernels::Wide(all) => WideTiles::backward(all, pass, tensors),
-            BackwardKernels::None => unreachable!("a cache has no backward pass"),
+            BackwardKernels::None => unreachable!("the caller has refused a gradient"),
         }
         // It must come last, since rounding the accumulator writes every query's gradient.
         self.short.inspect(|short| WarpBackward::backward(&[short.backward], pass.of_short(short.tokens), tensors));

@@ -3,7 +3,7 @@
 use super::{params::KernelParamsLaunch, segment::KeySource};
 use crate::{
     launch::{DeviceTensor, Launcher},
-    problem::{Arrangement, Inputs, Problem},
+    problem::{Arrangement, Inputs, Precision, Problem},
     rule::{Params, Rule, RuleBinding},
 };
 use cubecl::prelude::InputScalar;
@@ -78,6 +78,7 @@ impl Job<'_> {
             survivor_scale,
             rule,
             source,
+            aligns_keys: problem.is_batch_invariant || problem.precision == Precision::Fp8,
         }
     }
 }

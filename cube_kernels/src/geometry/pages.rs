@@ -2,7 +2,7 @@
 
 use super::indices::Indices;
 use crate::{
-    launch::DeviceTensor,
+    launch::{DeviceTensor, View},
     problem::{Inputs, Sequences},
 };
 use cubecl::prelude::*;
@@ -15,6 +15,8 @@ pub struct Pages {
     last_page: i32,
     /// A page has two to this power rows.
     pub bits: u32,
+    /// Of an FP8 cache, as in [`Inputs::scales`].
+    pub scales: View,
 }
 
 impl Pages {
@@ -25,13 +27,14 @@ impl Pages {
                 last_column: table.shape[1] as i32 - 1,
                 last_page: i32::try_from(inputs.k.shape[0]).unwrap_or(i32::MAX) - 1,
                 bits: inputs.k.shape[2].ilog2(),
+                scales: inputs.scales.as_ref().map_or_else(View::absent, View::read),
             },
             _ => Self::absent(),
         }
     }
 
     pub fn absent() -> PagesLaunch {
-        PagesLaunch::new(Indices::bind(None), 0, 0, 0)
+        PagesLaunch::new(Indices::bind(None), 0, 0, 0, View::absent())
     }
 }
 
@@ -41,14 +44,23 @@ impl Pages {
         self.table.is_bound()
     }
 
-    /// The batch entry and the row of k and v that hold a key. Whatever the table says, they exist.
+    pub fn is_fp8(&self) -> comptime_type!(bool) {
+        self.scales.buffer.is_bound()
+    }
+
+    /// What the table says of a key, which may be any number.
+    pub fn entry(&self, sequence: i32, key: i32) -> i32 {
+        self.table.at(sequence, min((key as u32 >> self.bits) as i32, self.last_column))
+    }
+
+    /// The page and the row of a key that has this [`entry`](Self::entry). Whatever that is, they exist.
+    pub fn within(&self, entry: i32, key: i32) -> (i32, i32) {
+        (min(max(entry, 0i32), self.last_page), (key as u32 & ((1u32 << self.bits) - 1)) as i32)
+    }
+
+    /// The batch entry and the row of k and v that hold a key.
     pub fn locate(&self, sequence: i32, key: i32) -> (i32, i32) {
         let is_paged = self.is_bound();
-        if comptime!(is_paged) {
-            let column = min((key as u32 >> self.bits) as i32, self.last_column);
-            (self.table.within(sequence, column, self.last_page), (key as u32 & ((1u32 << self.bits) - 1)) as i32)
-        } else {
-            (sequence, key)
-        }
+        if comptime!(is_paged) { self.within(self.entry(sequence, key), key) } else { (sequence, key) }
     }
 }

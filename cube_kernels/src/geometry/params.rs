@@ -22,6 +22,9 @@ pub struct KernelParams {
     pub rule: RuleArgs,
     #[cube(comptime)]
     pub source: KeySource,
+    /// Each tile of keys must start at a multiple of its size.
+    #[cube(comptime)]
+    pub aligns_keys: bool,
 }
 
 #[cube]

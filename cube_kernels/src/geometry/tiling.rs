@@ -18,6 +18,9 @@ pub struct Tiling {
     /// It is then made of *slots*, each of which is this many consecutive queries of one head. A unit's rows lie in one
     /// slot, so a rule still sees one head and queries at fixed offsets.
     pub slot_queries: Option<usize>,
+    /// Or a slot is one query of two neighbouring heads, if this is 2. Only a kernel for wide heads has that,
+    /// in a call without a rule.
+    pub slot_heads: usize,
     /// A tile's steps may be split among several cubes, whose results are then merged.
     pub is_split: bool,
 }
@@ -25,7 +28,7 @@ pub struct Tiling {
 impl Tiling {
     /// Tiles of one head.
     pub fn new(rows: usize, columns: usize, transposed: bool) -> Self {
-        Self { rows, columns, transposed, slot_queries: None, is_split: false }
+        Self { rows, columns, transposed, slot_queries: None, slot_heads: 1, is_split: false }
     }
 
     pub fn packs_gqa(self) -> bool {
@@ -35,7 +38,7 @@ impl Tiling {
     /// The queries of a slot, and the slots of a tile.
     pub fn slots(self) -> (usize, usize) {
         let queries = self.slot_queries.expect("the tiles pack GQA");
-        (queries, self.rows / queries)
+        (queries, self.rows / (queries * self.slot_heads))
     }
 
     /// Whether the spare rows go into the first tile, which a causal mask makes the shortest. Tiles
@@ -57,7 +60,7 @@ impl Tiling {
     /// The tiles that one of those heads has in a sequence.
     pub fn tiles(self, problem: &Problem, queries: usize, keys: usize) -> usize {
         match self.slot_queries {
-            Some(each) => (queries.div_ceil(each) * problem.group()).div_ceil(self.slots().1),
+            Some(each) => (queries.div_ceil(each) * problem.group() / self.slot_heads).div_ceil(self.slots().1),
             None => self.orient(queries, keys).0.div_ceil(self.rows),
         }
     }

@@ -27,6 +27,15 @@ impl DeviceTensor {
         start(self) == start(other) && self.strides == other.strides && self.shape.last() <= other.shape.last()
     }
 
+    /// The same memory, whose rows are contiguous, in elements of `dtype`.
+    pub(crate) fn viewed_as(&self, dtype: ElemType) -> Self {
+        let (mut viewed, last) = (Self { dtype, ..self.clone() }, self.shape.len() - 1);
+        for count in viewed.strides[..last].iter_mut().chain([&mut viewed.shape[last]]) {
+            *count = *count * self.dtype.size() / dtype.size();
+        }
+        viewed
+    }
+
     /// One more than the largest offset of an element.
     pub(crate) fn extent(&self) -> usize {
         let axes = self.shape.iter().zip(&self.strides);

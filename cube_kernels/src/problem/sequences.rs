@@ -39,19 +39,6 @@ impl<T> Sequences<T> {
         tensors.into_iter().flatten()
     }
 
-    /// Borrows the tensors.
-    pub fn each_ref(&self) -> Sequences<&T> {
-        match self {
-            Self::Dense => Sequences::Dense,
-            Self::Offsets { queries, keys } => Sequences::Offsets { queries, keys },
-            Self::Lengths(lengths) => Sequences::Lengths(lengths),
-            Self::Positions(positions) => Sequences::Positions(positions),
-            Self::Cached { query_offsets, lengths, table } => {
-                Sequences::Cached { query_offsets: query_offsets.as_ref(), lengths, table: table.as_ref() }
-            }
-        }
-    }
-
     /// Converts the tensors, in the order of [`Self::iter`].
     pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Sequences<U> {
         match self {

@@ -1,7 +1,13 @@
 //! The sizes and settings of one call, free of any tensor.
 
-use super::{band::Band, hurry::is_worth_hurrying};
+use super::{band::Band, fp8_rows::e4m3_words, hurry::is_worth_hurrying};
 use cubecl::ir::{ElemType, FloatKind};
+
+/// No page has fewer keys, so an aligned range of so many lies in one.
+pub const SMALLEST_PAGE: usize = 16;
+
+/// A sequence with more queries has enough to do with each key, and reads its prefix itself.
+pub const MOST_SHARING_QUERIES: usize = 16;
 
 /// How the sequences of a call lie in its tensors.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -27,6 +33,9 @@ pub enum Precision {
     Bf16,
     /// f16, with 10 bits of mantissa and a largest value of 65,504.
     F16,
+    /// Eight bits, for tensors of f32, bf16 and f16 alike: integers for the scores, and e4m3 for the weights and values.
+    /// Only the Hopper engine has it, for the forward pass of a batch. Any other call is an error.
+    Fp8,
 }
 
 /// What a plan needs to know of a bias.
@@ -45,6 +54,10 @@ pub struct Problem {
     pub arrangement: Arrangement,
     /// Whether a cache has a block table.
     pub is_paged: bool,
+    /// Whether a cache gives up the pages behind a window, so that a sequence starts at any of its pages.
+    pub has_window: bool,
+    /// Whether a cache holds e4m3 codes and their [scales](crate::Inputs::scales), which stand for values of `dtype`.
+    pub has_fp8_cache: bool,
     /// Batch entries of q.
     pub batch: usize,
     /// Query heads.
@@ -70,7 +83,7 @@ pub struct Problem {
     pub position_offsets: Option<[usize; 2]>,
     /// The part of the mask that becomes loop bounds.
     pub band: Band,
-    /// It applies if `dtype` is f32.
+    /// Unless it is `Fp8`, it applies only if `dtype` is f32.
     pub precision: Precision,
     /// A tensor with an element for each score of a dense call, which the rule's first pairwise load reads.
     pub bias: Option<Bias>,
@@ -78,6 +91,8 @@ pub struct Problem {
     pub survivor_scale: f64,
     /// Gradients must be summed in a way that no order of the cubes changes.
     pub is_deterministic: bool,
+    /// A row of the output must not depend on which other rows the call has.
+    pub is_batch_invariant: bool,
 }
 
 /// So many sequences, all of these lengths.
@@ -125,6 +140,32 @@ impl Problem {
             Arrangement::Packed(_) => Lengths { sequences, queries, keys },
             Arrangement::Cached(_) => Lengths { sequences, queries, keys: self.keys },
         }
+    }
+
+    /// What the forward kernel is chosen for. Batch invariance needs the same kernel for any lengths.
+    pub(crate) fn for_forward(&self) -> Self {
+        const LONG: usize = 1 << 20;
+        let arrangement = if self.is_cached() { Arrangement::Cached(1) } else { Arrangement::Packed(1) };
+        let lengths = Self { batch: 1, queries: LONG, longest_queries: LONG, keys: LONG, ..*self };
+        let any = Self { arrangement, is_paged: true, band: Band::ALL, bias: None, ..lengths };
+        if self.is_batch_invariant { any } else { *self }
+    }
+
+    /// The keys of a step, if they are fixed. A window moves a sequence's start by whole pages, and batch invariance
+    /// needs steps that stay where they are.
+    pub(crate) fn fixed_step(&self) -> Option<usize> {
+        (self.is_batch_invariant && self.has_window).then_some(SMALLEST_PAGE)
+    }
+
+    /// The call that reads so many shared `prefixes` of this one's sequences, each for at most `longest_queries`.
+    pub fn of_prefixes(&self, prefixes: usize, longest_queries: usize) -> Self {
+        let queries = self.queries.min(self.sequences() * MOST_SHARING_QUERIES);
+        Self { arrangement: Arrangement::Cached(prefixes), queries, longest_queries, band: Band::ALL, ..*self }
+    }
+
+    /// The elements of a row of k or v that hold so many `channels`.
+    pub(crate) fn stored(&self, channels: usize) -> usize {
+        if self.has_fp8_cache { e4m3_words(channels) } else { channels }
     }
 
     /// Query heads for each key head.

@@ -25,6 +25,27 @@ pub struct Inputs<T> {
     pub captures: Vec<T>,
     /// Where the sequences lie. In a cache, k and v have a batch entry for each sequence or page.
     pub sequences: Sequences<T>,
+    /// In an FP8 cache, those of each key and its value, `[pages, key_heads, page size, 2]` in f32. An element of k or v
+    /// is then the four bytes of as many codes.
+    pub scales: Option<T>,
+    /// If sequences of a cache share their first keys. `sequences` then has only the keys that follow those.
+    pub prefixes: Option<Prefixes<T>>,
+}
+
+/// The prefixes that sequences of a cache share. Each is read once, as a sequence that has the queries of them all.
+#[derive(Debug, Clone)]
+pub struct Prefixes<T> {
+    /// For each query, its row among those of the prefixes, or a negative number if it has none.
+    pub rows: T,
+    /// Where the prefixes lie.
+    pub sequences: Sequences<T>,
+}
+
+impl<T> Prefixes<T> {
+    /// Converts the tensors, in the order of the fields.
+    pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Prefixes<U> {
+        Prefixes { rows: convert(self.rows), sequences: self.sequences.map(convert) }
+    }
 }
 
 /// The results of the forward pass.
@@ -62,15 +83,12 @@ pub struct Gradients<T> {
 }
 
 impl<T> Inputs<T> {
-    /// q, k, v, the captures, and then the tensors of the sequences.
+    /// The tensors, in the order of the fields.
     pub fn iter(&self) -> impl Iterator<Item = &T> {
-        [&self.q, &self.k, &self.v].into_iter().chain(&self.captures).chain(self.sequences.iter())
-    }
-
-    /// Borrows the tensors.
-    pub fn each_ref(&self) -> Inputs<&T> {
-        let Self { q, k, v, captures, sequences } = self;
-        Inputs { q, k, v, captures: captures.iter().collect(), sequences: sequences.each_ref() }
+        let prefixes =
+            self.prefixes.iter().flat_map(|shared| [&shared.rows].into_iter().chain(shared.sequences.iter()));
+        let others = self.captures.iter().chain(self.sequences.iter()).chain(&self.scales).chain(prefixes);
+        [&self.q, &self.k, &self.v].into_iter().chain(others)
     }
 
     /// Converts the tensors, in the order of [`Self::iter`].
@@ -80,7 +98,9 @@ impl<T> Inputs<T> {
             k: convert(self.k),
             v: convert(self.v),
             captures: self.captures.into_iter().map(&mut convert).collect(),
-            sequences: self.sequences.map(convert),
+            sequences: self.sequences.map(&mut convert),
+            scales: self.scales.map(&mut convert),
+            prefixes: self.prefixes.map(|prefixes| prefixes.map(convert)),
         }
     }
 }

@@ -29,6 +29,13 @@ impl Rule {
         roots.fold(Depends::NOTHING, |all, root| all | self.graph.depends(root))
     }
 
+    /// Whether it treats a pair alike wherever that lies, in whichever sequence.
+    pub(crate) fn ignores_places(&self) -> bool {
+        let is_place = |id| matches!(self.graph.node(id), Node::Leaf(leaf) if !matches!(leaf, Leaf::Score | Leaf::Head | Leaf::Index(_)));
+        self.keep.or(self.key_limit).or(self.retain).is_none()
+            && !self.graph.reachable(self.score).into_iter().any(is_place)
+    }
+
     /// Whether the score or the sink reads a capture. One that only the mask reads has no gradient.
     pub fn is_differentiable_in(&self, capture: usize) -> bool {
         !self.reads([self.score, self.sink], capture).is_empty()

@@ -184,7 +184,7 @@ fn most_tiles(problem: &Problem, tiling: Tiling) -> usize {
     let tokens = if tiling.transposed { problem.keys } else { problem.queries };
     let ends = (problem.sequences() + 2).min(tokens);
     match tiling.slot_queries {
-        Some(queries) => (tokens / queries + ends) * problem.group() / tiling.slots().1 + ends,
+        Some(queries) => (tokens / queries + ends) * (problem.group() / tiling.slot_heads) / tiling.slots().1 + ends,
         None => tokens / tiling.rows + ends,
     }
 }

@@ -63,26 +63,32 @@ impl WorkCounter {
 
     /// For a whole cube: the number of its next item. Either each of the `items` ends in a take, or none does.
     pub fn take_for_cube(&self, scratch: SharedMemory, items: u32) -> u32 {
-        let taken = self.arrive(scratch, 0u32, items);
+        let taken = self.arrive(scratch.word(0u32), 0u32, items, comptime!(None));
         // All units must have read the scratch word before the next item's loads overwrite it.
         ptx::cube_sync();
         CUBE_COUNT_X + taken
     }
 
-    /// Whether the cube is the last of `members` to come to a merge. If so, it can load what they have stored.
-    pub fn is_last(&self, scratch: SharedMemory, merge: u32, members: u32) -> bool {
-        self.arrive(scratch, 1 + merge, members) == members - 1
+    /// Whether the cube is the last of `members` to come to a merge. If so, it can load what they have stored. With a
+    /// named `barrier`, only the cube's first two warpgroups take part.
+    pub fn is_last(&self, scratch: u32, merge: u32, members: u32, #[comptime] barrier: Option<u32>) -> bool {
+        self.arrive(scratch, 1 + merge, members, barrier) == members - 1
     }
 
-    /// The earlier of a counter's `arrivals`. The cube learns that through the first word of `scratch`.
-    fn arrive(&self, scratch: SharedMemory, counter: u32, arrivals: u32) -> u32 {
+    /// The earlier of a counter's `arrivals`. The cube learns that through the word at `scratch`.
+    fn arrive(&self, scratch: u32, counter: u32, arrivals: u32, #[comptime] barrier: Option<u32>) -> u32 {
         // All units must be done with the scratch word, and their stores must come before the increment.
-        ptx::cube_sync();
+        meet(barrier);
         if UNIT_POS_X == 0 {
-            ptx::store_own_shared(scratch.word(0u32), ptx::atomic_increment(self.word(counter), arrivals - 1, true));
+            ptx::store_own_shared(scratch, ptx::atomic_increment(self.word(counter), arrivals - 1, true));
         }
         // The word must be written before any unit reads it.
-        ptx::cube_sync();
-        ptx::load_shared::<u32>(scratch.word(0u32))
+        meet(barrier);
+        ptx::load_shared::<u32>(scratch)
     }
+}
+
+#[cube]
+fn meet(#[comptime] barrier: Option<u32>) {
+    if comptime!(barrier.is_some()) { ptx::warpgroup_pair_sync(comptime!(barrier.unwrap())) } else { ptx::cube_sync() }
 }

@@ -36,7 +36,7 @@ pub struct Slot {
 #[cube]
 pub fn slot_count(queries: i32, group: i32, #[comptime] tiling: Tiling) -> i32 {
     let each = comptime!(tiling.slots().0 as i32);
-    (queries + comptime!(each - 1)) / each * group
+    (queries + comptime!(each - 1)) / each * (group / comptime!(tiling.slot_heads as i32))
 }
 
 #[cube]
@@ -77,7 +77,8 @@ impl WorkItem {
     /// Any other tile has one head, and leaves it to the engine which queries a unit holds.
     pub fn slot(&self, params: &KernelParams, index: u32, #[comptime] tiling: Tiling) -> Slot {
         if comptime!(tiling.packs_gqa()) {
-            let number = self.tile as u32 * comptime!(tiling.slots().1 as u32) + index;
+            let number =
+                (self.tile as u32 * comptime!(tiling.slots().1 as u32) + index) * comptime!(tiling.slot_heads as u32);
             let block = number / params.group as u32;
             let head = self.head * params.group + (number - block * params.group as u32) as i32;
             Slot { head, query: block as i32 * comptime!(tiling.slots().0 as i32) }

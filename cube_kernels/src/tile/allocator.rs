@@ -23,6 +23,13 @@ pub struct Buffers {
     region: Region,
 }
 
+impl Buffers {
+    /// Of one tile, or zero if there is none.
+    pub fn bytes(self) -> usize {
+        if self.region.count == 0 { 0 } else { self.layout.bytes() }
+    }
+}
+
 /// Hands out shared memory in the order in which it is asked for.
 #[derive(Debug, Default)]
 pub struct Allocator {

@@ -8,7 +8,7 @@ use crate::rule::Offsets;
 pub struct Fragment {
     pub rows: usize,
     pub columns: usize,
-    /// From one of the unit's rows to its next.
+    /// From one of the unit's rows to its next. Zero if they are one query of consecutive heads.
     pub row_step: usize,
     /// From one of the unit's pairs of columns to its next.
     pub pair_step: usize,
@@ -33,6 +33,10 @@ impl Fragment {
 
     pub fn row_offset(self, row: usize) -> i32 {
         (row * self.row_step) as i32
+    }
+
+    pub fn head_offset(self, row: usize) -> i32 {
+        if self.row_step == 0 { row as i32 } else { 0 }
     }
 
     pub fn column_offset(self, column: usize) -> i32 {

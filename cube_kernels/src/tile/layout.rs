@@ -1,6 +1,6 @@
 //! The format of a tile's values, and where each of them lies.
 
-use cubecl::ir::{ElemType, FloatKind};
+use cubecl::ir::{ElemType, FloatKind, UIntKind};
 
 /// The bytes that shared memory's 32 banks span. A swizzle permutes the 16-byte chunks of each such *line*.
 pub const LINE_BYTES: usize = 128;
@@ -13,6 +13,8 @@ pub enum Format {
     F16,
     /// The tensor cores multiply it as TF32, so it is rounded on its way into a product.
     F32,
+    E4m3,
+    Int8,
 }
 
 impl Format {
@@ -22,11 +24,12 @@ impl Format {
     }
 
     pub fn dtype(self) -> ElemType {
-        ElemType::Float(match self {
-            Self::Bf16 => FloatKind::BF16,
-            Self::F16 => FloatKind::F16,
-            Self::F32 => FloatKind::F32,
-        })
+        match self {
+            Self::Bf16 => ElemType::Float(FloatKind::BF16),
+            Self::F16 => ElemType::Float(FloatKind::F16),
+            Self::F32 => ElemType::Float(FloatKind::F32),
+            Self::E4m3 | Self::Int8 => ElemType::UInt(UIntKind::U8),
+        }
     }
 
     /// What PTX calls it in a product.
@@ -35,6 +38,8 @@ impl Format {
             Self::Bf16 => "bf16",
             Self::F16 => "f16",
             Self::F32 => "tf32",
+            Self::E4m3 => "e4m3",
+            Self::Int8 => "s8",
         }
     }
 
@@ -46,6 +51,11 @@ impl Format {
     /// The values in 16 bytes, which is what one lane copies at a time.
     pub fn chunk(self) -> usize {
         CHUNK_BYTES / self.size()
+    }
+
+    /// The terms that one instruction of a product sums.
+    pub fn terms(self) -> usize {
+        2 * self.chunk()
     }
 
     /// The values in one line.

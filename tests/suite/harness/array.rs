@@ -32,6 +32,12 @@ pub fn round_operand(value: f64, precision: Precision) -> f64 {
     }
 }
 
+/// The nearest value of e4m3, and of two the one whose last bit is zero.
+pub fn round_to_e4m3(value: f64) -> f64 {
+    let step = (value.abs().log2().floor().max(-6.0) - 3.0).exp2();
+    (value / step).round_ties_even() * step
+}
+
 impl Array {
     pub fn from_fn<const D: usize>(shape: [usize; D], mut value: impl FnMut([usize; D]) -> f64) -> Self {
         let index = |mut flat: usize| {
@@ -89,6 +95,13 @@ impl Array {
     pub fn part_mut(&mut self, index: &[usize]) -> &mut [f64] {
         let range = self.range(index);
         &mut self.values[range]
+    }
+
+    /// These tokens of a batch of one.
+    pub fn rows(&self, tokens: &[usize]) -> Self {
+        let [_, heads, _, size] = self.dims();
+        let values = (0..heads).flat_map(|head| tokens.iter().flat_map(move |&token| self.part(&[0, head, token])));
+        Self { shape: vec![1, heads, tokens.len(), size], values: values.copied().collect() }
     }
 
     /// The largest magnitude among the finite values.

@@ -1,8 +1,9 @@
 //! Putting a case's keys into a cache.
 
-use super::{Array, Case, Pack, vector};
+use super::{Array, Case, Pack, as_pack, vector};
 use burn::tensor::{DType, Device, Int, Tensor};
-use burn_flash_attention::CachedKeys;
+use burn_flash_attention::{CachedKeys, KvCache, SequenceId};
+use std::ops::Range;
 
 /// A pack's keys and values in a cache whose other memory is NaN.
 pub struct Stored {
@@ -69,4 +70,21 @@ impl Stored {
     pub fn keys_of(&self, pack: &Pack, dtype: DType, device: &Device) -> CachedKeys {
         self.keys(vector(pack.lengths(), DType::I32, device), dtype).query_offsets(pack.offsets(device)[0].clone())
     }
+}
+
+/// Gives each sequence a range of the case's keys and values, in the first layer.
+pub fn write_tokens(
+    cache: &mut KvCache,
+    case: &Case,
+    batch: &[(SequenceId, Range<usize>)],
+    device: &Device,
+) -> CachedKeys {
+    let step =
+        cache.reserve(&batch.iter().map(|(sequence, tokens)| (*sequence, tokens.len())).collect::<Vec<_>>()).unwrap();
+    let tokens: Vec<usize> = batch.iter().flat_map(|(_, tokens)| tokens.clone()).collect();
+    if !tokens.is_empty() {
+        let [k, v] = [&case.k, &case.v].map(|array| as_pack(array.rows(&tokens).tensor(device, case.dtype)));
+        step.write(0, k, v).unwrap();
+    }
+    step.keys(0).unwrap()
 }

@@ -168,7 +168,7 @@ fn failed_launch_is_no_result(engine: &str) {
     }
     let without = |work: &str, kernel: &str| output_of(child(90, work).env("NULL_CUDA_REFUSE", kernel))[0].clone();
     assert_eq!(without(&format!("{engine} packed_causal 64"), "attention_schedule"), "");
-    assert_eq!(without(&format!("{engine} split_full 64"), "attention_sum_splits"), "out lse dq");
+    assert_eq!(without(&format!("{engine} split_full 64"), &own("postprocess")), "out lse");
     if engine == "ampere" {
         for kernel in ["schedule", "ampere_decode", "hopper_forward", "combine"] {
             assert_eq!(without("cached causal 64", &format!("attention_{kernel}")), "false", "without {kernel}");

@@ -1,7 +1,7 @@
 //! The cache against a model that keeps each sequence's tokens in a list.
 
 use super::check;
-use crate::harness::{Array, Target};
+use crate::harness::{Array, Target, round_to_e4m3};
 use burn::tensor::{Tensor, capture};
 use burn_flash_attention::{Attention, CacheError, KvCache, KvCacheConfig, Mask, Score, SequenceId, Step, overwrite};
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::TestCaseResult};
@@ -11,11 +11,11 @@ use std::{
 };
 
 tests! {
-    Host: cache_equals_its_model;
+    All: cache_equals_its_model;
     Engines: cache_in_a_graph_equals_its_model;
 }
 
-const PAGES: usize = 9;
+const PAGES: usize = 10;
 const PAGE_SIZE: usize = 16;
 const CHANNELS: usize = 8;
 /// The most sequences of a batch, and the most tokens.
@@ -47,6 +47,8 @@ struct Sequence {
 struct Model {
     window: usize,
     slack: usize,
+    /// A key's weight shows its position and the query's. Otherwise all are equal, and prefixes are read once.
+    shows_places: bool,
     sequences: Vec<Sequence>,
     /// Makes each name of a page new, and each value unlike its neighbours.
     serial: usize,
@@ -108,9 +110,10 @@ impl Model {
             let first = self.sequences[number].values.len();
             self.write(number, first..first + count);
             for position in first..first + count {
-                let value = (self.next() * 37 % 101 + 1) as f64;
+                // An FP8 cache holds these exactly.
+                let value = round_to_e4m3((self.next() * 37 % 101 + 1) as f64);
                 self.sequences[number].values.push(value);
-                let weighted = |key: usize| (key + position + 1) as f64;
+                let weighted = |key: usize| if self.shows_places { (key + position + 1) as f64 } else { 1.0 };
                 let sum: f64 = self.seen(position).map(|key| weighted(key) * self.sequences[number].values[key]).sum();
                 new.push(value);
                 outputs.push(sum / self.seen(position).map(weighted).sum::<f64>());
@@ -177,8 +180,15 @@ fn apply(model: &mut Model, cache: &mut KvCache, serve: &mut Serve<'_>, operatio
     Ok(())
 }
 
-/// A window and its slack, and operations.
-fn histories() -> impl Strategy<Value = (Option<(usize, usize)>, Vec<Operation>)> {
+#[derive(Debug, Clone, Copy)]
+struct Settings {
+    /// With its slack.
+    window: Option<(usize, usize)>,
+    is_fp8: bool,
+    shows_places: bool,
+}
+
+fn histories() -> impl Strategy<Value = (Settings, Vec<Operation>)> {
     let back = || prop_oneof![0..6usize, 10..40usize, Just(usize::MAX)];
     let operation = prop_oneof![
         1 => Just(Operation::Open),
@@ -188,14 +198,19 @@ fn histories() -> impl Strategy<Value = (Option<(usize, usize)>, Vec<Operation>)
         2 => (any::<Index>(), back(), vec(any::<bool>(), 40)).prop_map(|(which, back, stays)| Operation::Keep(which, back, stays)),
         7 => vec(prop_oneof![0..3usize, 14..35usize], 0..=ROOM[0]).prop_map(Operation::Reserve),
     ];
-    (proptest::option::of((1..40usize, prop_oneof![Just(0), 0..20usize])), vec(operation, 20..40))
+    let window = proptest::option::of((1..40usize, prop_oneof![Just(0), 0..20usize]));
+    let settings = (window, any::<bool>(), proptest::bool::weighted(0.3)).prop_map(|(window, is_fp8, shows_places)| {
+        Settings { window, is_fp8, shows_places: shows_places || window.is_some() }
+    });
+    (settings, vec(operation, 20..40))
 }
 
-fn start(target: &Target, window: Option<(usize, usize)>) -> (Model, KvCache) {
-    let config = KvCacheConfig::new(2, 1, CHANNELS, PAGES).with_dtype(target.dtype());
+fn start(target: &Target, Settings { window, is_fp8, shows_places }: Settings) -> (Model, KvCache) {
+    let config = KvCacheConfig::new(2, 1, CHANNELS, PAGES).with_dtype(target.dtype()).with_fp8(Some(is_fp8));
     let config = config.with_window(window.map(|(size, _)| size)).with_window_slack(window.map(|(_, slack)| slack));
-    let (window, slack) = window.unwrap_or((usize::MAX, 0));
-    (Model { window, slack, sequences: Vec::new(), serial: 0 }, config.init(&target.device).unwrap())
+    let ((window, slack), mut cache) = (window.unwrap_or((usize::MAX, 0)), config.init(&target.device).unwrap());
+    cache.share_any_prefix();
+    (Model { window, slack, shows_places, sequences: Vec::new(), serial: 0 }, cache)
 }
 
 fn tokens(target: &Target, values: &[f64]) -> Tensor<3> {
@@ -203,34 +218,37 @@ fn tokens(target: &Target, values: &[f64]) -> Tensor<3> {
         .tensor(&target.plain_device(), target.dtype())
 }
 
-/// A key's weight shows its position and the query's.
-fn attend(target: &Target, window: usize, step: &Step, values: Tensor<3>) -> Tensor<3> {
-    let weights = Score::from_fn(|_, at| (at.kv + at.position + 1).float().ln());
+fn attend(target: &Target, model: &Model, step: &Step, values: Tensor<3>) -> Tensor<3> {
     step.write(0, values.clone(), values.zeros_like()).unwrap();
     step.write(1, values.zeros_like(), values.clone()).unwrap();
-    let attention = target.forced(Attention::new().mask(Mask::last_keys(window)).score(weights));
-    attention.forward_cached(values.zeros_like(), &step.keys(1).unwrap())
+    let weights = model.shows_places.then(|| Score::from_fn(|_, at| (at.kv + at.position + 1).float().ln()));
+    let attention = weights.into_iter().fold(Attention::new().mask(Mask::last_keys(model.window)), Attention::score);
+    target.forced(attention).forward_cached(values.zeros_like(), &step.keys(1).unwrap())
 }
 
 fn cache_equals_its_model(target: &Target) {
-    check(300, histories(), |(window, operations)| {
-        let (mut model, mut cache) = start(target, window);
-        let window = model.window;
+    check(if target.engine.is_some() { target.size(12, 40) } else { 300 }, histories(), |(settings, operations)| {
+        let (mut model, mut cache) = start(target, settings);
+        let empty = model.clone();
         let mut serve = |cache: &mut KvCache, batch: &[_], values: Vec<f64>| {
-            Ok(Array::of(attend(target, window, &cache.reserve(batch)?, tokens(target, &values))))
+            Ok(Array::of(attend(target, &empty, &cache.reserve(batch)?, tokens(target, &values))))
         };
         operations.into_iter().try_for_each(|operation| apply(&mut model, &mut cache, &mut serve, operation))
     });
 }
 
+/// It is recorded for a batch in which two sequences share a page, and replayed for any.
 fn cache_in_a_graph_equals_its_model(target: &Target) {
-    check(target.size(8, 40), histories(), |(window, operations)| {
-        let (mut model, mut cache) = start(target, window);
-        let largest: Vec<_> =
-            (0..ROOM[0]).map(|number| (cache.open(), if number == 0 { ROOM[1] } else { 0 })).collect();
-        let (step, input, window) = (cache.reserve(&largest)?, tokens(target, &[0.0; ROOM[1]]), model.window);
-        let mut graph = capture(&target.plain_device(), || attend(target, window, &step, input.clone()));
+    check(target.size(8, 40), histories(), |(settings, operations)| {
+        let (mut model, mut cache) = start(target, settings);
+        let (parent, input) = (cache.open(), tokens(target, &[0.0; ROOM[1]]));
+        attend(target, &model, &cache.reserve(&[(parent, PAGE_SIZE)])?, tokens(target, &[0.0; PAGE_SIZE]));
+        let (fork, long, idle) = (cache.fork(parent, PAGE_SIZE)?, cache.open(), cache.open());
+        let largest = [(parent, PAGE_SIZE), (fork, PAGE_SIZE), (long, ROOM[1] - 2 * PAGE_SIZE), (idle, 0)];
+        let (step, empty) = (cache.reserve(&largest)?, model.clone());
+        let mut graph = capture(&target.plain_device(), || attend(target, &empty, &step, input.clone()));
         largest.into_iter().try_for_each(|(sequence, _)| cache.free(sequence))?;
+
         let mut serve = |cache: &mut KvCache, batch: &[_], mut values: Vec<f64>| {
             cache.reserve_into(&step, batch)?;
             values.resize(ROOM[1], f64::NAN);

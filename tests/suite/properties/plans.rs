@@ -22,6 +22,8 @@ const F32: ElemType = ElemType::Float(FloatKind::F32);
 const SMALL: Problem = Problem {
     arrangement: Arrangement::Dense,
     is_paged: false,
+    has_window: false,
+    has_fp8_cache: false,
     batch: 1,
     heads: 1,
     key_heads: 1,
@@ -38,6 +40,7 @@ const SMALL: Problem = Problem {
     bias: None,
     survivor_scale: 1.0,
     is_deterministic: false,
+    is_batch_invariant: false,
 };
 
 fn problems() -> impl Strategy<Value = Problem> {
@@ -152,8 +155,15 @@ fn what_a_device_lacks_is_named(target: &Target) {
     device.hardware.max_bindings = 12;
     let lack = |shape: [usize; 4], dtype: ElemType, captures: usize, learned: Option<&[usize]>| {
         let (x, capture) = (Outline { shape: shape.into(), dtype }, Outline { shape: [9].into(), dtype: F32 });
-        let inputs =
-            Inputs { q: x.clone(), k: x.clone(), v: x, captures: vec![capture; captures], sequences: Sequences::Dense };
+        let inputs = Inputs {
+            scales: None,
+            prefixes: None,
+            q: x.clone(),
+            k: x.clone(),
+            v: x,
+            captures: vec![capture; captures],
+            sequences: Sequences::Dense,
+        };
         Needs { problem: &SMALL, rule: &Rule::default(), inputs: &inputs, learned }.check(&device, &hardware).err()
     };
     let (shape, bf16) = ([1, 1, 8, 8], ElemType::Float(FloatKind::BF16));

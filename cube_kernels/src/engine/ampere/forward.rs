@@ -77,7 +77,7 @@ impl WarpTiles {
         let (split, forward) = (SplitKv::new(job, &work), Forward::bind(job, self, lists, targets));
         let scheduler = work.scheduler(job, self.operands.column_bytes());
         let spec = Spec { name: "attention_ampere_forward", units: 32 * self.warps, cubes: work.cubes() };
-        let args = ArgsLaunch { forward, scheduler, partials: split.partials() };
+        let args = ArgsLaunch { forward, scheduler, partials: split.partials().into() };
         job.launcher.launch::<Args, Self>(spec, kernel::expand, args, self);
         split.combine(job, &work, targets);
     }

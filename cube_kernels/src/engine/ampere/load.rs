@@ -2,16 +2,14 @@
 
 use super::tiles::WarpTiles;
 use crate::{
-    engine::tensor_core::{BiasMatrices, lane, readable_bias},
+    engine::tensor_core::{BiasMatrices, lane, piece_registers, readable_bias},
     geometry::{Job, KernelParams, Pages, RowRange},
-    launch::View,
+    launch::{Real, View},
+    problem::SMALLEST_PAGE,
     schedule::WorkItem,
     tile::{Format, LINE_BYTES, Tile, ptx},
 };
 use cubecl::prelude::*;
-
-/// No page is smaller, so an aligned range of this many keys lies in one.
-const SMALLEST_PAGE: usize = 16;
 
 /// The row that this unit copies in the first round, if `warps` share the tile.
 #[cube]
@@ -109,20 +107,54 @@ fn load_window(
     }
 }
 
+/// The keys of one step.
+#[derive(CubeType, Clone, Copy)]
+#[expand(derive(Clone, Copy))]
+pub struct StepKeys {
+    pub range: RowRange,
+    /// If it `is_found`, each lane has the page of one run of [`SMALLEST_PAGE`] keys.
+    page: i32,
+    #[cube(comptime)]
+    is_found: bool,
+}
+
+#[cube]
+impl StepKeys {
+    /// Those of tile number `tile`. A decoding warp, which cannot afford to wait for the block table, starts to read it.
+    pub fn new(pages: &Pages, keys: RowRange, tile: i32, #[comptime] tiles: WarpTiles) -> StepKeys {
+        let (range, is_paged) = (keys.from(tile * comptime!(tiles.columns as i32)), pages.is_bound());
+        let is_found = comptime!(is_paged && tiles.is_decode());
+        let own = (lane() * comptime!(SMALLEST_PAGE as u32) % comptime!(tiles.columns as u32)) as i32;
+        let page = if is_found { pages.entry(range.batch, range.first + own) } else { 0i32.runtime() };
+        StepKeys { range, page, is_found }
+    }
+
+    /// As [`Pages::locate`], for the key that lies `offset` past the first. A whole warp must ask.
+    fn locate(&self, pages: &Pages, offset: u32) -> (i32, i32) {
+        let key = self.range.first + offset as i32;
+        if comptime!(self.is_found) {
+            pages.within(ptx::shuffle::<i32>(self.page, offset / comptime!(SMALLEST_PAGE as u32)), key)
+        } else {
+            pages.locate(self.range.batch, key)
+        }
+    }
+}
+
 /// As [`load_keys`], for one warp and rows that are not whole lines. Its lanes take consecutive chunks of consecutive
 /// rows, so that none idles.
 #[cube]
-fn load_chunks(view: &View, pages: &Pages, keys: RowRange, to: Tile) {
+fn load_chunks(view: &View, pages: &Pages, step: StepKeys, to: Tile) {
+    let keys = step.range;
     let (chunk, size) = (comptime!(to.layout.format.chunk() as u32), comptime!(to.layout.format.size() as u64));
     let (across, groups) = (comptime!(to.layout.channels as u32 / chunk), comptime!(to.layout.rows / SMALLEST_PAGE));
     let mut starts = Sequence::<u64>::new();
     #[unroll]
     for group in 0..groups {
-        let (page, row) = pages.locate(keys.batch, keys.first + comptime!((group * SMALLEST_PAGE) as i32));
+        let (page, row) = step.locate(pages, comptime!((group * SMALLEST_PAGE) as u32));
         starts.push(view.address(page, keys.head, keys.origin + row, 0u32));
     }
     #[unroll]
-    for round in 0..comptime!(SMALLEST_PAGE as u32 * across / 32) {
+    for round in 0..comptime!((SMALLEST_PAGE as u32 * across).div_ceil(32)) {
         let number = lane() + comptime!(32 * round);
         let (row, channel) = (number / across, number % across * chunk);
         let (offset, own) = ((row as u64 * view.row_stride as u64 + channel as u64) * size, to.from(row, channel));
@@ -130,7 +162,7 @@ fn load_chunks(view: &View, pages: &Pages, keys: RowRange, to: Tile) {
         for group in 0..groups {
             let exists = view.has(channel) && keys.has(row as i32 + comptime!((group * SMALLEST_PAGE) as i32));
             ptx::cp_async_if(
-                true,
+                comptime!(32 * (round + 1) <= SMALLEST_PAGE as u32 * across) || lane() < 16,
                 own.at(comptime!(group * SMALLEST_PAGE), 0usize),
                 starts[group] + offset,
                 exists,
@@ -140,11 +172,12 @@ fn load_chunks(view: &View, pages: &Pages, keys: RowRange, to: Tile) {
     }
 }
 
-/// As [`load_tile`], for keys or values that may be in pages. `keys` start at a multiple of the tile's rows.
+/// As [`load_tile`], for keys or values that may be in pages.
 #[cube]
-pub fn load_keys(view: &View, pages: &Pages, keys: RowRange, to: Tile, #[comptime] warps: usize) {
+pub fn load_keys(view: &View, pages: &Pages, step: StepKeys, to: Tile, #[comptime] warps: usize) {
+    let keys = step.range;
     if comptime!(warps == 1 && to.layout.channels % to.layout.format.line() != 0) {
-        load_chunks(view, pages, keys, to);
+        load_chunks(view, pages, step, to);
     } else if pages.is_bound() {
         let (each, own) = (comptime!(4 * warps), keys.first + own_row(warps) as i32);
         let per_page = comptime!((SMALLEST_PAGE / each).max(1));
@@ -153,7 +186,7 @@ pub fn load_keys(view: &View, pages: &Pages, keys: RowRange, to: Tile, #[comptim
         let mut starts = Sequence::<u64>::new();
         #[unroll]
         for group in 0..comptime!(to.layout.rows.div_ceil(each * per_page)) {
-            let (page, row) = pages.locate(keys.batch, own + comptime!((group * per_page * each) as i32));
+            let (page, row) = step.locate(pages, own_row(warps) + comptime!((group * per_page * each) as u32));
             starts.push(view.address(page, keys.head, row, own_channel(to)));
         }
         #[unroll]
@@ -163,6 +196,41 @@ pub fn load_keys(view: &View, pages: &Pages, keys: RowRange, to: Tile, #[comptim
         }
     } else {
         load_tile(view, keys, to, warps);
+    }
+}
+
+/// One warp starts to copy the scales of some keys (`side` 0) or values of an FP8 cache.
+#[cube]
+pub fn load_scales(pages: &Pages, #[comptime] side: usize, step: StepKeys, to: Tile) {
+    let keys = step.range;
+    #[unroll]
+    for round in 0..comptime!(to.layout.channels.div_ceil(32)) {
+        let key = lane() + comptime!(32 * round as u32);
+        let (page, row) = step.locate(pages, key);
+        let from = pages.scales.address(page, keys.head, row, comptime!(side as u32));
+        let in_tile = comptime!(to.layout.channels >= 32) || key < comptime!(to.layout.channels as u32);
+        ptx::cp_async_word_if(in_tile, to.across(key, 1usize).address, from, keys.has(key as i32));
+    }
+}
+
+/// Readies those scales for the product that widens their tile. A lane has one key of each octet, or a pair of values.
+#[cube]
+pub fn read_scales(scales: Tile, #[comptime] side: usize, #[comptime] format: Format) {
+    let (factors, pair) =
+        (comptime!(ptx::factor_registers(scales.layout.channels)), comptime!(piece_registers().chunk(0, 2)));
+    #[unroll]
+    for octet in 0..factors.len {
+        if comptime!(side == 0) {
+            let scale = ptx::load_shared::<Real>(scales.across(lane() / 4, 1usize).at(0usize, comptime!(8 * octet)));
+            ptx::set::<u32>(factors, octet, ptx::factors(scale, scale, format));
+        } else {
+            ptx::load_shared_registers(pair, scales.across(lane() % 4, 2usize).at(0usize, comptime!(8 * octet)));
+            ptx::set::<u32>(
+                factors,
+                octet,
+                ptx::factors(ptx::get::<Real>(pair, 0usize), ptx::get::<Real>(pair, 1usize), format),
+            );
+        }
     }
 }
 

@@ -1,18 +1,19 @@
 //! One work item of the Ampere forward pass, up to its epilogue. Batches, packs and caches differ only in the loads.
 
 use super::{
-    load::{BiasView, load_keys, load_slots, load_tile},
-    tiles::{Mainloop, WarpTiles},
+    load::{BiasView, StepKeys, load_keys, load_scales, load_slots, load_tile, read_scales},
+    tiles::{ForwardBuffers, Mainloop, WarpTiles, Widening},
 };
 use crate::{
     algorithm::{Columns, Output, Rows, Softmax, Targets},
     engine::tensor_core::{
-        Attended, Warp, bias_registers, first_column, first_row, lane, read_bias, read_result, rescale, write_rounded,
+        Attended, Fp8Rows, Sharing, Warp, bias_registers, first_column, first_row, lane, piece_registers, read_bias,
+        read_result, rescale, widen_tile, write_rounded,
     },
     geometry::{Job, KernelParams, Pages, RowRange},
     launch::{Real, View},
     schedule::{BlockLists, BlockListsLaunch, Slot, Step, Steps, WorkItem},
-    tile::{Buffers, SharedMemory, Tile, ptx},
+    tile::{SharedMemory, Tile, ptx},
 };
 use cubecl::prelude::*;
 
@@ -44,6 +45,9 @@ pub struct Memory {
     q: Tile,
     k: Tile,
     v: Tile,
+    /// If K and V are widened in registers.
+    k_scales: Tile,
+    v_scales: Tile,
     /// It comes and goes with V.
     bias: Tile,
     #[cube(comptime)]
@@ -53,12 +57,43 @@ pub struct Memory {
 #[cube]
 impl Memory {
     /// Also declares the registers of the products.
-    pub fn new(shared: SharedMemory, #[comptime] buffers: [Buffers; 4], #[comptime] tiles: WarpTiles) -> Memory {
+    pub fn new(shared: SharedMemory, #[comptime] buffers: ForwardBuffers, #[comptime] tiles: WarpTiles) -> Memory {
         ptx::declare(comptime!(tiles.forward_products().registers()));
-        let (q, k) = (shared.tile(comptime!(buffers[0]), 0u32), shared.tile(comptime!(buffers[1]), 0u32));
         ptx::declare(comptime!(vec![bias_registers(tiles.bias, tiles.forward_fragment())]));
-        let (v, bias) = (shared.tile(comptime!(buffers[2]), 0u32), shared.tile(comptime!(buffers[3]), 0u32));
-        Memory { q, k, v, bias, tiles }
+        ptx::declare(comptime!(vec![piece_registers(), ptx::factor_registers(tiles.columns)]));
+        let (k_scales, v_scales) = (shared.tile(buffers.scales, 0u32), shared.tile(buffers.scales, 1u32));
+        let (q, k, v) = (shared.tile(buffers.q, 0u32), shared.tile(buffers.k, 0u32), shared.tile(buffers.v, 0u32));
+        Memory { q, k, v, k_scales, v_scales, bias: shared.tile(buffers.bias, 0u32), tiles }
+    }
+
+    /// K if `side` is 0, and else V.
+    fn side(&self, #[comptime] side: usize) -> Tile {
+        if comptime!(side == 0) { self.k } else { self.v }
+    }
+
+    fn scales(&self, #[comptime] side: usize) -> Tile {
+        if comptime!(side == 0) { self.k_scales } else { self.v_scales }
+    }
+
+    /// Waits until the whole cube's copies have arrived, and K or V is ready for its product.
+    fn wait_for_cube(&self, #[comptime] side: usize) {
+        if comptime!(self.tiles.widening.is_some()) {
+            ptx::cp_async_commit();
+            ptx::cp_async_wait(0usize);
+            widen_tile(self.side(side), comptime!(32 * self.tiles.warps));
+        }
+        ptx::cp_async_wait_all();
+    }
+
+    /// The same for a decoding warp, whose latest copies may still be on their way.
+    fn wait_for_warp(&self, #[comptime] side: usize) {
+        ptx::cp_async_wait_earlier();
+        if comptime!(self.tiles.widening == Some(Widening::InRegisters)) {
+            read_scales(self.scales(side), side, comptime!(self.tiles.operands.k.format));
+        } else if comptime!(self.tiles.widening.is_some()) {
+            widen_tile(self.side(side), 32usize);
+            ptx::warp_sync();
+        }
     }
 }
 
@@ -86,15 +121,29 @@ fn softmax_step(softmax: &mut Softmax, rows: &Rows, step: Step, memory: &Memory)
 
 #[cube]
 impl Forward {
-    /// Starts to load tile number `tile` of `keys` from `view`, which is K or V.
-    fn load_step(&self, view: &View, keys: RowRange, tile: i32, to: Tile, #[comptime] tiles: WarpTiles) {
-        load_keys(view, &self.pages, keys.from(tile * comptime!(tiles.columns as i32)), to, tiles.warps);
+    /// Starts to load a step's K if `side` is 0, and else its V.
+    fn load_step(&self, memory: &Memory, #[comptime] side: usize, own: StepKeys) {
+        let (tiles, to) = (comptime!(memory.tiles), memory.side(side));
+        let view = if comptime!(side == 0) { self.k.alias() } else { self.v.alias() };
+        if comptime!(tiles.widening == Some(Widening::InPlace)) {
+            let rows = Fp8Rows::locate(
+                &self.pages,
+                own.range,
+                comptime!(Sharing { layout: to.layout, units: 32 * tiles.warps }),
+            );
+            rows.copy(&view, &self.pages, side, 0usize, to, true);
+        } else {
+            load_keys(&view, &self.pages, own, to, tiles.warps);
+        }
+        if comptime!(tiles.widening == Some(Widening::InRegisters)) {
+            load_scales(&self.pages, side, own, memory.scales(side));
+        }
     }
 
     /// Starts to load the V of a step, and its bias.
     fn load_values(&self, memory: &Memory, queries: RowRange, keys: RowRange, tile: i32) {
         let tiles = comptime!(memory.tiles);
-        self.load_step(&self.v, keys, tile, memory.v, tiles);
+        self.load_step(memory, 1usize, StepKeys::new(&self.pages, keys, tile, tiles));
         #[comptime]
         if let ComptimeOption::Some(bias) = &self.bias {
             let first = tile as u32 * comptime!(tiles.columns as u32);
@@ -125,14 +174,14 @@ impl Forward {
         for index in 0..steps.count {
             let step = steps.at(&self.lists, index);
             let next = steps.at(&self.lists, min(index + 1, steps.count - 1)).tile;
-            ptx::cp_async_wait_all();
+            memory.wait_for_cube(0usize);
             if comptime!(tiles.pipeline != Mainloop::Short) || index > 0 {
                 self.load_values(memory, queries, keys, step.tile);
             }
             ptx::mma_tiles(products.s, q, memory.k.t());
-            ptx::cp_async_wait_all();
+            memory.wait_for_cube(1usize);
             if index + 1 < steps.count {
-                self.load_step(&self.k, keys, next, memory.k, tiles);
+                self.load_step(memory, 0usize, StepKeys::new(&self.pages, keys, next, tiles));
             }
             softmax_step(softmax, rows, step, memory);
             ptx::mma_registers(products.o, products.p, memory.v);
@@ -149,23 +198,24 @@ impl Forward {
     ///     wait for V[j];  O = O * correction + P V[j];  warp barrier: no lane still reads V[j];  start V[j + 1]
     /// ```
     fn decode_mainloop(&self, memory: &Memory, rows: &Rows, keys: RowRange, steps: Steps, softmax: &mut Softmax) {
-        let (tiles, products) = (comptime!(memory.tiles), comptime!(memory.tiles.forward_products()));
+        let products = comptime!(memory.tiles.forward_products());
         for index in 0..steps.count {
             let step = steps.at(&self.lists, index);
             let next = steps.at(&self.lists, min(index + 1, steps.count - 1)).tile;
-            ptx::cp_async_wait_earlier();
+            let next = StepKeys::new(&self.pages, keys, next, comptime!(memory.tiles));
+            memory.wait_for_warp(0usize);
             ptx::mma_tiles(products.s, memory.q, memory.k.t());
             ptx::warp_sync();
             if index + 1 < steps.count {
-                self.load_step(&self.k, keys, next, memory.k, tiles);
+                self.load_step(memory, 0usize, next);
             }
             softmax_step(softmax, rows, step, memory);
             ptx::cp_async_commit();
-            ptx::cp_async_wait_earlier();
+            memory.wait_for_warp(1usize);
             ptx::mma_registers(products.o, products.p, memory.v);
             ptx::warp_sync();
             if index + 1 < steps.count {
-                self.load_step(&self.v, keys, next, memory.v, tiles);
+                self.load_step(memory, 1usize, next);
             }
             ptx::cp_async_commit();
         }
@@ -193,16 +243,17 @@ impl Forward {
         let keys = item.keys(params, bounds, tiling);
         let queries = item.segment.range(false, item.head, bounds.first_row, bounds.end_row);
         if steps.count > 0 {
+            let first = steps.at(&self.lists, 0i32).tile;
+            let own = StepKeys::new(&self.pages, keys, first, tiles);
             if comptime!(tiles.packs_gqa) {
                 load_slots(&self.q, params, item, memory.q, tiles);
             } else {
                 load_tile(&self.q, queries, memory.q, tiles.warps);
             }
-            let first = steps.at(&self.lists, 0i32).tile;
-            self.load_step(&self.k, keys, first, memory.k, tiles);
+            self.load_step(memory, 0usize, own);
             if is_decode {
                 ptx::cp_async_commit();
-                self.load_step(&self.v, keys, first, memory.v, tiles);
+                self.load_step(memory, 1usize, own);
                 ptx::cp_async_commit();
             } else if comptime!(tiles.pipeline == Mainloop::Short) {
                 self.load_values(memory, queries, keys, first);

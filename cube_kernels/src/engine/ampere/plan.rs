@@ -1,7 +1,7 @@
 //! Choosing the Ampere kernels' tiles: the first of a list that the device has the shared memory for. The heads of the
 //! lists are drawn from measurements on an H100 and an H200.
 
-use super::tiles::{Mainloop, WarpBackward, WarpTiles};
+use super::tiles::{Mainloop, WarpBackward, WarpTiles, Widening};
 use crate::{
     engine::{
         common::Unfit,
@@ -57,6 +57,7 @@ impl WarpTiles {
             pipeline: Mainloop::Alternating,
             rescales_lazily: false,
             bias: None,
+            widening: problem.has_fp8_cache.then_some(Widening::InPlace),
         })
     }
 
@@ -95,6 +96,7 @@ impl WarpTiles {
         let (pipeline, bias) =
             (if is_short { Mainloop::Short } else { Mainloop::Alternating }, bias_format(problem, rule));
         let tiles = |warps, strips, columns| {
+            let columns = problem.fixed_step().unwrap_or(columns);
             let swizzles = strips == 1 || v.channels > v.format.line();
             let rescales_lazily = strips == 2 && v.channels > 64;
             Self { warps, strips, columns, pipeline, bias, swizzles, rescales_lazily, ..plain }

@@ -27,6 +27,17 @@ pub struct WarpTiles {
     pub rescales_lazily: bool,
     /// Of the bias, if it is loaded as tiles.
     pub bias: Option<Format>,
+    /// Only for an FP8 cache.
+    pub widening: Option<Widening>,
+}
+
+/// Where the codes of an FP8 cache become operands.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Widening {
+    /// Once for all warps, in the tile.
+    InPlace,
+    /// On their way into a product, to 16 bits. The tile stays small, and its rows' scales lie beside it.
+    InRegisters,
 }
 
 /// How a forward kernel's loads overlap its products.
@@ -38,6 +49,17 @@ pub enum Mainloop {
     Short,
     /// These are the tiles of one warp among [`DecodeTiles`].
     Decode,
+}
+
+/// The tiles of a forward kernel's cube, or of one decoding warp.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ForwardBuffers {
+    pub q: Buffers,
+    pub k: Buffers,
+    pub v: Buffers,
+    /// Those of K and those of V, if they are widened in registers.
+    pub scales: Buffers,
+    pub bias: Buffers,
 }
 
 impl WarpTiles {
@@ -53,7 +75,7 @@ impl WarpTiles {
     /// With PackGQA, the four lanes that share rows hold one slot.
     pub fn tiling(self, transposed: bool) -> Tiling {
         let slot_queries = self.packs_gqa.then_some(2 * self.strips);
-        Tiling { rows: self.rows(), columns: self.columns, transposed, slot_queries, is_split: self.is_split }
+        Tiling { slot_queries, is_split: self.is_split, ..Tiling::new(self.rows(), self.columns, transposed) }
     }
 
     pub fn is_decode(self) -> bool {
@@ -63,7 +85,7 @@ impl WarpTiles {
     pub fn tile(self, Operand { format, channels }: Operand, rows: usize) -> TileLayout {
         // Copies are up to a tenth slower where padding makes them straddle lines. A swizzle needs whole lines or a
         // half, and a power of two of them for warps to start anywhere among its channels.
-        let is_half = format.size() == 2 && 2 * channels == format.line();
+        let is_half = format.size() <= 2 && 2 * channels == format.line();
         let fills_lines = channels >= format.line()
             && (channels.is_power_of_two() || self.is_decode() && channels % format.line() == 0);
         let swizzle = match self.swizzles && (fills_lines || is_half) {
@@ -87,12 +109,18 @@ impl WarpTiles {
         Fragment { row_step: if self.packs_gqa { 1 } else { 8 }, ..warp_fragment(self.strips, self.columns, false) }
     }
 
-    /// Q, K, V and the bias.
-    fn allocate(self, memory: &mut Allocator) -> [Buffers; 4] {
+    /// The keys or the values, as their tile holds them.
+    pub fn held(self, operand: Operand) -> Operand {
+        if self.widening == Some(Widening::InRegisters) { Operand { format: Format::E4m3, ..operand } } else { operand }
+    }
+
+    fn allocate(self, memory: &mut Allocator) -> ForwardBuffers {
         let Operands { q, k, v } = self.operands;
-        let [q, k, v] = [(q, self.rows()), (k, self.columns), (v, self.columns)]
+        let [q, k, v] = [(q, self.rows()), (self.held(k), self.columns), (self.held(v), self.columns)]
             .map(|(of, rows)| memory.tiles(self.tile(of, rows), 1));
-        [q, k, v, self.allocate_bias(memory, false)]
+        let scales = if self.widening == Some(Widening::InRegisters) { 2 } else { 0 };
+        let scales = memory.tiles(TileLayout::floats(1, self.columns), scales);
+        ForwardBuffers { q, k, v, scales, bias: self.allocate_bias(memory, false) }
     }
 
     /// Its rows are queries, in a `transposed` kernel too.
@@ -103,7 +131,7 @@ impl WarpTiles {
     }
 
     /// The shared memory of the forward kernel, and its bytes.
-    pub fn forward_layout(self) -> ([Buffers; 4], usize) {
+    pub fn forward_layout(self) -> (ForwardBuffers, usize) {
         let mut memory = Allocator::default();
         (self.allocate(&mut memory), memory.bytes)
     }
@@ -130,7 +158,7 @@ impl DecodeTiles {
     }
 
     /// The piece of each warp, its tiles, and the bytes of all. A warp's partial result later takes the tiles' place.
-    pub fn layout(self) -> (Region, [Buffers; 4], usize) {
+    pub fn layout(self) -> (Region, ForwardBuffers, usize) {
         let mut memory = Allocator::default();
         let (warps, tiles) = memory.repeat(self.warps, |own| {
             let tiles = self.tiles.allocate(own);

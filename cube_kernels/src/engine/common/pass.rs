@@ -43,7 +43,9 @@ impl Pass<'_> {
     /// The work items alone.
     pub fn items(self, tiling: Tiling, pace: Pace) -> Work {
         let problem = self.job.problem;
-        let splitting = if tiling.is_split { Workload::of(problem, tiling, pace).splitting() } else { Splitting::NONE };
+        // The merge of splits would make a row's last bits depend on the lengths of the whole call.
+        let is_split = tiling.is_split && !(problem.is_batch_invariant && tiling.packs_gqa());
+        let splitting = if is_split { Workload::of(problem, tiling, pace).splitting() } else { Splitting::NONE };
         Work::new(self.job, self.schedules, tiling, splitting)
     }
 }

@@ -21,6 +21,12 @@ pub enum Unfit {
     /// Operands of 16 bits would cost a copy of the whole cache.
     #[error("it does not read a cache of f32")]
     F32Cache,
+    /// The others have no products of eight bits.
+    #[error("only the Hopper engine has it")]
+    Fp8Engine,
+    /// Its steps are longer than a page.
+    #[error("with a cache's window, it is batch-invariant only up to head size 256")]
+    InvariantWindow,
     /// A tensor map cannot describe an empty k, and there is nothing to multiply.
     #[error("there are no keys")]
     NoKeys,

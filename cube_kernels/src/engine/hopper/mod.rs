@@ -16,4 +16,4 @@ pub use pipeline::Pipeline;
 pub use plan::hopper_operands;
 pub use tiles::{BackwardTiles, ForwardTiles};
 pub use tma::{Pieces, TmaSide, TmaSideLaunch, TmaTensor, clear_foreign_rows, finish_clearing};
-pub use warpgroups::{PAIR_BARRIER, register_split};
+pub use warpgroups::{PAIR_BARRIER, producer_warps, register_split};

@@ -41,9 +41,14 @@ impl Pipeline {
 
     /// For one thread, before a cube-wide barrier. So many warpgroups consume.
     pub fn init(&self, #[comptime] groups: usize) {
+        self.init_for(1usize, groups);
+    }
+
+    /// As [`Self::init`], if so many `warps` produce.
+    pub fn init_for(&self, #[comptime] warps: usize, #[comptime] groups: usize) {
         #[unroll]
         for stage in 0..comptime!(self.barriers.count as u32) {
-            ptx::mbarrier_init(self.full(stage), 1usize);
+            ptx::mbarrier_init(self.full(stage), warps);
             ptx::mbarrier_init(self.empty(stage), comptime!(groups * 4));
         }
     }
@@ -57,6 +62,13 @@ impl Pipeline {
     pub fn producer_expect(&self, iter: u32, #[comptime] bytes: usize) -> u32 {
         ptx::mbarrier_expect(self.full(iter), bytes);
         self.full(iter)
+    }
+
+    /// Each producer warp that has written to the stage itself hands its share to the products.
+    pub fn producer_commit(&self, iter: u32) {
+        ptx::fence_async();
+        ptx::warp_sync();
+        ptx::mbarrier_arrive_if(lane() == 0, self.full(iter));
     }
 
     pub fn consumer_wait(&self, iter: u32) {

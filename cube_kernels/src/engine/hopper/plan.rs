@@ -1,6 +1,6 @@
 //! Choosing the Hopper kernels' tiles, from measurements on an H100 and an H200.
 
-use super::tiles::{BackwardTiles, ForwardTiles, GROUP_ROWS, PANEL, STRIP, width};
+use super::tiles::{BackwardTiles, ForwardTiles, GROUP_ROWS, PANEL, SCALED_KEYS, STRIP, width};
 use crate::{
     engine::{
         common::Unfit,
@@ -41,7 +41,7 @@ pub fn hopper_operands(problem: &Problem, hardware: &Hardware) -> Result<Operand
         _ => Operands::of(problem),
     }?;
     match operands.q.format {
-        Format::F32 if problem.is_cached() => Err(Unfit::F32Cache),
+        Format::F32 if problem.is_cached() && !problem.has_fp8_cache => Err(Unfit::F32Cache),
         Format::F32 => Err(Unfit::Tf32),
         _ => Ok(operands),
     }
@@ -54,6 +54,9 @@ fn tma_bias(problem: &Problem, rule: &Rule) -> Option<Format> {
 
 /// The keys of a step, from the best to the fewest.
 fn step_keys(operands: Operands, problem: &Problem, rule: &Rule) -> [usize; 2] {
+    if let Some(keys) = problem.fixed_step().or(operands.has_eight_bits().then_some(SCALED_KEYS)) {
+        return [keys; 2];
+    }
     let most = match width(operands.v) {
         ..=128 => 128,
         // Block lists need tiles that are made of whole cells, and TMA whole pages.
@@ -75,18 +78,29 @@ impl ForwardTiles {
         let [keys, fewer_keys] = step_keys(operands, problem, rule);
         // Narrower heads are faster without it. Wider heads, and an output in f32, leave no room for it.
         let has_tma_store = width(operands.v) == 128 && problem.dtype == operands.out().format.dtype();
-        let plain =
-            Self { operands, groups: 2, keys, q_stages: 2, kv_stages: 2, has_tma_store, packs_gqa: false, bias: None };
+        let plain = Self {
+            operands,
+            groups: 2,
+            keys,
+            q_stages: 2,
+            kv_stages: 2,
+            has_tma_store,
+            packs_gqa: false,
+            widens: problem.has_fp8_cache,
+            bias: None,
+        };
         let packed = Self { packs_gqa: true, ..plain };
         let packs_gqa = problem.is_cached()
             || may_pack_gqa(problem, rule)
+                && !operands.has_eight_bits()
                 && (gains_by_packing(problem, 2 * GROUP_ROWS, STRIP)
                     || needs_splitting(problem, packed.tiling(), packed.pace(hardware)));
         let mut best = if packs_gqa { packed } else { plain };
         // A third warpgroup leaves no registers for what a rule holds. It is a sixth faster where it has rows.
         let duration = |tiles: Self| Workload::of(problem, tiles.tiling(), tiles.pace(hardware)).duration(1);
         let wide = Self { groups: 3, ..best };
-        let fits_third = operands.widest() <= PANEL && !rule.holds_registers() && !best.packs_gqa;
+        let fits_third =
+            operands.widest() <= PANEL && !rule.holds_registers() && !best.packs_gqa && !operands.has_eight_bits();
         if fits_third && 0.87 * duration(wide) < duration(best) {
             best = wide;
         }

@@ -19,6 +19,12 @@ pub const BACKWARD_GROUPS: usize = 2;
 /// With PackGQA, a warp's strip is a slot.
 pub const STRIP: usize = 16;
 
+/// With eight bits, the keys of a step. They are one line of the transposed values.
+pub const SCALED_KEYS: usize = 128;
+
+/// The scales that a step's keys share, or its values: one for each lane of a row, or for each panel.
+pub const SCALE_WORDS: usize = 4;
+
 /// The channels that a tile has in shared memory. Products skip those past an operand's own.
 pub fn width(operand: Operand) -> usize {
     operand.channels.next_multiple_of(PANEL)
@@ -44,6 +50,8 @@ pub struct ForwardTiles {
     pub has_tma_store: bool,
     /// Whether its tiles pack GQA, and may be split.
     pub packs_gqa: bool,
+    /// The producer widens the codes of an FP8 cache, in place of TMA's loads.
+    pub widens: bool,
     /// Of the bias, if it is loaded as tiles.
     pub bias: Option<Format>,
 }
@@ -55,8 +63,14 @@ pub struct ForwardLayout {
     pub q_stages: Region,
     pub q: Buffers,
     pub k: Buffers,
+    /// With eight bits, its rows are channels.
     pub v: Buffers,
     pub bias: Buffers,
+    /// With eight bits, the scales that come and go with K and with V.
+    pub k_scales: Buffers,
+    pub v_scales: Buffers,
+    /// If several warps produce, where they learn their next item.
+    pub next_items: Region,
     /// A strip for each consumer warp.
     pub out: Buffers,
     /// One for each warpgroup, so that it can start an item before the others have ended theirs.
@@ -75,7 +89,13 @@ impl ForwardTiles {
 
     /// At the widest heads the softmax is too short beside the products for ping-pong to pay.
     pub fn has_ping_pong(self) -> bool {
-        width(self.operands.k) + width(self.operands.v) < 512
+        width(self.operands.k) + width(self.operands.v) < 512 || self.operands.has_eight_bits()
+    }
+
+    /// Whether the `P V` of a step runs beside the next step's softmax. With eight bits it has sums of its own, and wide
+    /// ones leave no registers for that.
+    pub fn overlaps(self) -> bool {
+        !self.operands.has_eight_bits() || self.operands.v.channels <= 2 * PANEL
     }
 
     /// Whether O is so large that it pays to test if a step has raised any maximum.
@@ -94,13 +114,36 @@ impl ForwardTiles {
     pub fn layout(self) -> ForwardLayout {
         let (Self { operands, groups, .. }, mut memory) = (self, Allocator::default());
         let (q_stages, q) = memory.repeat(self.q_stages, |stage| stage.tiles(panels(operands.q, GROUP_ROWS), groups));
-        let [k, v] = [operands.k, operands.v].map(|of| memory.tiles(panels(of, self.keys), self.kv_stages));
+        let v = match operands.has_eight_bits() {
+            true => panels(Operand { channels: self.keys, ..operands.v }, operands.v.channels),
+            false => panels(operands.v, self.keys),
+        };
+        let [k, v] = [panels(operands.k, self.keys), v].map(|tile| memory.tiles(tile, self.kv_stages));
         let keys = Operand { format: self.bias.unwrap_or(operands.k.format), channels: self.keys };
         let bias = memory.tiles(panels(keys, GROUP_ROWS * groups), self.bias.map_or(0, |_| self.kv_stages));
         let out = memory.tiles(panels(operands.out(), STRIP), if self.has_tma_store { 4 * groups } else { 0 });
         let (queues, queue) = memory.repeat(groups, |own| ItemQueue::allocate(own, self.q_stages));
         let [k_barriers, v_barriers] = [(); 2].map(|()| Pipeline::allocate(&mut memory, self.kv_stages));
-        ForwardLayout { q_stages, q, k, v, bias, out, queues, queue, k_barriers, v_barriers, bytes: memory.bytes }
+        let scaled = if operands.has_eight_bits() { self.kv_stages } else { 0 };
+        let [k_scales, v_scales] =
+            [self.keys + SCALE_WORDS, SCALE_WORDS].map(|len| memory.tiles(TileLayout::floats(1, len), scaled));
+        let next_items = memory.words(1, if self.widens { 2 } else { 0 });
+        ForwardLayout {
+            q_stages,
+            q,
+            k,
+            v,
+            bias,
+            k_scales,
+            v_scales,
+            next_items,
+            out,
+            queues,
+            queue,
+            k_barriers,
+            v_barriers,
+            bytes: memory.bytes,
+        }
     }
 }
 

@@ -11,7 +11,7 @@ use crate::{
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
 
-/// A tensor of 16-bit values whose box is one panel.
+/// A tensor of 16-bit values whose box is one panel. Eight-bit values go in pairs.
 #[derive(CubeType, CubeLaunch)]
 pub struct TmaTensor {
     map: TensorMap<u16, Tiled>,
@@ -60,17 +60,20 @@ impl TmaTensor {
         #[unroll]
         for panel in 0..comptime!(to.layout.lines()) {
             let (address, channel) =
-                (to.at(0usize, comptime!(panel * PANEL)), first + comptime!((panel * PANEL) as i32));
+                (to.at(0usize, comptime!(panel * to.layout.format.line())), first + comptime!((panel * PANEL) as i32));
             ptx::tma_load(address, map, channel, rows.origin + rows.first, rows.head, rows.batch, barrier);
         }
     }
 
     /// As [`Self::load_from`], for a tile of keys or values that lies in several `pieces` of pages.
     pub fn load_pieces(&self, to: Tile, head: i32, pieces: Pieces, channel: i32, barrier: u32) {
-        for piece in 0..comptime!(to.layout.rows as u32) >> pieces.bits {
+        let mut piece = 0u32;
+        while piece < comptime!(to.layout.rows as u32) >> pieces.bits {
             let (batch, first) = (ptx::shuffle::<i32>(pieces.page, piece), ptx::shuffle::<i32>(pieces.row, piece));
             let rows = RowRange { batch, head, origin: 0i32, first, end: 0i32, may_start_early: false };
             self.load_from(to.down(piece << pieces.bits, 1usize), rows, channel, barrier);
+            // Unrolled, this would crowd the consumers' mainloop out of the instruction cache.
+            piece = ptx::uniform(piece + 1);
         }
     }
 
@@ -145,12 +148,12 @@ impl Pieces {
 ///
 /// Memory past a key limit, which is then the `end`, may hold NaN, which a weight of zero does not cancel, and TMA pads
 /// only outside the tensor. So the last tile is moved back until it ends with the sequence, and the
-/// keys that it thereby repeats are masked. In a pack that would reach another sequence, so there
-/// tiles stay where they are, and [their foreign rows are cleared](clear_foreign_rows).
+/// keys that it thereby repeats are masked. In a pack that would reach another sequence, so there, and
+/// where keys must be aligned, tiles stay where they are, and [their foreign rows are cleared](clear_foreign_rows).
 #[cube]
 pub fn key_window(params: &KernelParams, first: i32, end: i32, #[comptime] keys: usize) -> i32 {
     let has_limit = params.rule.has_key_limit();
-    if comptime!(params.source.is_varlen() || !has_limit) {
+    if comptime!(params.source.is_varlen() || params.aligns_keys || !has_limit) {
         first
     } else {
         min(first, max(end, first) - comptime!(keys as i32))

@@ -5,12 +5,18 @@ use cubecl::prelude::*;
 
 /// The first of three barriers for ping-pong. Backward has none, and synchronises its two consumers at this one.
 pub const PAIR_BARRIER: u32 = 1;
-/// The first of three barriers at which a consumer warpgroup synchronises with itself.
+/// The first of three barriers at which a warpgroup synchronises with itself.
 pub const GROUP_BARRIER: u32 = 4;
 
+/// The warps that produce. It takes all of a warpgroup's if it `widens` the codes of an FP8 cache.
+pub fn producer_warps(widens: bool) -> usize {
+    if widens { 4 } else { 1 }
+}
+
 /// Registers for each thread of the producer's warpgroup and of a consumer. Their sum is at most 512.
-pub fn register_split(groups: usize) -> (usize, usize) {
+pub fn register_split(groups: usize, widens: bool) -> (usize, usize) {
     match groups {
+        2 if widens => (56, 224),
         2 => (24, 240),
         3 => (32, 160),
         _ => unreachable!("a cube has two or three consumer warpgroups"),

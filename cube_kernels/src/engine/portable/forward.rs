@@ -17,11 +17,11 @@ use crate::{
     algorithm::{Columns, Output, Partials, Rows, Softmax, SplitKv, Targets},
     engine::common::Pass,
     geometry::{CELL, KernelParams, Pages, RowRange},
-    launch::{Real, View, real},
+    launch::{Real, View, ViewLaunch, real},
     rule::Exact,
     schedule::{BlockLists, Steps},
 };
-use cubecl::prelude::*;
+use cubecl::{ir::UIntKind, prelude::*};
 
 #[derive(CubeType, CubeLaunch)]
 struct Args {
@@ -127,9 +127,15 @@ impl PortablePlan {
         let split = SplitKv::new(job, &work);
         let size = [job.problem.queries, job.problem.value_size];
         let (spec, grid) = Grid::bind(job, &work, "attention_portable_forward", self, size);
-        let [q, k, v] = [&job.inputs.q, &job.inputs.k, &job.inputs.v].map(View::read);
+        let sides = [(&job.inputs.k, job.problem.head_size), (&job.inputs.v, job.problem.value_size)];
+        let [k, v] = sides.map(|(rows, channels)| match job.problem.has_fp8_cache {
+            true => ViewLaunch { channels, ..View::read(&rows.viewed_as(ElemType::UInt(UIntKind::U32))) },
+            false => View::read(rows),
+        });
+        let q = View::read(&job.inputs.q);
         let (pages, output) = (Pages::bind(job.inputs), Output::bind(job, targets));
-        let args = ArgsLaunch { params: job.params(), lists, grid, pages, q, k, v, output, partials: split.partials() };
+        let args =
+            ArgsLaunch { params: job.params(), lists, grid, pages, q, k, v, output, partials: split.partials().into() };
         job.launcher.launch::<Args, Shape>(spec, kernel::expand, args, shape);
         split.combine(job, &work, targets);
     }

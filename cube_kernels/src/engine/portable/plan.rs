@@ -31,6 +31,7 @@ impl PortablePlan {
         // A head of several parts loads its rows anew for each few columns.
         let (rows, columns) =
             if hardware.is_cpu { (2, 4) } else { (1, if problem.widest_head() > 2 * width { 32 } else { 8 }) };
+        let columns = problem.fixed_step().map_or(columns, |most| most.min(columns));
         let (value_bytes, packs_gqa) = (problem.real().size(), problem.is_cached());
         let mut plan =
             Self { units: hardware.units_per_cube(CELL / rows), rows, columns, width, value_bytes, packs_gqa };

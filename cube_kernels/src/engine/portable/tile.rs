@@ -5,17 +5,28 @@ use super::{
     plan::{PortablePlan, Shape},
 };
 use crate::{
+    algorithm::load_e4m3,
     geometry::{Pages, RowRange},
     launch::{Real, View, real},
 };
 use cubecl::prelude::*;
 
 /// An element of the row that lies `offset` past the first of `rows`, or zero if there is no such row. It has no branch,
-/// so that many loads can be in flight.
+/// so that many loads can be in flight. In an FP8 cache, `side` tells keys (0) from values.
 #[cube]
-fn element(view: &View, pages: &Pages, rows: RowRange, offset: i32, channel: usize) -> Real {
+fn element(view: &View, pages: &Pages, #[comptime] side: usize, rows: RowRange, offset: i32, channel: usize) -> Real {
     let (batch, row) = pages.locate(rows.batch, rows.row(offset));
-    masked_load(view, rows.has(offset), view.offset(batch, rows.head, row), channel)
+    let is_fp8 = pages.is_fp8();
+    if comptime!(is_fp8) {
+        let scale = pages.scales.load(pages.scales.offset(batch, rows.head, row), side);
+        select(
+            rows.has(offset),
+            load_e4m3(&view.buffer, view.offset(batch, rows.head, row), channel) * scale,
+            real(0.0),
+        )
+    } else {
+        masked_load(view, rows.has(offset), view.offset(batch, rows.head, row), channel)
+    }
 }
 
 #[cube]
@@ -92,7 +103,7 @@ impl SharedTile {
         }
     }
 
-    fn fill(&mut self, view: &View, pages: &Pages, columns: RowRange, first_channel: usize) {
+    fn fill(&mut self, view: &View, pages: &Pages, #[comptime] side: usize, columns: RowRange, first_channel: usize) {
         let plan = comptime!(self.shape.plan);
         // All units must be done with the last columns, and below, the new ones must be whole before any reads them.
         sync_cube();
@@ -100,7 +111,7 @@ impl SharedTile {
             #[unroll]
             for column in 0..plan.columns {
                 self.values[channel * comptime!(plan.pitch()) + column] =
-                    element(view, pages, columns, comptime!(column as i32), first_channel + channel);
+                    element(view, pages, side, columns, comptime!(column as i32), first_channel + channel);
             }
         }
         sync_cube();
@@ -122,7 +133,7 @@ impl SharedTile {
             if row_view.channels > plan.width {
                 held.load(row_view, rows, part);
             }
-            self.fill(column_view, pages, columns, part);
+            self.fill(column_view, pages, 0usize, columns, part);
             let channels = part_width(row_view, part, plan);
             for run in range_stepped(0usize, channels, RUN) {
                 let mut partial = zeros(comptime!(fragment.len()));
@@ -156,7 +167,7 @@ impl SharedTile {
         first_channel: usize,
     ) {
         let (plan, fragment) = (comptime!(self.shape.plan), comptime!(self.shape.fragment()));
-        self.fill(view, pages, columns, first_channel);
+        self.fill(view, pages, 1usize, columns, first_channel);
         for channel in 0..part_width(view, first_channel, plan) {
             #[unroll]
             for r in 0..plan.rows {

@@ -149,7 +149,7 @@ impl Attended {
             existing |= select(exists, comptime!(1u32 << r), 0u32);
             factors[r] = finished.factor;
             if are_whole && exists && channel == 0 && first_column() == 0 {
-                output.store_lse(params, segment, head, row, &finished);
+                output.store_lse(params, segment, head + comptime!(fragment.head_offset(r)), row, &finished);
             }
         }
         let row = segment.first_query + self.slot.query;
@@ -170,7 +170,7 @@ impl Attended {
         #[unroll]
         for r in 0..fragment.rows {
             let offset = comptime!(fragment.row_offset(r));
-            let (row, exists) = (first + offset, offset < self.live_rows());
+            let (row, exists) = (first + comptime!(offset + fragment.head_offset(r)), offset < self.live_rows());
             let to = Destination { batch: item.partial, head: item.head, row, exists, channel };
             store_row(&partials.values, to, o, fragment, r, real(1.0));
             let max_and_sum = self.softmax.so_far::<Warp>(r);
@@ -198,7 +198,8 @@ impl FinishedRows {
         for r in 0..fragment.rows {
             let (row, exists) =
                 (self.row + comptime!(fragment.row_offset(r)), self.existing & comptime!(1u32 << r) != 0);
-            let to = Destination { batch: self.batch, head: self.head, row, exists, channel: self.channel };
+            let head = self.head + comptime!(fragment.head_offset(r));
+            let to = Destination { batch: self.batch, head, row, exists, channel: self.channel };
             store_row(&output.out, to, from, fragment, r, self.factors[r]);
         }
     }

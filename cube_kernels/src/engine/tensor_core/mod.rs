@@ -12,6 +12,7 @@ mod products;
 mod query_blocks;
 mod split_gradients;
 mod warp;
+mod widening;
 
 pub use bias::{BiasMatrices, bias_format, bias_registers, has_bias_rows, read_bias, readable_bias};
 pub use delta::{DeltaTile, Deltas, FirstQuery};
@@ -26,5 +27,6 @@ pub use postprocess::Postprocess;
 pub use preprocess::{Preprocess, Preprocessed};
 pub use products::{BackwardProducts, ForwardProducts, read_result, rescale, write_rounded};
 pub use query_blocks::QueryBlocks;
-pub use split_gradients::with_row_gradients;
+pub use split_gradients::{SplitSumsLaunch, with_row_gradients};
 pub use warp::{Warp, first_column, first_row, lane, warp_fragment, warp_in_group};
+pub use widening::{Fp8Rows, Sharing, piece_registers, widen_tile};

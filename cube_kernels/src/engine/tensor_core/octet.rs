@@ -122,8 +122,13 @@ pub fn readable(launcher: &Launcher<'_>, tensor: &DeviceTensor, format: Format) 
 }
 
 impl Operands {
-    /// q, k and v, each [`readable`].
-    pub fn readable(self, Job { launcher, inputs, .. }: Job<'_>) -> [DeviceTensor; 3] {
-        [(&inputs.q, self.q), (&inputs.k, self.k), (&inputs.v, self.v)].map(|(x, of)| readable(launcher, x, of.format))
+    /// q, k and v, each [`readable`]. The codes of an FP8 cache come as bytes.
+    pub fn readable(self, Job { launcher, problem, inputs, .. }: Job<'_>) -> [DeviceTensor; 3] {
+        let [k, v] = [(&inputs.k, self.k), (&inputs.v, self.v)].map(|(x, of)| match problem.has_fp8_cache {
+            true => x.viewed_as(Format::E4m3.dtype()),
+            false => readable(launcher, x, of.format),
+        });
+        launcher.address([&k, &v]);
+        [readable(launcher, &inputs.q, self.q.format), k, v]
     }
 }

@@ -31,8 +31,11 @@ pub struct Operands {
 
 impl Operands {
     pub fn of(problem: &Problem) -> Result<Self, Unfit> {
+        if problem.precision == Precision::Fp8 {
+            return Self::of_eight_bits(problem);
+        }
         // Operands of 16 bits would cost a copy of the whole cache.
-        let keeps_precision = !problem.is_cached() || problem.precision == Precision::Exact;
+        let keeps_precision = !problem.is_cached() || problem.has_fp8_cache || problem.precision == Precision::Exact;
         let format = match (problem.dtype, if keeps_precision { problem.precision } else { Precision::Tf32 }) {
             (ElemType::Float(FloatKind::BF16), _) | (ElemType::Float(FloatKind::F32), Precision::Bf16) => Format::Bf16,
             (ElemType::Float(FloatKind::F16), _) | (ElemType::Float(FloatKind::F32), Precision::F16) => Format::F16,
@@ -44,6 +47,21 @@ impl Operands {
         }
         let operand = |size: usize| Operand { format, channels: size.next_multiple_of(16) };
         Ok(Self { q: operand(problem.head_size), k: operand(problem.head_size), v: operand(problem.value_size) })
+    }
+
+    /// The rotation of q and k takes a power of two of channels.
+    fn of_eight_bits(problem: &Problem) -> Result<Self, Unfit> {
+        let k = Operand { format: Format::Int8, channels: problem.head_size.next_power_of_two().max(64) };
+        let v = Operand { format: Format::E4m3, channels: problem.value_size.next_multiple_of(64) };
+        match problem.widest_head() {
+            _ if problem.dtype.size() > 4 => Err(Unfit::Exact(problem.dtype.to_string())),
+            size if size > WIDEST_WHOLE_HEAD => Err(Unfit::HeadSize { size, limit: WIDEST_WHOLE_HEAD }),
+            _ => Ok(Self { q: k, k, v }),
+        }
+    }
+
+    pub fn has_eight_bits(self) -> bool {
+        self.q.format.size() == 1
     }
 
     /// The output, and its gradient.

@@ -1,5 +1,6 @@
 //! What the engines' last backward launches have in common: they scale the f32 accumulator and round it into dQ.
 
+use super::split_gradients::{SplitSums, SplitSumsLaunch};
 use crate::{
     launch::{Binding, Buffer, DeviceTensor, Real, View},
     problem::Problem,
@@ -7,7 +8,7 @@ use crate::{
 };
 use cubecl::prelude::*;
 
-/// The arguments of a kernel that has one cube for each block of the accumulator.
+/// The arguments of a kernel that has one cube for each block of the accumulator, and then some for the `sums`.
 #[derive(CubeType, CubeLaunch)]
 pub struct Postprocess {
     dq_accum: Buffer,
@@ -17,20 +18,28 @@ pub struct Postprocess {
     /// Of one head.
     blocks: u32,
     queries: u32,
+    /// Of all heads.
+    all_blocks: u32,
+    /// Of dK and dV, if their tiles were split.
+    sums: ComptimeOption<SplitSums>,
 }
 
 impl Postprocess {
-    pub fn bind(problem: &Problem, dq_accum: &DeviceTensor, blocks: usize, dq: &DeviceTensor) -> PostprocessLaunch {
-        let [heads, blocks, queries] = [problem.heads, blocks, problem.queries].map(|size| size as u32);
-        let scale = InputScalar::new(problem.scale, problem.real());
-        PostprocessLaunch {
-            dq_accum: Binding::read(dq_accum),
-            gradient: View::write(dq),
-            scale,
-            heads,
-            blocks,
-            queries,
-        }
+    /// For cubes of so many `units`. Also gives the number of cubes.
+    pub fn bind(
+        problem: &Problem,
+        dq_accum: &DeviceTensor,
+        [blocks, units]: [usize; 2],
+        dq: &DeviceTensor,
+        sums: Option<SplitSumsLaunch>,
+    ) -> (PostprocessLaunch, usize) {
+        let all_blocks = problem.batch * problem.heads * blocks;
+        let cubes = all_blocks + sums.as_ref().map_or(0, |sums| sums.octets().div_ceil(units));
+        let [heads, blocks, queries, all_blocks] =
+            [problem.heads, blocks, problem.queries, all_blocks].map(|size| size as u32);
+        let (scale, sums) = (InputScalar::new(problem.scale, problem.real()), sums.into());
+        let (dq_accum, gradient) = (Binding::read(dq_accum), View::write(dq));
+        (PostprocessLaunch { dq_accum, gradient, scale, heads, blocks, queries, all_blocks, sums }, cubes)
     }
 }
 
@@ -45,6 +54,18 @@ pub struct Corner {
 
 #[cube]
 impl Postprocess {
+    /// Tells whether this cube has a block. If not, it takes its share of the sums.
+    pub fn has_block_or_sums(&self) -> bool {
+        #[comptime]
+        if let ComptimeOption::Some(sums) = &self.sums {
+            SplitSums::declare();
+            if CUBE_POS_X >= self.all_blocks {
+                sums.add(ABSOLUTE_POS - self.all_blocks as usize * CUBE_DIM as usize);
+            }
+        }
+        CUBE_POS_X < self.all_blocks
+    }
+
     /// This cube's block.
     pub fn block(&self, #[comptime] layout: TileLayout) -> GlobalTile {
         GlobalTile::nth(ptx::address_of(&self.dq_accum), CUBE_POS_X, layout)

@@ -86,6 +86,11 @@ pub fn write_rounded(#[comptime] to: RegisterOperand, values: &Array<Real>) {
     for i in 0..to.registers.len {
         if comptime!(to.format == Format::F32) {
             ptx::set::<Real>(to.registers, i, ptx::round_to_tf32(values[i]));
+        } else if comptime!(to.format == Format::E4m3) {
+            // A word has a row's pairs of two octets. The right operand has its terms in that order.
+            let (low, high) = (comptime!(i / 2 * 8 + i % 2 * 2), comptime!(i / 2 * 8 + i % 2 * 2 + 4));
+            let (a, b, c, d) = (values[low], values[comptime!(low + 1)], values[high], values[comptime!(high + 1)]);
+            ptx::set::<u32>(to.registers, i, ptx::pack_bytes(a, b, c, d, to.format));
         } else {
             ptx::set::<u32>(
                 to.registers,

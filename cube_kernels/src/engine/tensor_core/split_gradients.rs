@@ -5,14 +5,14 @@ use super::octet::OCTET;
 use crate::{
     engine::common::{Side, SideLaunch},
     geometry::Job,
-    launch::{DeviceTensor, Real, View, real},
+    launch::{DeviceTensor, Launcher, Real, View, real},
     schedule::Work,
     tile::{Registers, ptx},
 };
 use cubecl::prelude::*;
 
 #[derive(CubeType, CubeLaunch)]
-struct Args {
+pub struct SplitSums {
     shares: Side,
     sums: Side,
     /// Of the sums.
@@ -62,31 +62,64 @@ fn add_shares(shares: &View, sums: &View, at: Place, splits: i32, #[comptime] lo
     sums.store_octet(inside, sums.address(at.batch, at.head, at.row, at.channel), &values);
 }
 
-/// One unit for each octet.
 #[cube]
-fn kernel(args: &Args, #[comptime] _config: ()) {
-    let loaded = comptime!(Registers::new("share", 4 * OCTET));
-    ptx::declare(comptime!(vec![loaded]));
-    if ABSOLUTE_POS < args.octets {
-        let (line, channel) = (ABSOLUTE_POS / args.octets_per_row, (ABSOLUTE_POS % args.octets_per_row * OCTET) as u32);
-        let (matrix, row) = (line / args.rows, (line % args.rows) as i32);
-        let at = Place { batch: (matrix / args.heads) as i32, head: (matrix % args.heads) as i32, row, channel };
-        add_shares(&args.shares.qk, &args.sums.qk, at, args.splits, loaded);
-        if args.sums.vo.buffer.is_bound() {
-            add_shares(&args.shares.vo, &args.sums.vo, at, args.splits, loaded);
+impl SplitSums {
+    pub fn declare() {
+        ptx::declare(comptime!(vec![loaded_shares()]));
+    }
+
+    /// Adds up octet number `octet`, if there is one.
+    pub fn add(&self, octet: usize) {
+        if octet < self.octets {
+            let (line, channel) = (octet / self.octets_per_row, (octet % self.octets_per_row * OCTET) as u32);
+            let (matrix, row) = (line / self.rows, (line % self.rows) as i32);
+            let at = Place { batch: (matrix / self.heads) as i32, head: (matrix % self.heads) as i32, row, channel };
+            add_shares(&self.shares.qk, &self.sums.qk, at, self.splits, comptime!(loaded_shares()));
+            if self.sums.vo.buffer.is_bound() {
+                add_shares(&self.shares.vo, &self.sums.vo, at, self.splits, comptime!(loaded_shares()));
+            }
         }
     }
 }
 
-/// Has `launch` write the `gradients` of the rows of `work`.
+fn loaded_shares() -> Registers {
+    Registers::new("share", 4 * OCTET)
+}
+
+#[cube]
+fn kernel(args: &SplitSums, #[comptime] _config: ()) {
+    SplitSums::declare();
+    args.add(ABSOLUTE_POS);
+}
+
+impl SplitSumsLaunch {
+    /// It takes a unit for each.
+    pub fn octets(&self) -> usize {
+        self.octets
+    }
+
+    /// In a launch of its own. A pass that ends with a [`Postprocess`](super::Postprocess) leaves them to that.
+    pub fn launch(self, launcher: &Launcher<'_>) {
+        launcher.launch::<SplitSums, ()>(
+            launcher.elementwise("attention_sum_splits", self.octets),
+            kernel::expand,
+            self,
+            (),
+        );
+    }
+}
+
+/// Has `launch` write the `gradients` of the rows of `work`. If its tiles are split, their sums are still to be taken.
+#[must_use]
 pub fn with_row_gradients(
     Job { launcher, problem, .. }: Job<'_>,
     work: &Work,
     gradients: [Option<&DeviceTensor>; 2],
     launch: impl FnOnce(SideLaunch),
-) {
+) -> Option<SplitSumsLaunch> {
     if !work.tiling.is_split {
-        return launch(Side::write(gradients));
+        launch(Side::write(gradients));
+        return None;
     }
     let [batch, heads, rows] = [0, 1, 2].map(|axis| gradients[0].expect("there is a first").shape[axis]);
     let channels = |gradient: &DeviceTensor| gradient.shape[3].next_multiple_of(OCTET);
@@ -99,6 +132,5 @@ pub fn with_row_gradients(
     let [qk, vo] = shares.each_ref().map(|shares| shares.as_ref().map_or_else(View::absent, View::read));
     let (octets, splits) = (batch * heads * rows * octets_per_row, work.splits as i32);
     let (shares, sums) = (SideLaunch { qk, vo }, Side::write(gradients));
-    let args = ArgsLaunch { shares, sums, heads, rows, octets_per_row, octets, splits };
-    launcher.launch::<Args, ()>(launcher.elementwise("attention_sum_splits", octets), kernel::expand, args, ());
+    Some(SplitSumsLaunch { shares, sums, heads, rows, octets_per_row, octets, splits })
 }

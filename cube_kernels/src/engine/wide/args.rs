@@ -13,7 +13,7 @@ use cubecl::prelude::*;
 pub(super) struct WideArgs {
     pub rows: Side,
     pub columns: Side,
-    /// The columns, on Hopper.
+    /// The columns, if TMA loads them.
     pub maps: ComptimeOption<TmaSide>,
     pub pages: Pages,
     pub params: KernelParams,
@@ -74,10 +74,11 @@ impl CopiedRows {
             for round in 0..comptime!(WIDE_ROWS / COPIED_STEP) {
                 let offset = UNIT_POS_X / 8 + comptime!((round * COPIED_STEP) as u32);
                 let slot = item.slot(&args.params, offset / 16 * 8 + offset % 8, tiling);
-                let query = slot.query + (offset % 16 / 8) as i32;
+                let (member, heads) = ((offset % 16 / 8) as i32, comptime!(tiling.slot_heads as i32));
+                let query = slot.query + member / heads;
                 rows.push(CopiedRow {
                     batch: segment.batch,
-                    head: slot.head,
+                    head: slot.head + member % heads,
                     row: segment.first_query + query,
                     exists: query < segment.queries,
                 });

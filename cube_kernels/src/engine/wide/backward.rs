@@ -72,7 +72,7 @@ fn mainloop(
         Head::new(&args.params, &results.statistics, &args.lists, item, bounds, row, comptime!(tiles.fragment()));
     let statistics = ring.exchange.tiles_of(comptime!(tiles.layout().statistics)).0;
     for index in 0..ptx::uniform(steps.count as u32) as i32 {
-        let source = StepSource::new(args, item, bounds, steps, index, tiling);
+        let source = StepSource::new(args, item, bounds, steps, index, tiles);
         let first = source.columns.first + ring.group as i32 * comptime!(tiles.own_columns() as i32);
         let loaded = load_statistics(args, &results.statistics, item, first, tiles);
         ring.multiply_scores(args, copied, &source);
@@ -88,7 +88,7 @@ fn mainloop(
         if comptime!(tiles.kind != WideKind::Dv) {
             head.differentiate(products, statistics, 0u32, &weights);
         }
-        ring.add_columns(args, copied, &source, &Array::<Real>::new(1usize));
+        ring.add_columns(args, copied, &source);
     }
     head.finish();
 }

@@ -4,6 +4,7 @@ use super::{
     args::{WideArgs, WideArgsLaunch},
     backward::{WideGradient, WideGradientLaunch, differentiate_wide},
     forward::{WideOutput, WideOutputLaunch, attend_wide},
+    merge::Splits,
     producer::fill_ring,
     ring::Ring,
     tiles::{WIDE_UNITS, WideKind, WideTiles},
@@ -12,8 +13,8 @@ use crate::{
     algorithm::{Output, SplitKv, Targets},
     engine::{
         common::{BackwardTensors, Pass, Side},
-        hopper::{TmaSideLaunch, TmaTensor, register_split},
-        tensor_core::{Preprocess, warp_in_group, with_row_gradients},
+        hopper::{TmaSideLaunch, TmaTensor, producer_warps, register_split},
+        tensor_core::{Preprocess, piece_registers, warp_in_group, with_row_gradients},
     },
     geometry::{Job, Pages},
     launch::{DeviceTensor, Spec},
@@ -48,29 +49,27 @@ fn consume(args: &Args, ring: &mut Ring) {
 
 #[cube]
 fn kernel(args: &Args, #[comptime] tiles: WideTiles) {
-    ptx::declare(comptime!(tiles.products().registers(tiles.weights()[1].registers)));
-    ptx::declare(comptime!(vec![tiles.held()]));
+    ptx::declare(comptime!(tiles.products().registers(tiles.received())));
+    ptx::declare(comptime!(vec![tiles.held(), piece_registers(), tiles.merged()[0], tiles.merged()[1]]));
     let mut ring = Ring::new(tiles);
-    #[comptime]
-    match &args.wide.maps {
-        ComptimeOption::Some(maps) => {
-            if UNIT_POS_X == 0 {
-                ring.pipeline.init(2usize);
-                ptx::fence_async();
-            }
-            // No warp may touch an mbarrier before it is set up.
-            sync_cube();
-            if ring.group == 2 {
-                ptx::shrink_registers(comptime!(register_split(2).0));
-                if ptx::uniform(warp_in_group()) == 0 {
-                    fill_ring(&args.wide, maps, &mut ring);
-                }
-            } else {
-                ptx::grow_registers(comptime!(register_split(2).1));
-                consume(args, &mut ring);
-            }
+    if comptime!(tiles.is_hopper) {
+        if UNIT_POS_X == 0 {
+            ring.pipeline.init_for(comptime!(producer_warps(tiles.widens)), 2usize);
+            ptx::fence_async();
         }
-        ComptimeOption::None => consume(args, &mut ring),
+        // No warp may touch an mbarrier before it is set up.
+        sync_cube();
+        if ring.group == 2 {
+            ptx::shrink_registers(comptime!(register_split(2, tiles.widens).0));
+            if ptx::uniform(warp_in_group()) < comptime!(producer_warps(tiles.widens) as u32) {
+                fill_ring(&args.wide, &mut ring);
+            }
+        } else {
+            ptx::grow_registers(comptime!(register_split(2, tiles.widens).1));
+            consume(args, &mut ring);
+        }
+    } else {
+        consume(args, &mut ring);
     }
 }
 
@@ -82,7 +81,7 @@ impl WideTiles {
         WideArgsLaunch {
             rows: Side::read(rows),
             columns: Side::read(columns),
-            maps: self.is_hopper.then(|| TmaSideLaunch { qk: map(0), vo: map(1) }).into(),
+            maps: (self.is_hopper && !self.widens).then(|| TmaSideLaunch { qk: map(0), vo: map(1) }).into(),
             pages: Pages::bind(job.inputs),
             params: job.params(),
             lists: pass.lists(work, work.tiling),
@@ -115,10 +114,12 @@ impl WideTiles {
         let tiles = if v.is_start_of_rows(&k) { self.with_values_in_keys() } else { self };
         let work = pass.items(tiles.tiling(), tiles.pace(&job.launcher.hardware));
         let split = SplitKv::new(job, &work);
-        let output = WideOutputLaunch { output: Output::bind(job, targets), partials: split.partials() };
+        let output = WideOutputLaunch { output: Output::bind(job, targets), splits: Splits::bind(job, &work, &split) };
         let wide = tiles.bind(pass, &work, [[&q, &q], [&k, &v]]);
         tiles.launch(job, &work, ArgsLaunch { wide, output: Some(output).into(), gradient: None.into() });
-        split.combine(job, &work, targets);
+        if !Splits::suit(job, &work) {
+            split.combine(job, &work, targets);
+        }
     }
 
     /// A pass of these `kernels`, in their order.
@@ -133,10 +134,11 @@ impl WideTiles {
             };
             let work = pass.items(tiles.tiling(), tiles.pace(&job.launcher.hardware));
             let wide = tiles.bind(Pass { job, ..pass }, &work, preprocessed.sides(work.tiling.transposed));
-            with_row_gradients(job, &work, [Some(gradient), None], |side| {
+            let sums = with_row_gradients(job, &work, [Some(gradient), None], |side| {
                 let gradient = WideGradientLaunch { statistics: tensors.statistics(), gradient: side.qk };
                 tiles.launch(job, &work, ArgsLaunch { wide, output: None.into(), gradient: Some(gradient).into() });
             });
+            sums.into_iter().for_each(|sums| sums.launch(job.launcher));
         }
     }
 }

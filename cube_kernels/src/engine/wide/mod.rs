@@ -12,6 +12,7 @@ mod backward;
 mod exchange;
 mod forward;
 mod kernel;
+mod merge;
 mod plan;
 mod producer;
 mod ring;

@@ -31,17 +31,21 @@ impl WideTiles {
             columns: WIDE_ROWS,
             stages: 0,
             held_panels: 0,
+            has_leader: false,
             packs_gqa,
+            slot_heads: 1,
             is_split,
             has_values_in_keys,
+            widens: problem.has_fp8_cache,
         };
         // Shared memory limits S, whose products read the rows anew for each half of the columns. So spare registers go to
         // more columns, or else to the rows. A latent cache needs its stages for a step and the next.
         let has_registers =
             is_hopper && plain.scored_sides() == 1 && plain.own_channels() <= 256 && !rule.holds_registers();
         let more_columns = (has_registers && !problem.is_cached()).then_some(Self { columns: 2 * WIDE_ROWS, ..plain });
-        let plain =
-            Self { held_panels: if has_registers { (operands.q.channels / plain.line()).min(3) } else { 0 }, ..plain };
+        let has_leader = has_registers && kind == WideKind::Out;
+        let most_held = if has_registers && !plain.widens { 3 - usize::from(has_leader) } else { 0 };
+        let plain = Self { has_leader, held_panels: (operands.q.channels / plain.line()).min(most_held), ..plain };
         // Ampere's loads run ahead by no more than a step.
         let most = if is_hopper { 2 * plain.chunks().len() } else { plain.chunks().len().min(5) };
         let staged = |tiles: Self, fewest: usize| (fewest..=most).rev().map(move |stages| Self { stages, ..tiles });
@@ -58,10 +62,17 @@ impl WideTiles {
 
     pub fn of_forward(problem: &Problem, rule: &Rule, hardware: &Hardware, is_hopper: bool) -> Result<Self, Unfit> {
         let plain = Self::new(problem, rule, hardware, WideKind::Out, is_hopper)?;
-        let packed = Self { packs_gqa: true, is_split: true, ..plain };
+        if problem.fixed_step().is_some() {
+            return Err(Unfit::InvariantWindow);
+        }
+        // With one query, slots of two would leave every other row empty.
+        let has_rule = rule.score.or(rule.keep).or(rule.sink).or(rule.retain).is_some();
+        let pairs_heads =
+            problem.longest_queries == 1 && !has_rule && problem.group() % 2 == 0 && problem.group() > WIDE_ROWS / 2;
+        let packed = Self { packs_gqa: true, slot_heads: if pairs_heads { 2 } else { 1 }, is_split: true, ..plain };
         let packs_gqa = problem.is_cached()
             || may_pack_gqa(problem, rule)
-                && (gains_by_packing(problem, WIDE_ROWS, 2)
+                && (gains_by_packing(problem, WIDE_ROWS, 2 / packed.slot_heads)
                     || needs_splitting(problem, packed.tiling(), packed.pace(hardware)));
         Ok(if packs_gqa { packed } else { plain })
     }

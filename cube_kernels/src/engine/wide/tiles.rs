@@ -35,10 +35,16 @@ pub struct WideTiles {
     pub stages: usize,
     /// The first panels of the rows that Hopper keeps in registers, which spares shared memory their reads.
     pub held_panels: usize,
+    /// The first warpgroup computes all of S, in products that are wide enough not to wait for shared memory.
+    pub has_leader: bool,
     pub packs_gqa: bool,
+    /// As in [`Tiling`].
+    pub slot_heads: usize,
     pub is_split: bool,
     /// The values are the first channels of the keys, whose stages stay until they have served as both.
     pub has_values_in_keys: bool,
+    /// The columns are the codes of an FP8 cache, and are widened in their stage.
+    pub widens: bool,
 }
 
 /// What one stage of the ring holds.
@@ -62,7 +68,7 @@ pub struct WideLayout {
     pub panels: Buffers,
     /// For each warp, what it hands to the warp that has the same rows.
     pub weights: Buffers,
-    /// For each warp, a [`statistics_tile`]. Forward hands its softmax over through it.
+    /// For each warp, a [`statistics_tile`], or in forward a value for each row of each lane, to hand over.
     pub statistics: Buffers,
     pub barriers: Region,
     pub bytes: usize,
@@ -77,17 +83,23 @@ impl WideTiles {
     /// With PackGQA, the four lanes that share rows hold one slot.
     pub fn tiling(self) -> Tiling {
         let plain = Tiling::new(WIDE_ROWS, self.columns, self.orientation().is_transposed());
-        Tiling { slot_queries: self.packs_gqa.then_some(2), is_split: self.is_split, ..plain }
+        let slot_queries = self.packs_gqa.then_some(2 / self.slot_heads);
+        Tiling { slot_queries, slot_heads: self.slot_heads, is_split: self.is_split, ..plain }
     }
 
     /// The columns of a warpgroup's S.
     pub fn own_columns(self) -> usize {
-        self.columns / 2
+        if self.has_leader { self.columns } else { self.columns / 2 }
+    }
+
+    /// Where those of the second warpgroup start.
+    pub fn second_column(self) -> usize {
+        self.own_columns() % self.columns
     }
 
     pub fn fragment(self) -> Fragment {
         let plain = warp_fragment(1, self.own_columns(), self.tiling().transposed);
-        Fragment { row_step: if self.packs_gqa { 1 } else { 8 }, ..plain }
+        Fragment { row_step: if self.packs_gqa { 2 - self.slot_heads } else { 8 }, ..plain }
     }
 
     /// The channels of a panel.
@@ -165,10 +177,14 @@ impl WideTiles {
         [self.products().d_qk, self.products().dv][self.summed_side()]
     }
 
-    /// The warp's own P or dS, and that of the other half of the columns.
+    /// The warp's own P or dS, and that of the other half of the columns. A leader's are all there is.
     pub fn weights(self) -> [RegisterOperand; 2] {
         let own = [self.products().ds, self.products().p][self.summed_side()];
-        [own, RegisterOperand { registers: Registers::new("received", own.registers.len), ..own }]
+        [own, if self.has_leader { own } else { RegisterOperand { registers: self.received(), ..own } }]
+    }
+
+    pub fn received(self) -> Registers {
+        Registers::new("received", self.products().p.registers.len)
     }
 
     pub fn layout(self) -> WideLayout {
@@ -178,8 +194,13 @@ impl WideTiles {
             memory.tiles(tile(WIDE_ROWS, self.channels(side)), (self.is_hopper && side < self.scored_sides()).into())
         });
         let (stages, panels) = memory.repeat(self.stages, |stage| stage.tiles(tile(self.columns, self.line()), 2));
-        let weights = memory.tiles(TileLayout::floats(self.weights()[0].registers.len / 4, 4 * 32), warps);
-        let statistics = memory.tiles(statistics_tile(self.own_columns()), warps);
+        let weights = memory.tiles(
+            TileLayout::floats(self.weights()[0].registers.len / 4, 4 * 32),
+            if self.has_leader { warps / 2 } else { warps },
+        );
+        let of_warp =
+            if self.kind == WideKind::Out { TileLayout::floats(2, 32) } else { statistics_tile(self.own_columns()) };
+        let statistics = memory.tiles(of_warp, warps);
         let barriers = Pipeline::allocate(&mut memory, if self.is_hopper { self.stages } else { 0 });
         WideLayout { rows, stages, panels, weights, statistics, barriers, bytes: memory.bytes }
     }

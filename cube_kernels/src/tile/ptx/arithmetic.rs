@@ -75,3 +75,18 @@ pub fn shuffle<T: Scalar>(value: T, lane: u32) -> T {
 pub fn uniform(value: u32) -> u32 {
     shuffle::<u32>(value, 0u32)
 }
+
+/// Whether `condition` holds in any lane. All lanes must ask, which spares the search for those that do.
+#[cube]
+pub fn any_lane(condition: bool) -> bool {
+    vote(select(condition, 1u32, 0u32)) != 0
+}
+
+#[cube]
+fn vote(flag: u32) -> u32 {
+    intrinsic!(|scope| {
+        let text =
+            "{ .reg .pred p, any; setp.ne.u32 p, $1, 0; vote.sync.any.pred any, p, -1; selp.u32 $0, 1, 0, any; }";
+        evaluate(scope, Effect::Ordered, text, &[flag.expand])
+    })
+}

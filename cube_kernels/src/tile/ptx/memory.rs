@@ -223,6 +223,20 @@ pub fn cp_async_if(condition: bool, to: u32, from: u64, exist: bool, #[comptime]
     })
 }
 
+/// As [`cp_async_if`], for one word.
+#[cube]
+pub fn cp_async_word_if(condition: bool, to: u32, from: u64, exists: bool) {
+    intrinsic!(|scope| {
+        let bytes = select::expand::<u32>(scope, exists, 4.into(), 0.into());
+        run_if(
+            scope,
+            condition,
+            "cp.async.ca.shared.global [$1], [$2], 4, $3;",
+            &[to.expand, from.expand, bytes.expand],
+        )
+    })
+}
+
 /// The warp starts to copy one box of a tensor map, counting its bytes on `barrier`. What lies outside the
 /// tensor, before it or behind it, arrives as zeros.
 #[cube]

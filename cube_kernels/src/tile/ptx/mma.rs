@@ -6,8 +6,13 @@
 //! There is no transposing load for TF32, and a lane holds columns `2t` and `2t + 1` of a result where
 //! an operand wants terms `t` and `t + 4`. The order of a sum's terms is free, though. So wherever the
 //! right side is summed over its rows, both sides read `2t` and `2t + 1` for those two.
+//!
+//! Beside a 16-bit left operand, the right one may be the rows of an FP8 cache, which are widened on their way.
 
-use super::product::{Product, Read, RegisterOperand};
+use super::{
+    eight_bit::{factor_registers, widening_text},
+    product::{Product, Read, RegisterOperand},
+};
 use crate::{
     launch::{Effect, run},
     tile::{layout::Format, view::Tile},
@@ -25,6 +30,8 @@ enum Start {
     PairInRow,
     /// At word `g` of rows `2t` and `2t + 1`.
     PairOfRows,
+    /// For `ldmatrix` of two blocks of e4m3, one below the other.
+    Codes,
 }
 
 #[cube]
@@ -33,6 +40,7 @@ fn lane_address(tile: Tile, #[comptime] start: Start) -> u32 {
     match start {
         Start::BlocksDown => tile.from(lane % 16, lane / 16 * chunk).address,
         Start::BlocksAcross => tile.from(lane / 16 * 8 + lane % 8, lane / 8 % 2 * chunk).address,
+        Start::Codes => tile.from(lane % 16, 0u32).address,
         Start::PairInRow => tile.from(lane / 4, lane % 4 * 2).address,
         Start::PairOfRows => tile.from(lane % 4 * 2, lane / 4).address,
     }
@@ -63,7 +71,11 @@ impl Loader {
 
     fn right(read: Read) -> Self {
         let over_rows = if read.layout.format == Format::F32 { Start::PairOfRows } else { Start::BlocksDown };
-        let start = if read.is_over_rows { over_rows } else { Start::BlocksAcross };
+        let start = match read.layout.format {
+            Format::E4m3 => Start::Codes,
+            _ if read.is_over_rows => over_rows,
+            _ => Start::BlocksAcross,
+        };
         Self { read, start, input: "$0", words: [(0, 0), (1, 0), (0, 8), (1, 8)] }
     }
 
@@ -74,6 +86,18 @@ impl Loader {
             true => format!("xor.b32 at, {input}, {flipped}; {load}, [at+{bytes}]; "),
             false => format!("{load}, [{input}+{bytes}]; "),
         }
+    }
+
+    /// As [`Self::load`], for two instructions whose operand is widened from e4m3 to `format`.
+    fn load_widened(self, sum: usize, term: usize, into: &[String], format: Format) -> String {
+        let ((row, channel), how) = (self.read.place(sum, term), if self.read.is_over_rows { ".trans" } else { "" });
+        let load = format!("ldmatrix.sync.aligned.m8n8.x2{how}.shared.b16 {{codes0,codes1}}");
+        let widened = into.iter().enumerate().map(|(word, into)| {
+            let (block, half) = self.read.place(word / 2, word % 2);
+            let factors = factor_registers(self.read.layout.rows).one(row / 8 + block);
+            widening_text(into, &format!("codes{block}"), half == 1, &factors, format)
+        });
+        format!("{{ .reg .b32 codes<2>; {}{} }} ", self.load_at(load, row, channel), widened.collect::<String>())
     }
 
     /// Loads the operand of one or two instructions, whose first sum and first term are given.
@@ -91,22 +115,25 @@ impl Loader {
     }
 }
 
-/// The terms that one instruction sums.
-fn terms(format: Format) -> usize {
-    2 * format.chunk()
-}
-
 /// `left` gives, for a step and a strip, the instructions that load its operand and the registers that then hold it.
-fn text(product: Product, right: Loader, left: impl Fn(usize, usize) -> (String, [String; 4])) -> String {
-    let (format, strips) = (right.read.layout.format, product.strips);
-    let (name, terms, octets) = (format.name(), terms(format), product.columns() / 8);
+fn text(
+    product: Product,
+    format: Format,
+    right: Loader,
+    left: impl Fn(usize, usize) -> (String, [String; 4]),
+) -> String {
+    let strips = product.strips;
+    let (name, terms, octets) = (format.name(), format.terms(), product.columns() / 8);
     let mut text = format!("{{ .reg .b32 zero, at, left<{}>, right<4>; mov.b32 zero, 0; ", 4 * strips);
     for step in 0..product.depth / terms {
         let (loads, lefts): (String, Vec<_>) = (0..strips).map(|strip| left(step, strip)).unzip();
         text += &loads;
         for first in (0..octets).step_by(2) {
             let rights: Vec<_> = (0..2 * (octets - first).min(2)).map(|word| format!("right{word}")).collect();
-            text += &right.load(first * 8, step * terms, &rights);
+            text += &match right.start {
+                Start::Codes => right.load_widened(first * 8, step * terms, &rights, format),
+                _ => right.load(first * 8, step * terms, &rights),
+            };
             for (octet, right) in (first..).zip(rights.chunks(2)) {
                 for (strip, left) in lefts.iter().enumerate() {
                     let result = product.result.chunk(octet * strips + strip, 4).list();
@@ -128,9 +155,9 @@ pub fn mma_tiles(#[comptime] product: Product, left: Tile, right: Tile) {
     intrinsic!(|scope| {
         let (format, read) = (left.layout.format, Read::right(&right, left.layout.format));
         let (lefts, rights) = (Loader::left(Read::left(&left, format), read), Loader::right(read));
-        let text = text(product, rights, |step, strip| {
+        let text = text(product, format, rights, |step, strip| {
             let into = [0, 1, 2, 3].map(|word| format!("left{}", 4 * strip + word));
-            (lefts.load(strip * 16, step * terms(format), &into), into)
+            (lefts.load(strip * 16, step * format.terms(), &into), into)
         });
         let starts = [(right, rights.start), (left, lefts.start)];
         run(scope, Effect::Memory, text, &starts.map(|(tile, start)| lane_address::expand(scope, tile, start).expand))
@@ -142,7 +169,7 @@ pub fn mma_tiles(#[comptime] product: Product, left: Tile, right: Tile) {
 pub fn mma_registers(#[comptime] product: Product, #[comptime] left: RegisterOperand, right: Tile) {
     intrinsic!(|scope| {
         let (rights, strips) = (Loader::right(Read::right(&right, left.format)), product.strips);
-        let text = text(product, rights, |step, strip| {
+        let text = text(product, left.format, rights, |step, strip| {
             let places = match left.format {
                 Format::F32 => [0, 2, 1, 3].map(|place| 4 * strip + place),
                 _ => [0, 1, 2 * strips, 2 * strips + 1].map(|place| 2 * strip + place),

@@ -3,6 +3,7 @@
 //! Addresses in shared memory are `u32`, and those in global memory `u64`; both count bytes.
 
 mod arithmetic;
+mod eight_bit;
 mod memory;
 mod mma;
 mod predicate;
@@ -11,4 +12,4 @@ mod registers;
 mod sync;
 mod wgmma;
 
-pub use {arithmetic::*, memory::*, mma::*, product::*, registers::*, sync::*, wgmma::*};
+pub use {arithmetic::*, eight_bit::*, memory::*, mma::*, product::*, registers::*, sync::*, wgmma::*};

@@ -61,7 +61,8 @@ impl Read {
     }
 
     pub fn right(tile: &TileExpand, format: Format) -> Self {
-        Self { is_over_rows: !tile.is_transposed, ..Self::left(tile, format) }
+        let is_widened = tile.layout.format == Format::E4m3 && format.size() == 2;
+        Self { is_over_rows: !tile.is_transposed, ..Self::left(tile, if is_widened { Format::E4m3 } else { format }) }
     }
 
     /// The row and the channel that hold term number `term` of the sum number `sum`.

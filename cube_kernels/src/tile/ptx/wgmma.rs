@@ -1,6 +1,7 @@
 //! `wgmma`: asynchronous matrix products by a warpgroup, which is four warps.
 //!
-//! A product has 64 rows, and its tiles are in [panels](Swizzle::Panels).
+//! A product has 64 rows, and its tiles are in [panels](Swizzle::Panels). Tiles of eight bits can only be summed over their
+//! channels.
 
 use super::{
     product::{Product, Read, RegisterOperand},
@@ -15,13 +16,10 @@ use crate::{
 };
 use cubecl::{intrinsic, prelude::*};
 
-/// The terms that one instruction sums.
-const DEPTH: usize = 16;
-
 /// Builds the matrix descriptor `name` for instruction number `step`, from the start address in `input`.
 fn describe(read: Read, name: &str, input: &str, step: usize) -> String {
-    let (layout, (row, channel)) = (read.layout, read.place(0, step * DEPTH));
-    assert_eq!(layout.swizzle, Swizzle::Panels);
+    let (layout, (row, channel)) = (read.layout, read.place(0, step * read.layout.format.terms()));
+    assert!(layout.swizzle == Swizzle::Panels && (layout.format.size() == 2 || !read.is_over_rows));
     let leading_bytes = if read.is_over_rows { layout.offset(0, layout.format.line()) } else { 16 };
     let low = (layout.offset(row, channel) >> 4) | (leading_bytes >> 4) << 16;
     // The stride between groups of eight rows, and the code of the 128-byte swizzle.
@@ -32,10 +30,18 @@ fn describe(read: Read, name: &str, input: &str, step: usize) -> String {
 /// One instruction for each step. `operands` gives what precedes it, its two operands, and its flags.
 fn text(product: Product, format: Format, operands: impl Fn(usize) -> [String; 3]) -> String {
     let (name, columns, result) = (format.name(), product.columns(), product.result.list());
-    let steps = (0..product.depth / DEPTH).map(|step| {
+    let steps = (0..product.depth / format.terms()).map(|step| {
         let [before, operands, flags] = operands(step);
         let add = u8::from(product.accumulate || step > 0);
-        format!("{before}wgmma.mma_async.sync.aligned.m64n{columns}k16.f32.{name}.{name} {result}, {operands}, {add}, 1, 1, {flags}; ")
+        let (sums, options) = match format {
+            Format::Int8 => ("s32", String::new()),
+            Format::E4m3 => ("f32", ", 1, 1".into()),
+            _ => ("f32", format!(", 1, 1, {flags}")),
+        };
+        let shape = format!("m64n{columns}k{}", format.terms());
+        format!(
+            "{before}wgmma.mma_async.sync.aligned.{shape}.{sums}.{name}.{name} {result}, {operands}, {add}{options}; "
+        )
     });
     format!("{{ .reg .b32 low; .reg .b64 left, right; {} }}", steps.collect::<String>())
 }

@@ -6,7 +6,7 @@
 use crate::{
     engine::{
         ampere::tiles::{WarpBackward, WarpTiles},
-        tensor_core::{Destination, Postprocess, first_row, lane, store_row, warp_fragment},
+        tensor_core::{Destination, Postprocess, SplitSumsLaunch, first_row, lane, store_row, warp_fragment},
     },
     geometry::{Job, RowRange},
     launch::{DeviceTensor, Real, Spec, View},
@@ -115,9 +115,8 @@ impl WarpBackward {
 
 /// One cube for each strip of queries, and one unit for an octet of two queries that lie eight apart.
 #[cube]
-fn kernel(args: &Postprocess, #[comptime] config: (TileLayout, usize)) {
-    let (block, run, sums) = (comptime!(config.0), comptime!(config.1), comptime!(Registers::new("sum", 16)));
-    ptx::declare(comptime!(vec![sums]));
+fn round_block(args: &Postprocess, #[comptime] config: (TileLayout, usize), #[comptime] sums: Registers) {
+    let (block, run) = (comptime!(config.0), comptime!(config.1));
     let (row, octet) = (UNIT_POS_X % 8, UNIT_POS_X / 8);
     let corner = args.corner(row, 16usize, octet * 8);
     // The four registers of the four lanes that held the unit's rows.
@@ -142,15 +141,25 @@ fn kernel(args: &Postprocess, #[comptime] config: (TileLayout, usize)) {
     }
 }
 
+#[cube]
+fn kernel(args: &Postprocess, #[comptime] config: (TileLayout, usize)) {
+    let sums = comptime!(Registers::new("sum", 16));
+    ptx::declare(comptime!(vec![sums]));
+    if args.has_block_or_sums() {
+        round_block(args, config, sums);
+    }
+}
+
 pub(super) fn postprocess(
     Job { launcher, problem, .. }: Job<'_>,
     shape @ WarpBackward { tiles, .. }: WarpBackward,
     dq_accum: &DeviceTensor,
     dq: &DeviceTensor,
+    sums: Option<SplitSumsLaunch>,
 ) {
     let (strips, units) = (dq_accum.shape[2] * tiles.columns / 16, tiles.operands.q.channels);
-    let spec = Spec { name: "attention_ampere_postprocess", units, cubes: problem.batch * problem.heads * strips };
-    let args = Postprocess::bind(problem, dq_accum, strips, dq);
+    let (args, cubes) = Postprocess::bind(problem, dq_accum, [strips, units], dq, sums);
+    let spec = Spec { name: "attention_ampere_postprocess", units, cubes };
     launcher.launch::<Postprocess, (TileLayout, usize)>(
         spec,
         kernel::expand,

@@ -248,7 +248,7 @@ impl WarpBackward {
                 deltas: preprocessed.deltas(job, tensors),
                 dq: View::write(&tensors.gradients.q),
             });
-            with_row_gradients(job, &work, tensors.results(transposed), |gradients| {
+            let sums = with_row_gradients(job, &work, tensors.results(transposed), |gradients| {
                 let args = ArgsLaunch {
                     rows,
                     columns,
@@ -265,9 +265,11 @@ impl WarpBackward {
                     Spec { name: "attention_ampere_backward", units: 32 * shape.tiles.warps, cubes: work.cubes() };
                 job.launcher.launch::<Args, Self>(spec, kernel::expand, args, shape);
             });
-        }
-        if let Some(dq_accum) = &preprocessed.dq_accum {
-            postprocess(job, first, dq_accum, &tensors.gradients.q);
+            match (&preprocessed.dq_accum, sums) {
+                (Some(dq_accum), sums) => postprocess(job, first, dq_accum, &tensors.gradients.q, sums),
+                (None, Some(sums)) => sums.launch(job.launcher),
+                (None, None) => (),
+            }
         }
     }
 }

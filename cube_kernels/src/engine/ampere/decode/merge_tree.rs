@@ -78,7 +78,7 @@ impl MergeTree {
             store_partial(partial, &*attended, UNIT_POS_X < 32, merged_channel(decode), comptime!(decode.merged()));
             let first = own / GROUP * GROUP;
             let (place, members) = (first_place + first * spacing, min(count - first, GROUP));
-            if !counter.is_last(shared, place * LEVELS + level, members) {
+            if !counter.is_last(shared.word(0u32), place * LEVELS + level, members, comptime!(None)) {
                 break;
             }
             let start = GlobalTile::nth(partials, place, layout).address;

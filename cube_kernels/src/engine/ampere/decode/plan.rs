@@ -4,7 +4,7 @@ use crate::{
     engine::{
         ampere::{
             plan::SHORT,
-            tiles::{DecodeTiles, Mainloop, WarpTiles},
+            tiles::{DecodeTiles, Mainloop, WarpTiles, Widening},
         },
         common::Unfit,
         tensor_core::{first_that_fits, packed_rows},
@@ -27,7 +27,7 @@ fn tiles(problem: &Problem) -> usize {
 }
 
 fn key_bytes(problem: &Problem) -> usize {
-    (problem.head_size + problem.value_size) * problem.dtype.size()
+    (problem.head_size + problem.value_size) * if problem.has_fp8_cache { 1 } else { problem.dtype.size() }
 }
 
 impl DecodeTiles {
@@ -42,25 +42,31 @@ impl DecodeTiles {
     }
 
     pub fn new(problem: &Problem, hardware: &Hardware) -> Result<Self, Unfit> {
-        let plain = WarpTiles {
-            packs_gqa: true,
-            is_split: true,
-            pipeline: Mainloop::Decode,
-            ..WarpTiles::plain(problem, hardware)?
-        };
+        let plain = WarpTiles::plain(problem, hardware)?;
+        let in_registers = problem.has_fp8_cache && plain.operands.k.format.size() == 2;
+        let widening = if in_registers { Some(Widening::InRegisters) } else { plain.widening };
+        let plain = WarpTiles { packs_gqa: true, is_split: true, pipeline: Mainloop::Decode, widening, ..plain };
         let wanted = Self::wanted_cubes(problem, hardware);
         // With waves of cubes, two share a multiprocessor, so that one loads while the other starts or ends. Large loads
         // pay where a cube outlasts the others, or waits for a block table. A single sequence without pages has neither.
         let has_small_loads =
             tiles(problem) > hardware.multiprocessors || (problem.sequences() == 1 && !problem.is_paged);
-        let most_bytes = if has_small_loads { STREAMED_BYTES / 2 } else { STREAMED_BYTES };
-        let keys_of_warp = problem.reached_keys() / Self::splits(problem, wanted) / 4;
+        // A warp that widens its keys, or whose keys are less than a line, is busy for as long as its loads take. So each
+        // scheduler gets two, if there are keys enough to repay the merge.
+        let keys_of_cube = problem.reached_keys() / Self::splits(problem, wanted);
+        let is_narrow = plain.operands.widest() < plain.operands.k.format.line();
+        let is_doubled =
+            if in_registers { tiles(problem) <= hardware.multiprocessors } else { is_narrow && keys_of_cube >= 1536 };
+        let most_warps = if is_doubled { 8 } else { 4 };
+        let most_bytes = if has_small_loads || is_doubled { STREAMED_BYTES / 2 } else { STREAMED_BYTES };
+        let keys_of_warp = keys_of_cube / most_warps;
         let suits = |&columns: &usize| {
-            let bytes = columns * plain.operands.widest() * plain.operands.k.format.size();
+            let bytes = columns * plain.operands.widest() * plain.held(plain.operands.k).format.size();
             columns == 16 || (bytes <= most_bytes && columns <= keys_of_warp)
         };
         let sizes = [128, 64, 32, 16].into_iter().filter(suits).map(|columns| WarpTiles { columns, ..plain });
-        let choices = [4, 2, 1].into_iter().flat_map(|warps| sizes.clone().map(move |tiles| Self { tiles, warps }));
+        let choices =
+            [most_warps, 4, 2, 1].into_iter().flat_map(|warps| sizes.clone().map(move |tiles| Self { tiles, warps }));
         first_that_fits(choices, |choice| choice.layout().2, hardware.shared_memory)
     }
 

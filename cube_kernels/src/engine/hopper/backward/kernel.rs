@@ -37,12 +37,12 @@ fn kernel(args: &Args, #[comptime] tiles: BackwardTiles) {
 
     let group = ptx::uniform(UNIT_POS_X / 128);
     if group == comptime!(BACKWARD_GROUPS as u32) {
-        ptx::shrink_registers(comptime!(register_split(BACKWARD_GROUPS).0));
+        ptx::shrink_registers(comptime!(register_split(BACKWARD_GROUPS, false).0));
         if ptx::uniform(warp_in_group()) == 0 {
             produce(args, &memory);
         }
     } else {
-        ptx::grow_registers(comptime!(register_split(BACKWARD_GROUPS).1));
+        ptx::grow_registers(comptime!(register_split(BACKWARD_GROUPS, false).1));
         consume(args, &memory, group);
     }
 }
@@ -61,7 +61,7 @@ impl BackwardTiles {
             let side =
                 |[qk, vo]: [_; 2], rows| TmaSideLaunch { qk: TmaTensor::bind(qk, rows), vo: TmaTensor::bind(vo, rows) };
             let [rows, columns] = preprocessed.sides(transposed);
-            with_row_gradients(job, &work, tensors.results(transposed), |gradients| {
+            let sums = with_row_gradients(job, &work, tensors.results(transposed), |gradients| {
                 let args = ArgsLaunch {
                     rows: side(rows, tiles.rows),
                     columns: side(columns, tiles.columns),
@@ -77,9 +77,11 @@ impl BackwardTiles {
                 let spec = persistent(job, &work, "attention_hopper_backward", BACKWARD_GROUPS);
                 job.launcher.launch_alone::<Args, Self>(spec, kernel::expand, args, tiles);
             });
-        }
-        if let Some(dq_accum) = &preprocessed.dq_accum {
-            postprocess(job, first, dq_accum, &tensors.gradients.q);
+            match (&preprocessed.dq_accum, sums) {
+                (Some(dq_accum), sums) => postprocess(job, first, dq_accum, &tensors.gradients.q, sums),
+                (None, Some(sums)) => sums.launch(job.launcher),
+                (None, None) => (),
+            }
         }
     }
 }

@@ -1,7 +1,10 @@
 //! The last launch: turns the f32 accumulator into dQ.
 
 use crate::{
-    engine::{hopper::tiles::BackwardTiles, tensor_core::Postprocess},
+    engine::{
+        hopper::tiles::BackwardTiles,
+        tensor_core::{Postprocess, SplitSumsLaunch},
+    },
     geometry::Job,
     launch::{DeviceTensor, Real, Spec},
     tile::{Registers, TileLayout, ptx},
@@ -10,10 +13,8 @@ use cubecl::prelude::*;
 
 /// One cube for each tile of queries, and one unit for 16 channels of a pair of queries.
 #[cube]
-fn kernel(args: &Postprocess, #[comptime] config: (usize, TileLayout)) {
+fn round_block(args: &Postprocess, #[comptime] config: (usize, TileLayout), #[comptime] sums: Registers) {
     let (queries, block) = (comptime!(config.0), comptime!(config.1));
-    let sums = comptime!(Registers::new("sum", 32));
-    ptx::declare(comptime!(vec![sums]));
     let strips = comptime!((block.rows * 8 / queries) as u32);
     let (pair, strip, octet) = (UNIT_POS_X % 4, UNIT_POS_X / 4 % strips, UNIT_POS_X / 4 / strips);
 
@@ -38,10 +39,25 @@ fn kernel(args: &Postprocess, #[comptime] config: (usize, TileLayout)) {
     }
 }
 
-pub(super) fn postprocess(job: Job<'_>, tiles: BackwardTiles, dq_accum: &DeviceTensor, dq: &DeviceTensor) {
-    let args = Postprocess::bind(job.problem, dq_accum, dq_accum.shape[2], dq);
-    let cubes = dq_accum.shape[..3].iter().product();
-    let spec = Spec { name: "attention_hopper_postprocess", units: tiles.columns * tiles.dq_width() / 32, cubes };
+#[cube]
+fn kernel(args: &Postprocess, #[comptime] config: (usize, TileLayout)) {
+    let sums = comptime!(Registers::new("sum", 32));
+    ptx::declare(comptime!(vec![sums]));
+    if args.has_block_or_sums() {
+        round_block(args, config, sums);
+    }
+}
+
+pub(super) fn postprocess(
+    job: Job<'_>,
+    tiles: BackwardTiles,
+    dq_accum: &DeviceTensor,
+    dq: &DeviceTensor,
+    sums: Option<SplitSumsLaunch>,
+) {
+    let units = tiles.columns * tiles.dq_width() / 32;
+    let (args, cubes) = Postprocess::bind(job.problem, dq_accum, [dq_accum.shape[2], units], dq, sums);
+    let spec = Spec { name: "attention_hopper_postprocess", units, cubes };
     job.launcher.launch::<Postprocess, (usize, TileLayout)>(
         spec,
         kernel::expand,

@@ -1,11 +1,14 @@
 //! What the producer and the consumers both see: the kernel's arguments and its shared memory.
 
-use super::epilogue::Epilogue;
+use super::{epilogue::Epilogue, quantize::Scales};
 use crate::{
-    engine::hopper::{
-        pipeline::{ItemQueue, Pipeline},
-        tiles::{ForwardLayout, ForwardTiles, GROUP_ROWS},
-        tma::{TmaBias, TmaTensor, key_window},
+    engine::{
+        common::Side,
+        hopper::{
+            pipeline::{ItemQueue, Pipeline},
+            tiles::{ForwardLayout, ForwardTiles, GROUP_ROWS},
+            tma::{TmaBias, TmaSide, TmaTensor, key_window},
+        },
     },
     geometry::{Bounds, KernelParams, Pages, RowRange, Tiling},
     schedule::{BlockLists, Scheduler, Steps, WorkCounter, WorkItem},
@@ -16,8 +19,11 @@ use cubecl::prelude::*;
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Args {
     pub q: TmaTensor,
-    pub k: TmaTensor,
-    pub v: TmaTensor,
+    /// K and V, for TMA or else as the codes of an FP8 cache.
+    pub maps: ComptimeOption<TmaSide>,
+    pub codes: ComptimeOption<Side>,
+    /// With eight bits.
+    pub scales: ComptimeOption<Scales>,
     pub bias: ComptimeOption<TmaBias>,
     pub params: KernelParams,
     pub pages: Pages,

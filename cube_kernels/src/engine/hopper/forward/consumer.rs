@@ -13,7 +13,8 @@
 
 use super::{
     args::{Args, Memory, first_key, own_queries, slot_queries},
-    step::{Iteration, start_output},
+    eight_bits::{HEADROOM, RowScales},
+    step::{Iteration, finish_output, start_output},
 };
 use crate::{
     algorithm::{Columns, Rows, Softmax},
@@ -95,12 +96,14 @@ fn attend(args: &Args, memory: &Memory, group: u32, ping_pong: PingPong, nth: u3
     let (query, end_query) = take_queries(args, item, bounds, q, group, tiling);
 
     let first = Iteration { iter: first_iter, is_first: true };
-    first.start(memory, ping_pong, q);
+    let mut scales = RowScales::new(args, segment.batch, head, query);
+    first.start(memory, ping_pong, q, &scales);
     let steps = Steps::new(bounds, &args.lists, item, tiling);
     let (count, has_keys) = (own_count(args, steps, bounds, end_query, tiles.keys), steps.count > 0);
     let fragment = comptime!(tiles.fragment());
     let rows = Rows::new::<Warp>(params, &site, bounds, args.lists.bits.of(segment, head), query, fragment);
-    let mut softmax = Softmax::new(fragment);
+    let mut softmax =
+        Softmax::with_headroom(fragment, comptime!(if tiles.operands.has_eight_bits() { HEADROOM } else { 0 }));
     let listed = columns(args, steps, 0i32, bounds, tiles.keys);
     let first_columns = Columns {
         own: select(has_keys, listed.own, 0i32),
@@ -108,17 +111,20 @@ fn attend(args: &Args, memory: &Memory, group: u32, ping_pong: PingPong, nth: u3
         step: Step { tile: 0i32, partial: listed.step.partial || !has_keys, evaluates: listed.step.evaluates },
     };
     let bias = first.wait_for_scores(memory, queue, nth, count <= 1);
-    first.softmax(memory, &rows, first_columns, &bias, &mut softmax);
+    first.softmax(memory, &rows, first_columns, &mut scales, &bias, &mut softmax);
     for index in 1..count {
         let step = Iteration { iter: first_iter + index as u32, is_first: false };
         let step_columns = columns(args, steps, index, bounds, tiles.keys);
-        step.start(memory, ping_pong, q);
+        step.start(memory, ping_pong, q, &scales);
         let bias = step.wait_for_scores(memory, queue, nth, index + 1 == count);
-        step.softmax(memory, &rows, step_columns, &bias, &mut softmax);
+        step.softmax(memory, &rows, step_columns, &mut scales, &bias, &mut softmax);
     }
 
     let (iter, leaves_one_out) = (first_iter + max(count - 1, 0i32) as u32, count < steps.count);
-    if is_varlen {
+    softmax.drop_headroom();
+    // The other loads have zeros there already.
+    let has_limit = params.rule.has_key_limit();
+    if comptime!((is_varlen || has_limit && params.aligns_keys) && !tiles.widens && !tiles.operands.has_eight_bits()) {
         // Only the last step can reach past the sequence. The mask hides those keys' scores, but their values, which
         // may be NaN, would still be multiplied by zero.
         if has_keys {
@@ -136,12 +142,14 @@ fn attend(args: &Args, memory: &Memory, group: u32, ping_pong: PingPong, nth: u3
         ping_pong.wait();
         ping_pong.pass();
     }
-    start_output(memory, iter);
+    start_output(memory, &scales, iter);
     let attended = Attended { segment, slot: Slot { head, query }, site, scale: rows.scale, softmax };
     let is_whole = comptime!(!tiling.is_split) || item.splits == 1;
     let finished = attended.finish_if(is_whole, params, &args.epilogue.output, 0u32);
-    ptx::wgmma_wait(0usize);
-    memory.v_pipeline.consumer_release(iter);
+    finish_output(memory, &scales, iter);
+    if comptime!(tiles.operands.has_eight_bits()) {
+        scales.pay(comptime!(tiles.products().o.result));
+    }
     if leaves_one_out {
         memory.k_pipeline.consumer_skip(iter + 1);
     }

@@ -35,7 +35,7 @@ impl Epilogue {
             padded.shape[3] = padded.shape[3].next_multiple_of(OCTET);
             panel_map(&padded, tiles.layout().out.layout.rows)
         });
-        EpilogueLaunch { output: Output::bind(job, targets), partials: split.partials(), map: map.into() }
+        EpilogueLaunch { output: Output::bind(job, targets), partials: split.partials().into(), map: map.into() }
     }
 }
 

@@ -5,21 +5,22 @@ use super::{
     consumer::consume,
     epilogue::Epilogue,
     producer::produce,
+    quantize::quantize,
 };
 use crate::{
     algorithm::{SplitKv, Targets},
     engine::{
-        common::Pass,
+        common::{Pass, Side},
         hopper::{
             tiles::{ForwardTiles, GROUP_ROWS, STRIP},
-            tma::{TmaBias, TmaTensor},
-            warpgroups::{persistent, register_split},
+            tma::{TmaBias, TmaSideLaunch, TmaTensor},
+            warpgroups::{persistent, producer_warps, register_split},
         },
-        tensor_core::{bias_registers, has_bias_rows, warp_in_group},
+        tensor_core::{bias_registers, has_bias_rows, piece_registers, warp_in_group},
     },
     geometry::Pages,
     schedule::WorkCounter,
-    tile::ptx,
+    tile::{Buffers, ptx},
 };
 use cubecl::prelude::*;
 
@@ -27,20 +28,24 @@ use cubecl::prelude::*;
 fn kernel(args: &Args, #[comptime] tiles: ForwardTiles) {
     let groups = comptime!(tiles.groups);
     ptx::declare(comptime!(tiles.products().registers()));
-    ptx::declare(comptime!(vec![bias_registers(tiles.bias, tiles.fragment())]));
+    ptx::declare(comptime!(vec![bias_registers(tiles.bias, tiles.fragment()), piece_registers()]));
+    ptx::declare(comptime!(tiles.eight_bit_registers()));
     let memory = Memory::new(tiles);
     if ptx::uniform(UNIT_POS_X / 32) == 1 {
         args.q.prefetch_map();
-        args.k.prefetch_map();
-        args.v.prefetch_map();
+        #[comptime]
+        if let ComptimeOption::Some(maps) = &args.maps {
+            maps.qk.prefetch_map();
+            maps.vo.prefetch_map();
+        }
     }
     if UNIT_POS_X == 0 {
         #[unroll]
         for group in 0..comptime!(groups as u32) {
             memory.queue(group).pipeline.init(1usize);
         }
-        memory.k_pipeline.init(groups);
-        memory.v_pipeline.init(groups);
+        memory.k_pipeline.init_for(comptime!(producer_warps(tiles.widens)), groups);
+        memory.v_pipeline.init_for(comptime!(producer_warps(tiles.widens)), groups);
         ptx::fence_async();
     }
     // No warp may touch an mbarrier before it is set up.
@@ -48,12 +53,12 @@ fn kernel(args: &Args, #[comptime] tiles: ForwardTiles) {
 
     let group = ptx::uniform(UNIT_POS_X / 128);
     if group == comptime!(groups as u32) {
-        ptx::shrink_registers(comptime!(register_split(groups).0));
-        if ptx::uniform(warp_in_group()) == 0 {
+        ptx::shrink_registers(comptime!(register_split(groups, tiles.widens).0));
+        if ptx::uniform(warp_in_group()) < comptime!(producer_warps(tiles.widens) as u32) {
             produce(args, &memory);
         }
     } else {
-        ptx::grow_registers(comptime!(register_split(groups).1));
+        ptx::grow_registers(comptime!(register_split(groups, tiles.widens).1));
         consume(args, &memory, group);
     }
 }
@@ -63,11 +68,17 @@ impl ForwardTiles {
         let job = pass.job;
         self.bias = self.bias.filter(|_| has_bias_rows(job));
         let (work, lists) = pass.work(self.tiling(), self.pace(&job.launcher.hardware));
-        let (split, [q, k, v]) = (SplitKv::new(job, &work), self.operands.readable(job));
+        let ([q, k, v], scales) = match self.operands.has_eight_bits() {
+            true => quantize(job, self.operands),
+            false => (self.operands.readable(job), None),
+        };
+        let (split, layout) = (SplitKv::new(job, &work), self.layout());
+        let map = |tensor, tiles: Buffers| TmaTensor::bind_keys(job.problem, tensor, tiles.layout.rows);
         let args = ArgsLaunch {
             q: TmaTensor::bind(&q, if self.packs_gqa { STRIP } else { GROUP_ROWS }),
-            k: TmaTensor::bind_keys(job.problem, &k, self.keys),
-            v: TmaTensor::bind_keys(job.problem, &v, self.keys),
+            maps: (!self.widens).then(|| TmaSideLaunch { qk: map(&k, layout.k), vo: map(&v, layout.v) }).into(),
+            codes: self.widens.then(|| Side::read([&k, &v])).into(),
+            scales: scales.into(),
             bias: TmaBias::bind(job, self.bias, work.tiling.rows),
             params: job.params(),
             pages: Pages::bind(job.inputs),

@@ -5,7 +5,9 @@
 
 mod args;
 mod consumer;
+mod eight_bits;
 mod epilogue;
 mod kernel;
 mod producer;
+mod quantize;
 mod step;

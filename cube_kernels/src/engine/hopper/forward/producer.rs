@@ -6,20 +6,25 @@
 //!     for each further step j:  load K[j];  load V[j - 1]
 //!     load the last V
 //! ```
+//!
+//! TMA cannot widen the codes of an FP8 cache. For one of those, all four warps of the producer's warpgroup go through
+//! these steps. They start the copies of a line above, and then widen each tile and hand it over.
 
 use super::args::{Args, Memory, first_key, own_queries, slot_queries};
 use crate::{
     engine::{
         hopper::{
             pipeline::Pipeline,
-            tiles::STRIP,
+            tiles::{SCALED_KEYS, STRIP},
             tma::{Pieces, TmaTensor},
+            warpgroups::GROUP_BARRIER,
         },
-        tensor_core::Warp,
+        tensor_core::{Fp8Rows, Sharing, Warp, warp_in_group, widen_tile},
     },
     geometry::{Pages, RowRange},
+    launch::View,
     schedule::{Steps, TileCoord, WorkItem},
-    tile::Tile,
+    tile::{Tile, ptx},
 };
 use cubecl::prelude::*;
 
@@ -49,19 +54,100 @@ fn load_step(
     }
 }
 
+/// Starts to copy the codes of one step's K (`side` 0) or V, once its stage is free.
+#[cube]
+fn copy_codes(args: &Args, #[comptime] side: usize, pipeline: Pipeline, to: Tile, iter: u32, keys: RowRange) {
+    #[comptime]
+    if let ComptimeOption::Some(codes) = &args.codes {
+        let rows = Fp8Rows::locate(&args.pages, keys, comptime!(Sharing { layout: to.layout, units: 128 }));
+        pipeline.producer_acquire(iter);
+        rows.copy(&codes.view(side), &args.pages, side, 0usize, to, true);
+        ptx::cp_async_commit();
+    }
+}
+
+/// Ends what [`copy_codes`] has started. So many later copies are still `pending`.
+#[cube]
+fn widen_codes(args: &Args, pipeline: Pipeline, tile: Tile, iter: u32, #[comptime] pending: usize) {
+    if args.codes.is_some() {
+        ptx::cp_async_wait(pending);
+        widen_tile(tile, 128usize);
+        pipeline.producer_commit(iter);
+    }
+}
+
 #[cube]
 fn load_keys(args: &Args, memory: &Memory, iter: u32, queries: RowRange, keys: RowRange) {
-    let more = comptime!(memory.tiles.bias.map_or(0, |_| memory.layout.bias.layout.bytes()));
-    let barrier = load_step(&args.k, &args.pages, memory.k_pipeline, memory.k(iter), iter, keys, more);
+    copy_codes(args, 0usize, memory.k_pipeline, memory.k(iter), iter, keys);
     #[comptime]
-    if let ComptimeOption::Some(bias) = &args.bias {
-        bias.load(memory.bias(iter), queries, keys.first, barrier);
+    if let ComptimeOption::Some(maps) = &args.maps {
+        let more = comptime!(memory.layout.bias.bytes() + memory.layout.k_scales.bytes());
+        let barrier = load_step(&maps.qk, &args.pages, memory.k_pipeline, memory.k(iter), iter, keys, more);
+        #[comptime]
+        if let ComptimeOption::Some(bias) = &args.bias {
+            bias.load(memory.bias(iter), queries, keys.first, barrier);
+        }
+        #[comptime]
+        if let ComptimeOption::Some(scales) = &args.scales {
+            load_scales_of(&scales.k, keys, memory.shared.staged_tile(memory.layout.k_scales, iter), barrier);
+        }
     }
 }
 
 #[cube]
 fn load_values(args: &Args, memory: &Memory, iter: u32, keys: RowRange) {
-    load_step(&args.v, &args.pages, memory.v_pipeline, memory.v(iter), iter, keys, 0usize);
+    let to = memory.v(iter);
+    copy_codes(args, 1usize, memory.v_pipeline, to, iter, keys);
+    #[comptime]
+    if let ComptimeOption::Some(maps) = &args.maps {
+        let rows = if comptime!(memory.tiles.operands.has_eight_bits()) {
+            keys.from(keys.first / comptime!(SCALED_KEYS as i32) * comptime!(to.layout.rows as i32))
+        } else {
+            keys
+        };
+        let barrier = load_step(
+            &maps.vo,
+            &args.pages,
+            memory.v_pipeline,
+            to,
+            iter,
+            rows,
+            comptime!(memory.layout.v_scales.bytes()),
+        );
+        #[comptime]
+        if let ComptimeOption::Some(scales) = &args.scales {
+            load_scales_of(&scales.v, keys, memory.shared.staged_tile(memory.layout.v_scales, iter), barrier);
+        }
+    }
+}
+
+/// The scales of a step of eight bits. An item with no step takes the first.
+#[cube]
+fn load_scales_of(scales: &View, keys: RowRange, to: Tile, barrier: u32) {
+    let from = scales.address(keys.batch, keys.head, max(keys.first, 0i32) / comptime!(SCALED_KEYS as i32), 0u32);
+    ptx::bulk_load(to.address, from, comptime!(to.layout.bytes()), barrier);
+}
+
+/// Of several producer warps, the first alone deals with items.
+#[cube]
+fn leads(memory: &Memory) -> bool {
+    if comptime!(memory.tiles.widens) { ptx::uniform(warp_in_group()) == 0 } else { true.runtime() }
+}
+
+/// The number of the item after the cube's `nth`, which had number `last`.
+#[cube]
+fn take_item(args: &Args, memory: &Memory, nth: u32, last: u32) -> u32 {
+    if comptime!(memory.tiles.widens) {
+        // Two words take turns, so that no warp is still reading the one that is written.
+        let word = memory.shared.stage(memory.layout.next_items, nth).word(0u32);
+        if leads(memory) {
+            ptx::store_shared(word, args.counter.take_for_warp(&args.scheduler, last));
+        }
+        ptx::warpgroup_sync(comptime!(GROUP_BARRIER + memory.tiles.groups as u32));
+        ptx::uniform(ptx::load_shared::<u32>(word))
+    } else {
+        args.counter.take_for_warp(&args.scheduler, last)
+    }
 }
 
 #[cube]
@@ -97,7 +183,9 @@ pub(super) fn produce(args: &Args, memory: &Memory) {
         let queries = segment.range(false, item.head, bounds.first_row, bounds.end_row);
         let keys = item.keys(params, bounds, tiling);
         if comptime!(tiles.q_stages > 1) {
-            push_item(args, memory, nth, coord, item, queries);
+            if leads(memory) {
+                push_item(args, memory, nth, coord, item, queries);
+            }
         } else if comptime!(!tiling.packs_gqa()) {
             #[unroll]
             for group in 0..comptime!(tiles.groups as u32) {
@@ -108,24 +196,32 @@ pub(super) fn produce(args: &Args, memory: &Memory) {
         let (has_keys, listed) = (steps.count > 0, first_key(args, steps, 0i32, bounds, tiles.keys));
         let mut first = select(has_keys, listed, -keys.origin - comptime!(tiles.keys as i32));
         load_keys(args, memory, iter, queries, keys.from(first));
+        widen_codes(args, memory.k_pipeline, memory.k(iter), iter, 0usize);
         // A single stage for Q is the last to become free.
         if comptime!(tiles.q_stages == 1) {
-            push_item(args, memory, nth, coord, item, queries);
+            if leads(memory) {
+                push_item(args, memory, nth, coord, item, queries);
+            }
         }
         for index in 1..steps.count {
             let next = first_key(args, steps, index, bounds, tiles.keys);
             load_keys(args, memory, iter + 1, queries, keys.from(next));
             load_values(args, memory, iter, keys.from(first));
+            widen_codes(args, memory.k_pipeline, memory.k(iter + 1), iter + 1, 1usize);
+            widen_codes(args, memory.v_pipeline, memory.v(iter), iter, 0usize);
             first = next;
             iter += 1;
         }
         load_values(args, memory, iter, keys.from(first));
+        widen_codes(args, memory.v_pipeline, memory.v(iter), iter, 0usize);
         iter += 1;
+        number = take_item(args, memory, nth, number);
         nth += 1;
-        number = args.counter.take_for_warp(&args.scheduler, number);
     }
-    #[unroll]
-    for group in 0..comptime!(tiles.groups as u32) {
-        memory.queue(group).close(nth);
+    if leads(memory) {
+        #[unroll]
+        for group in 0..comptime!(tiles.groups as u32) {
+            memory.queue(group).close(nth);
+        }
     }
 }
