@@ -31,7 +31,7 @@ const AMPERE_RULE_BUDGETS: [(&str, usize); 6] = [
 ];
 
 /// For other kinds of call: the engine, the card, the variant with its budget, and the head size.
-const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 23] = [
+const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 29] = [
     ("hopper", 90, ("causal", 0), 512),
     ("hopper", 90, ("packed_causal", 64), 576),
     ("hopper", 90, ("learned_table", 256), 384),
@@ -55,12 +55,18 @@ const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 23] = [
     ("cached", 90, ("causal", 128), 128),
     ("cached", 86, ("softcap", 128), 256),
     ("cached", 100, ("f32", 128), 64),
+    ("cached", 90, ("fp8", 64), 128),
+    ("cached", 89, ("fp8", 128), 128),
+    ("cached", 90, ("fp8", 64), 576),
+    ("fp8", 90, ("full", 64), 128),
+    ("fp8", 90, ("causal", 64), 256),
+    ("fp8", 90, ("softcap", 256), 64),
 ];
 
 const HEAD_SIZES: [usize; 3] = [64, 128, 256];
 
 /// As [`SEQUENCE_BUDGETS`], for CUDA 12.8.
-const CUDA_12_BUDGETS: [(&str, u32, (&str, usize), usize); 13] = [
+const CUDA_12_BUDGETS: [(&str, u32, (&str, usize), usize); 15] = [
     ("hopper", 90, ("causal", 0), 512),
     ("hopper", 90, ("causal", 0), 64),
     ("hopper", 90, ("causal", 0), 128),
@@ -74,6 +80,8 @@ const CUDA_12_BUDGETS: [(&str, u32, (&str, usize), usize); 13] = [
     ("ampere", 120, ("packed_causal", 128), 128),
     ("cached", 89, ("causal", 128), 128),
     ("cached", 90, ("f32", 128), 64),
+    ("cached", 86, ("fp8", 128), 64),
+    ("fp8", 90, ("causal", 64), 128),
 ];
 
 /// The lines of PTX that a kernel may have, and those that each operation of its rule may add.
@@ -85,11 +93,13 @@ fn assembled(toolkit: &str, capability: u32, work: &str) -> Vec<(String, String)
     let [readable, _] =
         output_of(child(capability, work).env("CUDA_PATH", toolkit).env("FLASH_ATTENTION_DUMP", folder.path()));
     // A cache has two kernels, and so has a short sequence. Others have forward, preprocess, backward, and postprocess or
-    // a second backward. Wide heads have one kernel for a cache, and three for backward.
-    let results = if work.starts_with("cached") { "true" } else { ALL_RESULTS };
+    // a second backward. Wide heads have one kernel for a cache, and three for backward. FP8 has forward alone.
+    let is_fp8 = work.starts_with("fp8");
+    let results = if work.starts_with("cached") || is_fp8 { "true" } else { ALL_RESULTS };
     let is_wide = work.split([' ', '/']).filter_map(|word| word.parse().ok()).any(|size: usize| size > 256);
     let kernels = match (work.starts_with("cached"), is_wide) {
         (true, true) => 1,
+        (false, _) if is_fp8 => 1,
         (false, true) => 5,
         (true, false) => 2,
         (false, false) if work.contains("short_") => 2,

@@ -36,6 +36,8 @@ pub fn run_if_child() -> bool {
         ["first", scene] => first_calls::play(scene),
         ["plan"] => toolkits::print_plan(),
         ["decode", first, second] => passes::decode_in_turn([first, second]),
+        ["cached", "fp8", size] => passes::run_fp8_cached(head_sizes(size)),
+        ["fp8", variant, size] => passes::run_fp8(variant, head_sizes(size)[0]),
         ["cached", variant, size] => passes::run_cached(variant, head_sizes(size)),
         [engine, variant, size] => passes::run(engine, variant, head_sizes(size)),
         _ => panic!("`{work}` is no work"),

@@ -7,7 +7,7 @@ use crate::{
 };
 use burn::tensor::{Bool, DType, Device, Int, Tensor};
 use burn_flash_attention::{
-    Attention, CachedKeys, Engine, Mask, Packing, Precision, Score, lookup, param, rule::Position, sum,
+    Attention, CachedKeys, Engine, KvCacheConfig, Mask, Packing, Precision, Score, lookup, param, rule::Position, sum,
 };
 use libtest_mimic::Trial;
 
@@ -113,6 +113,31 @@ pub fn run_cached(name: &str, [size, value_size]: [usize; 2]) {
         variant(name, 1024, &device).forward_cached(Tensor::empty([tokens, 4, size], (&device, dtype)), &keys)
     };
     println!("{}", [1, 500].map(attend).into_iter().all(|out| out.try_into_data().is_ok()));
+    let _ = device.sync();
+}
+
+/// The same as [`run_cached`], on an FP8 cache.
+pub fn run_fp8_cached([size, value_size]: [usize; 2]) {
+    let device = Device::default();
+    let config = KvCacheConfig::new(1, 1, size, 64).with_values_in_keys((value_size < size).then_some(value_size));
+    let mut cache = config.with_page_size(16).with_dtype(DType::BF16).with_fp8(Some(true)).init(&device).unwrap();
+    let sequence = cache.open();
+    let empty = |shape: [usize; 3]| Tensor::empty(shape, (&device, DType::BF16));
+    let attend = |tokens: usize| {
+        let step = cache.reserve(&[(sequence, tokens)]).unwrap();
+        step.write(0, empty([tokens, 1, size]), empty([tokens, 1, value_size])).unwrap();
+        Attention::new().mask(Mask::causal()).forward_cached(empty([tokens, 4, size]), &step.keys(0).unwrap())
+    };
+    println!("{}", [500, 1].map(attend).into_iter().all(|out| out.try_into_data().is_ok()));
+    let _ = device.sync();
+}
+
+/// Prints whether the output of a forward pass in eight bits can be read.
+pub fn run_fp8(name: &str, size: usize) {
+    let device = Device::default();
+    let x = Tensor::<4>::empty([64, 4, 1024, size], (&device, DType::BF16));
+    let out = variant(name, 1024, &device).precision(Precision::Fp8).forward(x.clone(), x.clone(), x);
+    println!("{}", out.try_into_data().is_ok());
     let _ = device.sync();
 }
 
