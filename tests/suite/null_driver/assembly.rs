@@ -93,13 +93,13 @@ fn assembled(toolkit: &str, capability: u32, work: &str) -> Vec<(String, String)
     let [readable, _] =
         output_of(child(capability, work).env("CUDA_PATH", toolkit).env("FLASH_ATTENTION_DUMP", folder.path()));
     // A cache has two kernels, and so has a short sequence. Others have forward, preprocess, backward, and postprocess or
-    // a second backward. Wide heads have one kernel for a cache, and three for backward. FP8 has forward alone.
+    // a second backward. Wide heads have one kernel for a cache, unless TMA streams the keys of few queries, and three for backward. FP8 has forward, and three that quantise.
     let is_fp8 = work.starts_with("fp8");
     let results = if work.starts_with("cached") || is_fp8 { "true" } else { ALL_RESULTS };
     let is_wide = work.split([' ', '/']).filter_map(|word| word.parse().ok()).any(|size: usize| size > 256);
     let kernels = match (work.starts_with("cached"), is_wide) {
+        (true, true) if capability == 90 && !work.contains("fp8") => 2,
         (true, true) => 1,
-        (false, _) if is_fp8 => 1,
         (false, true) => 5,
         (true, false) => 2,
         (false, false) if work.contains("short_") => 2,
@@ -118,8 +118,8 @@ fn assembled(toolkit: &str, capability: u32, work: &str) -> Vec<(String, String)
 
 fn assembles_well(toolkit: &str, capability: u32, work: &str, spill_budget: usize) {
     for (ptx, report) in assembled(toolkit, capability, work) {
-        // ptxas miscompiles such a hint on a copy, and does not say so.
-        assert!(!ptx.contains("L2::cache_hint"));
+        // ptxas miscompiles such a hint on a copy that is not TMA's, and does not say so.
+        assert!(!ptx.lines().any(|line| line.contains("L2::cache_hint") && !line.contains("bulk.tensor")));
         // The kernel before may still be writing until then.
         let before_wait = ptx.split_once("griddepcontrol.wait").map(|(before, _)| before);
         assert_eq!(

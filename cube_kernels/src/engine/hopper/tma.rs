@@ -15,6 +15,9 @@ use cubecl_cpp::cuda::ptx::tensor_map_address;
 #[derive(CubeType, CubeLaunch)]
 pub struct TmaTensor {
     map: TensorMap<u16, Tiled>,
+    /// It is read once, and should not push anything else out of L2.
+    #[cube(comptime)]
+    is_streamed: bool,
 }
 
 /// Describes a tensor of aligned octets to TMA, with a box of one panel of `rows` rows.
@@ -38,12 +41,17 @@ pub fn panel_map(tensor: &DeviceTensor, rows: usize) -> TensorMapArg<Tiled> {
 impl TmaTensor {
     /// For tiles of `rows` rows of a `readable` tensor.
     pub fn bind(tensor: &DeviceTensor, rows: usize) -> TmaTensorLaunch {
-        TmaTensorLaunch { map: panel_map(tensor, rows) }
+        TmaTensorLaunch { map: panel_map(tensor, rows), is_streamed: false }
     }
 
     /// As [`Self::bind`], for keys or values, whose pages may be smaller than a tile.
     pub fn bind_keys(problem: &Problem, tensor: &DeviceTensor, rows: usize) -> TmaTensorLaunch {
         Self::bind(tensor, if problem.is_paged { rows.min(tensor.shape[2]) } else { rows })
+    }
+
+    /// As [`Self::bind_keys`], for keys that may be streamed.
+    pub fn bind_streamed(problem: &Problem, tensor: &DeviceTensor, rows: usize, is_streamed: bool) -> TmaTensorLaunch {
+        TmaTensorLaunch { is_streamed, ..Self::bind_keys(problem, tensor, rows) }
     }
 }
 
@@ -61,7 +69,16 @@ impl TmaTensor {
         for panel in 0..comptime!(to.layout.lines()) {
             let (address, channel) =
                 (to.at(0usize, comptime!(panel * to.layout.format.line())), first + comptime!((panel * PANEL) as i32));
-            ptx::tma_load(address, map, channel, rows.origin + rows.first, rows.head, rows.batch, barrier);
+            ptx::tma_load(
+                address,
+                map,
+                channel,
+                rows.origin + rows.first,
+                rows.head,
+                rows.batch,
+                barrier,
+                self.is_streamed,
+            );
         }
     }
 

@@ -7,7 +7,7 @@ use super::{
     merge::Splits,
     producer::fill_ring,
     ring::Ring,
-    tiles::{WIDE_UNITS, WideKind, WideTiles},
+    tiles::{WIDE_ROWS, WIDE_UNITS, WideKind, WideTiles},
 };
 use crate::{
     algorithm::{Output, SplitKv, Targets},
@@ -77,7 +77,9 @@ impl WideTiles {
     /// `rows` and `columns` are [`readable`].
     fn bind(self, pass: Pass<'_>, work: &Work, [rows, columns]: [[&DeviceTensor; 2]; 2]) -> WideArgsLaunch {
         let job = pass.job;
-        let map = |side: usize| TmaTensor::bind_keys(job.problem, columns[side], self.columns);
+        // The few tiles of a decoding step read their keys at the same time. L2 then has better use for the partial results.
+        let is_streamed = job.problem.is_cached() && job.problem.longest_queries * job.problem.group() <= 4 * WIDE_ROWS;
+        let map = |side: usize| TmaTensor::bind_streamed(job.problem, columns[side], self.columns, is_streamed);
         WideArgsLaunch {
             rows: Side::read(rows),
             columns: Side::read(columns),

@@ -238,14 +238,26 @@ pub fn cp_async_word_if(condition: bool, to: u32, from: u64, exists: bool) {
 }
 
 /// The warp starts to copy one box of a tensor map, counting its bytes on `barrier`. What lies outside the
-/// tensor, before it or behind it, arrives as zeros.
+/// tensor, before it or behind it, arrives as zeros. A box that `is_streamed` is the first that L2 evicts.
 #[cube]
-pub fn tma_load(to: u32, map: u64, channel: i32, row: i32, head: i32, batch: i32, barrier: u32) {
+#[allow(clippy::too_many_arguments)]
+pub fn tma_load(
+    to: u32,
+    map: u64,
+    channel: i32,
+    row: i32,
+    head: i32,
+    batch: i32,
+    barrier: u32,
+    #[comptime] is_streamed: bool,
+) {
     intrinsic!(|scope| {
-        let text = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [$0], [$1, {$2, $3, $4, $5}], [$6];";
+        // On sm_90, this is the policy that `createpolicy` gives for `L2::evict_first`.
+        let (hint, policy) = if is_streamed { (".L2::cache_hint", ", 0x12F0000000000000") } else { ("", "") };
+        let copy = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes";
         run_once(
             scope,
-            text,
+            &format!("{copy}{hint} [$0], [$1, {{$2, $3, $4, $5}}], [$6]{policy};"),
             &[to.expand, map.expand, channel.expand, row.expand, head.expand, batch.expand, barrier.expand],
         )
     })
