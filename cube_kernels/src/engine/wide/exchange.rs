@@ -22,7 +22,7 @@ pub(super) struct Exchange {
 impl Exchange {
     /// Waits for the other warp.
     pub fn sync_strip(&self) {
-        ptx::warp_pair_sync(STRIP_BARRIER + warp_in_group());
+        ptx::warp_pair_sync(STRIP_BARRIER + warp_in_group(), comptime!(self.tiles.has_leader));
     }
 
     /// This warp's tile of `buffers`, and the other warp's.

@@ -57,10 +57,14 @@ pub fn warpgroup_sync(id: u32) {
     intrinsic!(|scope| run(scope, Effect::Memory, "bar.sync $0, 128;", &[id.expand]))
 }
 
-/// Waits at named barrier `id` until two warps have come to it.
+/// Waits at named barrier `id` until two warps have come to it. Warps that wait in different branches `are_apart`:
+/// `bar.sync` would promise that both run the same instruction.
 #[cube]
-pub fn warp_pair_sync(id: u32) {
-    intrinsic!(|scope| run(scope, Effect::Memory, "bar.sync $0, 64;", &[id.expand]))
+pub fn warp_pair_sync(id: u32, #[comptime] are_apart: bool) {
+    intrinsic!(|scope| {
+        let text = if are_apart { "barrier.sync $0, 64;" } else { "bar.sync $0, 64;" };
+        run(scope, Effect::Memory, text, &[id.expand])
+    })
 }
 
 /// Waits for the warp's other lanes, and orders their accesses. An arrival by one then publishes the stores of all.
