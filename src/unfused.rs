@@ -27,7 +27,7 @@ impl Attention {
     ///
     /// # Panics
     ///
-    /// Where [`try_forward_packed`](Self::try_forward_packed) returns an error.
+    /// Where [`try_forward_packed`](Self::try_forward_packed) refuses the inputs. Settings that choose kernels do not apply.
     #[track_caller]
     pub fn reference_packed(&self, q: Tensor<3>, k: Tensor<3>, v: Tensor<3>, packing: &Packing) -> Tensor<3> {
         or_panic(packing.check_tokens(q.dims()[0], k.dims()[0]));
@@ -39,7 +39,7 @@ impl Attention {
     ///
     /// # Panics
     ///
-    /// Where [`try_forward_cached`](Self::try_forward_cached) returns an error.
+    /// Where [`try_forward_cached`](Self::try_forward_cached) refuses the inputs. Settings that choose kernels do not apply.
     #[track_caller]
     pub fn reference_cached(&self, q: Tensor<3>, keys: &CachedKeys) -> Tensor<3> {
         let (pools, placement) = or_panic(keys.resolve(q.dims()[0]));

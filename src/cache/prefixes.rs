@@ -96,9 +96,8 @@ impl PrefixTables {
         Self::upload(growths, prefixes, (2 * prefixes.len()).max(4).min(room.sequences / 2), room, device)
     }
 
-    /// Of the first `count` prefixes. The members of any others read their own.
+    /// With room for `count` prefixes, which must be enough.
     fn upload(growths: &[Growth], prefixes: &[Prefix], count: usize, room: Room, device: &Device) -> Self {
-        let prefixes = &prefixes[..count.min(prefixes.len())];
         let (mut offsets, mut taken) = (vec![0], 0);
         // For each sequence, the pages of its prefix and the row of its first query.
         let mut shares = vec![(0, None); growths.len()];
@@ -131,7 +130,8 @@ impl PrefixTables {
         }
     }
 
-    fn count(&self) -> usize {
+    /// The prefixes that they have room for.
+    pub fn count(&self) -> usize {
         self.lengths[1].dims()[0]
     }
 

@@ -77,7 +77,9 @@ struct State {
 impl State {
     /// Finds the prefixes that a batch shares, and has calls read them apart if that is worth it.
     fn share(&mut self, device: &Device, growths: &[Growth], room: Room) -> Result<(), AttentionError> {
-        let prefixes = if room.window.is_none() { find_prefixes(growths, room.page_size) } else { Vec::new() };
+        let mut prefixes = if room.window.is_none() { find_prefixes(growths, room.page_size) } else { Vec::new() };
+        // The members of those that find no room read their own.
+        prefixes.truncate(self.prefixes.as_ref().map_or(usize::MAX, PrefixTables::count));
         let is_worth =
             prefixes.iter().map(|prefix| prefix.saving() * room.page_size).sum::<usize>() >= room.least_saving;
         match &self.prefixes {

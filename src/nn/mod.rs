@@ -24,6 +24,9 @@
 //! `with_precision`. A config has that field too, unless it is Burn's. With `Bf16` or `F16` it casts its input and weights, runs its products and its attention
 //! in that type, and casts its output back. Weights, their gradients, layer norms and residual sums stay in f32. `Exact`
 //! keeps TF32 out of both, but for the two products that a latent cache absorbs, which are Burn's. Weights of another type are multiplied as they are.
+//!
+//! `Fp8` is `Bf16` with [eight bits](crate::Precision::Fp8) in the attention, which it has for weights of any type. So it
+//! serves batches without gradients, and any other call is an error.
 
 mod autoregressive;
 mod cross_attention;

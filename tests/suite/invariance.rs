@@ -6,6 +6,7 @@ use burn_flash_attention::{Attention, AttentionError, KvCacheConfig, Mask, Score
 
 tests! {
     Engines: in_a_cache, under_rules, in_an_fp8_cache, with_a_window, at_wide_heads, in_batches_and_packs;
+    TensorCores: engine_ignores_the_lengths;
     Host: other_backends_refuse;
 }
 
@@ -148,6 +149,17 @@ fn in_batches_and_packs(target: &Target) {
     assert_same(&joined(vec![(out.narrow(0, 53, length), lse.narrow(0, 53, length))]), &alone);
 
     assert_same(&served(target, &case, &config(&case), &causal(), &[length - 1], 0), &alone);
+}
+
+/// On a small card, only a short sequence's backward pass may fit the faster engine.
+fn engine_ignores_the_lengths(target: &Target) {
+    for kibibytes in (48..200).step_by(16) {
+        let engines = [16, 64, 1000].map(|length| {
+            let x = Tensor::<4>::empty([1, 2, length, 128], (&target.plain_device(), DType::BF16));
+            causal().batch_invariant(true).shared_memory_limit(kibibytes << 10).plan(&x, &x, &x).unwrap().engine()
+        });
+        assert_eq!(engines, [engines[0]; 3], "in {kibibytes} KiB");
+    }
 }
 
 fn other_backends_refuse(target: &Target) {

@@ -1,11 +1,12 @@
 //! Sequences of a cache that share their first keys, which a call then reads once.
 
-use crate::harness::{Case, Meaning, Pack, Target, as_batch, as_pack, launched, write_tokens};
+use crate::harness::{Array, Case, Meaning, Pack, Target, as_batch, as_pack, launched, write_tokens};
 use burn::tensor::{DType, Tensor};
 use burn_flash_attention::{Attention, CachedKeys, KvCacheConfig, Mask, Score};
 
 tests! {
-    All: nested_prefixes_in_a_mixed_batch, many_share_a_long_prefix, scores_and_sinks;
+    All: nested_prefixes_in_a_mixed_batch, many_share_a_long_prefix, scores_and_sinks,
+        huge_scores_keep_their_counts;
     Engines: rules_that_tell_places_apart_read_their_own, small_savings_are_left, layers_share_both_schedules;
 }
 
@@ -110,6 +111,24 @@ fn scores_and_sinks(target: &Target) {
     let meaning =
         Meaning::causal().scoring(|score, at, _| 3.0 * (score / 3.0).tanh() - f64::from(at.head)).with_sinks(0);
     assert_eq!(verify(target, &(case, pack, keys), attention, meaning), target.engine.is_some());
+}
+
+/// All scores are equal, so a prefix weighs as much as it has keys. A sink outweighs them all.
+fn huge_scores_keep_their_counts(target: &Target) {
+    let (case, pack, keys) = family(target, &MIXED, [4, 2], 32, true);
+    let flat = causal().score(Score::from_fn(|score, _| score.clamp(-2e9, -1e9)));
+    let out = |attention: Attention| {
+        Array::of(
+            target.forced(attention).forward_cached(queries(target, &case), &keys).swap_dims(0, 1).unsqueeze::<4>(),
+        )
+    };
+    let (means, drained) = (out(flat.clone()), out(flat.sinks(Tensor::zeros([4], &target.plain_device()))));
+    for (_, queries, keys) in pack.sequences().filter(|(_, queries, _)| !queries.is_empty()) {
+        let mean = keys.clone().map(|key| case.v.part(&[0, 0, key])[0]).sum::<f64>() / keys.len() as f64;
+        let error = means.part(&[0, 0, queries.end - 1])[0] - mean;
+        assert!(error.abs() < 2e-3, "{error}");
+    }
+    assert!(drained.values.iter().all(|&value| value == 0.0));
 }
 
 fn rules_that_tell_places_apart_read_their_own(target: &Target) {

@@ -52,10 +52,10 @@ impl Scale {
         }
     }
 
-    /// For scores that are natural logarithms already, in base e.
-    pub fn natural() -> Scale {
+    /// For merging in base e, where a maximum of one stands for a score of `unit`.
+    pub fn in_units(unit: Real) -> Scale {
         let one = real(1.0);
-        Scale { whole: one, sign: one, to_natural: one, to_exponent: one, survivor: one, one }
+        Scale { whole: unit, sign: one, to_natural: unit, to_exponent: unit, survivor: one, one }
     }
 
     /// `score - max`, which is zero where they are equal. A plain subtraction would be fused with a

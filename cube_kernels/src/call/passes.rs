@@ -124,7 +124,7 @@ fn attend(
     out
 }
 
-/// It writes no normalizer, which nothing reads of a cache.
+/// It writes no merged normalizer, which nothing would read.
 fn attend_with_prefixes(
     launcher: &Launcher<'_>,
     call: &Call,
@@ -137,7 +137,7 @@ fn attend_with_prefixes(
     let shared =
         attend_with_lse(launcher, &of_prefixes, &Inputs { q, sequences: prefixes.sequences.clone(), ..own.clone() });
     let own = attend_with_lse(launcher, call, &own);
-    prefixes.merge(launcher, [&own, &shared], lse);
+    prefixes.merge(launcher, [&own, &shared], [call, &of_prefixes].map(Call::normalizer_units), lse);
     own.out
 }
 

@@ -118,11 +118,16 @@ impl TensorCores {
             false if DecodeTiles::suit(sized) => ForwardKernel::Decode(DecodeTiles::new(sized, hardware)?),
             false => ForwardKernel::Ampere(WarpTiles::new(sized, rule, hardware)?),
         };
-        let backward = match hopper.backward(problem) {
-            _ if problem.is_cached() => BackwardKernels::None,
-            true => BackwardKernels::Hopper(BackwardTiles::of_pass(problem, rule, hardware)?),
-            false => BackwardKernels::Ampere(WarpBackward::of_pass(problem, rule, hardware)?),
+        let backward_of = |problem: &Problem| match hopper.backward(problem) {
+            _ if problem.is_cached() => Ok(BackwardKernels::None),
+            true => BackwardTiles::of_pass(problem, rule, hardware).map(BackwardKernels::Hopper),
+            false => WarpBackward::of_pass(problem, rule, hardware).map(BackwardKernels::Ampere),
         };
+        if problem.is_batch_invariant {
+            // Or short sequences, whose backward pass is smaller, would keep an engine that long ones must leave.
+            backward_of(sized)?;
+        }
+        let backward = backward_of(problem)?;
         let short = (hopper != OnHopper::Both).then(|| ShortKernels::new(sized, rule, hardware)).flatten();
         Ok(Self { forward, backward, short, bias: BiasGradient::new(problem, rule, hardware) })
     }

@@ -43,8 +43,8 @@ use serde_json::{Value, json};
 use translator::Translator;
 
 tests! {
-    Pretrained: greedy_tokens, perplexity_with_an_fp8_cache, chat_template, translations;
-    PretrainedWhole: embeddings;
+    Pretrained: greedy_tokens, chat_template, translations;
+    PretrainedWhole: embeddings, perplexity_with_an_fp8_cache;
     Host: scaled_rotary_positions, checkpoints_that_are_refused;
 }
 
@@ -90,28 +90,28 @@ fn greedy_tokens(target: &Target) {
     assert_eq!(kernels.contains(&"attention_portable_forward"), target.engine.is_some());
 }
 
-/// On the Apache licence, in windows of 1,024 tokens.
+/// On the two licences, in windows of 512 tokens.
 fn perplexity_with_an_fp8_cache(target: &Target) {
     let checkpoint = Checkpoint::open(&expected().decoder).unwrap();
     let generator = Generator::load(&checkpoint, DType::F32, [Device::flex(), target.plain_device()]).unwrap();
-    let texts = [include_str!("../../../LICENSE-APACHE"), include_str!("../../../docs/semantics.md")];
+    let texts = [include_str!("../../../LICENSE-APACHE"), include_str!("../../../LICENSE-MIT")];
     let tokens =
         encode(&checkpoint, vec![texts.map(|text| text.split_whitespace().collect::<Vec<_>>().join(" ")).join("\n")])
             .remove(0);
-    let windows: Vec<_> = tokens.chunks_exact(1024).take(3).collect();
+    let windows: Vec<_> = tokens.chunks_exact(512).collect();
     let [plain, fp8] = [false, true].map(|is_fp8| {
-        let mut cache = generator.cache_config(64, 1024).with_fp8(Some(is_fp8)).init(&target.plain_device()).unwrap();
+        let mut cache = generator.cache_config(32, 512).with_fp8(Some(is_fp8)).init(&target.plain_device()).unwrap();
         let surprise = |tokens: &&[u32]| {
             let sequence = cache.open();
             let logits =
-                generator.step(&mut cache, &[Chunk { sequence, tokens: &tokens[..1023], scored: 1023 }]).unwrap();
+                generator.step(&mut cache, &[Chunk { sequence, tokens: &tokens[..511], scored: 511 }]).unwrap();
             cache.free(sequence).unwrap();
             let next = Tensor::<1, Int>::from_data(&tokens[1..], &Device::flex()).unsqueeze_dim(1);
             -log_softmax(logits, 1).gather(1, next).mean().into_scalar::<f64>()
         };
         (windows.iter().map(surprise).sum::<f64>() / windows.len() as f64).exp()
     });
-    println!("{} tokens: a perplexity of {plain:.4}, and {fp8:.4} with an FP8 cache", windows.len() * 1023);
+    println!("{} tokens: a perplexity of {plain:.4}, and {fp8:.4} with an FP8 cache", windows.len() * 511);
     assert!(plain < 50.0 && fp8 != plain && fp8 < 1.01 * plain);
 }
 
