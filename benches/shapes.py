@@ -123,7 +123,8 @@ def fa2(shape: Shape) -> Attend:
     lengths = shape.pack_lengths() if shape.kind == "pack" else []
     offsets = torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32) if lengths else None
     longest = [max(lengths)] * 2 if lengths else [shape.queries, shape.keys]
-    is_masked = shape.rule != "none" and (shape.queries > 1 or bool(lengths))
+    is_cut = shape.first_key() > 0 and shape.is_trained
+    is_masked = shape.rule != "none" and (shape.queries > 1 or bool(lengths) or is_cut)
     window = {"window_size_left": WINDOW - 1, "window_size_right": 0} if is_masked and shape.rule == "window" else {}
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
@@ -182,6 +183,11 @@ def attend_with(shape: Shape, peer: str) -> tuple[Attend, list[Tensor]]:
     return unfused if peer == "unfused" else fused, learned
 
 
+def from_key(attend: Attend, first: int) -> Attend:
+    """Leaves out the keys before `first`. Their gradients are still written, as zeros."""
+    return lambda q, k, v: attend(q, k[:, :, first:], v[:, :, first:])
+
+
 def batch_ms(call: Callable[[], object], calls: int) -> float:
     torch.cuda.synchronize()
     start = time.perf_counter()
@@ -211,8 +217,8 @@ def measure(shape: Shape, peer: str, best: dict[str, float] | None) -> Iterator[
     """Without `best`, the shortest first calls of other peers, it only compiles."""
     attend, learned = attend_with(shape, peer)
     q, k, v = shape.inputs()
-    if shape.first_key() > 0:
-        k, v = (tensor.detach()[:, :, shape.first_key() :].requires_grad_(shape.is_trained) for tensor in (k, v))
+    if shape.first_key() > 0 and not (peer == "fa2" and shape.is_trained):
+        attend = from_key(attend, shape.first_key())
     out = attend(q, k, v)
     incoming, leaves = torch.randn_like(out), [q, k, v, *learned]
     passes: dict[str, Callable[[], object]] = {"fwd": lambda: attend(q, k, v)}

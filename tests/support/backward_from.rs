@@ -21,6 +21,8 @@ impl Backward<Cube, 1> for Seed {
     type State = FloatTensor<Cube>;
 
     fn backward(self, ops: Ops<Self::State, 1>, grads: &mut grads::Gradients, _: &mut Checkpointer) {
+        // Fusion then skips the launch that would fill it with ones.
+        drop(grads.consume::<Cube>(&ops.node));
         if let [Some(parent)] = ops.parents {
             grads.register::<Cube>(parent.id, ops.state);
         }
