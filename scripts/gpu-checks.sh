@@ -108,7 +108,7 @@ sanitized_cases=(
   "wide::splits_merge,wide::one_query_of"
   "fp8_cache::decoding_and,fp8_cache::rotary_appends"
   "fp8_cache::latent_and"
-  "eight_bits::calls_that,eight_bits::each_type,eight_bits::hidden_keys"
+  "eight_bits::calls_that,eight_bits::each_type,eight_bits::hidden_keys,eight_bits::maxima"
   "shared_prefixes::nested,invariance::with_a_window"
   "rotary::each_setting,rotary::appends_in,norms::each_kind"
   "dense::one_key_past,dense::ragged_tile,dense::f16_overflow,dense::padding_is_not"
@@ -128,6 +128,8 @@ sanitized_cases=(
   "shapes::few_queries,shapes::split_keys,shapes::keys_wider,shapes::passes_take"
   "shapes::few_keys,shapes::bias_in,shapes::shared_bias,tables::costly_mask"
   "shapes::short_sequences,shapes::one_tile,packed::few_long,packed::short_sequences_take"
+  "shapes::paired_cubes,shapes::keys_behind,cached::one_query_of"
+  "folding::under_rules,folding::heads_side"
   "blocks::blocks_of"
   "sums::second_dot,sums::sum_in_a_mask,shards::backward_without,inspection::largest_scores_of"
 )

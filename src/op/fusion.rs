@@ -111,7 +111,7 @@ impl<B: FusionBackend + FusedAttention> FusedAttention for Fusion<B> {
         let mut results = queue::<B>(
             &client,
             "flash_attention_backward",
-            call.problem.is_worth_hurrying(),
+            call.problem.is_backward_worth_hurrying(),
             described,
             outputs,
             move |handles| {

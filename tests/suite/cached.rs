@@ -11,7 +11,7 @@ use std::thread;
 tests! {
     All: nan_in_unused_slots, decoding, many_short_sequences, more_splits_than_cubes, mixed_batches,
         group_and_head_sizes, rules, huge_scores_in_splits, wrong_lengths_and_pages_are_clamped, nothing_to_attend,
-        calls_that_are_refused;
+        calls_that_are_refused, one_query_of_many_heads;
     Engines: a_window_reads_only_its_keys, pools_are_read_in_place, replayed_with_other_tables,
         splits_merge_alike_every_time;
     Host: validation_names_the_fault;
@@ -124,6 +124,15 @@ fn more_splits_than_cubes(target: &Target) {
         }
     }
     assert!(has_waited || target.engine != Some(Engine::Ampere) || ![108, 132].contains(&multiprocessors(target)));
+}
+
+/// Two heads share a slot: in the decode kernel, with splits and without, and in the kernel for many short sequences.
+fn one_query_of_many_heads(target: &Target) {
+    let many: Vec<_> = (0..target.size(5, 120)).map(|sequence| sequence * 37 % 60).collect();
+    for (heads, lengths) in [([12, 1], vec![target.size(300, 3000), 0, 70]), ([32, 1], vec![200]), ([32, 2], many)] {
+        let pack = Pack::cross(&vec![1; lengths.len()], &lengths);
+        verify(target, &pack.case(heads, 32, target.dtype()), &pack, &[16], &causal(), Meaning::causal());
+    }
 }
 
 /// Decoding, speculation, a chunk of a prompt and a whole one, with spare queries.

@@ -38,6 +38,7 @@ mod endurance;
 mod errors;
 mod extremes;
 mod floats;
+mod folding;
 mod fp8_cache;
 mod head_sizes;
 mod inspection;
@@ -104,6 +105,7 @@ fn trials() -> Vec<Trial> {
         language::tests,
         sums::tests,
         floats::tests,
+        folding::tests,
         extremes::tests,
         random_rules::tests,
         large_rules::tests,

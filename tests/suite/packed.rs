@@ -426,9 +426,15 @@ fn few_long_sequences_are_split(target: &Target) {
 
 /// The longer ones among them are left to the usual kernels.
 fn short_sequences_take_small_tiles(target: &Target) {
-    let lengths: Vec<_> = (0..50).map(|sequence| sequence * 7 % 23).chain([31, 32, 33, 63, 64, 65, 200]).collect();
-    let (pack, heads) = (Pack::of(&lengths).between(1, 2), [8, 4]);
-    assert!(plan_of(target, &pack, heads, 32).contains("small tiles"), "{}", plan_of(target, &pack, heads, 32));
-    verify_among_nan(target, &pack, heads, 32, &causal());
-    verify_among_nan(target, &pack, heads, 32, &Attention::new().mask(Mask::keep(|at| at.distance.ge(0))));
+    // The first pack is small enough for one tier. The last has too few key heads for a second one in backward.
+    for (count, heads, has_tiers) in [(50, [8, 4], false), (400, [8, 4], true), (120, [64, 1], true)] {
+        let lengths: Vec<_> =
+            (0..count).map(|sequence| sequence * 7 % 23).chain([31, 32, 33, 63, 64, 65, 200]).collect();
+        let pack = Pack::of(&lengths).between(1, 2);
+        let plan = plan_of(target, &pack, heads, 32);
+        assert!(plan.starts_with("Ampere") || has_tiers, "{plan}");
+        assert_eq!(plan.contains("small tiles"), has_tiers, "{plan}");
+        verify_among_nan(target, &pack, heads, 32, &causal());
+        verify_among_nan(target, &pack, heads, 32, &Attention::new().mask(Mask::keep(|at| at.distance.ge(0))));
+    }
 }

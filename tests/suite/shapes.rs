@@ -6,16 +6,17 @@ use burn_flash_attention::{Attention, Mask, Score, lookup};
 
 tests! {
     TensorCores: few_queries_split_their_keys, split_keys_under_rules, few_keys_split_backward, keys_wider_than_values,
-        bias_in_tiles, shared_bias_is_summed_over_the_batch, shared_bias_under_rules, expanded_bias_is_not_copied;
-    Ampere: short_sequences_take_one_tile, one_tile_under_rules;
-    Hopper: passes_take_different_engines;
+        bias_in_tiles, shared_bias_is_summed_over_the_batch, shared_bias_under_rules, expanded_bias_is_not_copied,
+        keys_behind_a_window_get_zeros;
+    Ampere: short_sequences_take_one_tile, one_tile_is_shared_by_more_warps, one_tile_under_rules;
+    Hopper: passes_take_different_engines, paired_cubes_share_their_loads;
 }
 
 fn causal() -> Attention {
     Attention::new().mask(Mask::causal())
 }
 
-fn plan_of(target: &Target, case: &Case, attention: &Attention) -> String {
+pub fn plan_of(target: &Target, case: &Case, attention: &Attention) -> String {
     let [q, k, v] = [&case.q, &case.k, &case.v].map(|array| array.tensor::<4>(&target.device, case.dtype));
     attention.plan(&q, &k, &v).unwrap().to_string()
 }
@@ -46,7 +47,7 @@ fn few_queries_split_their_keys(target: &Target) {
 }
 
 /// Of a case that has learned sinks and a table.
-fn with_rules(learned: &Learned<'_>) -> Attention {
+pub fn with_rules(learned: &Learned<'_>) -> Attention {
     let table = lookup(learned.get::<2>(1));
     causal()
         .mask(Mask::keep(|at| ((at.kv / 300 + at.head + at.batch) % 3).ne(0)))
@@ -54,7 +55,7 @@ fn with_rules(learned: &Learned<'_>) -> Attention {
         .sinks(learned.get(0))
 }
 
-fn meaning_of_rules() -> Meaning<'static> {
+pub fn meaning_of_rules() -> Meaning<'static> {
     Meaning::keeping(|at| at.distance >= 0 && (at.kv / 300 + at.head + at.batch) % 3 != 0)
         .scoring(|score, at, read| score * 0.5 + read.at(1, &[at.head, at.distance]))
         .with_sinks(0)
@@ -71,7 +72,7 @@ fn split_keys_under_rules(target: &Target) {
 
 /// By heads, by queries, and by both.
 fn few_keys_split_backward(target: &Target) {
-    for (heads, queries, keys) in [(16, 200, 200), (1, 3000, 77), (2, 1500, 130)] {
+    for (heads, queries, keys) in [(16, 200, 200), (1, 3000, 77), (2, 1500, 130), (3, 4000, 3)] {
         let case = Case::cross([1, heads, queries, 64], [1, keys, 64], target.dtype());
         let kernels = verify(target, &case, |_| Attention::new(), &Meaning::full());
         let [q, k] = [&case.q, &case.k].map(|array| array.tensor(&target.device, case.dtype));
@@ -175,6 +176,36 @@ fn short_sequences_take_one_tile(target: &Target) {
     }
 }
 
+/// Few keys would leave a warp or two with more than their registers hold.
+fn one_tile_is_shared_by_more_warps(target: &Target) {
+    let shapes = [(40, 9, 64), (100, 16, 128), (70, 30, 80), (90, 70, 128), (33, 20, 256), (50, 60, 96)];
+    for ((queries, keys, size), &dtype) in shapes.into_iter().zip(target.dtypes().iter().cycle()) {
+        let case = Case::cross([2, 4, queries, size], [2, keys, size], dtype);
+        case.verify(target, &Attention::new(), &Meaning::full());
+    }
+}
+
+fn keys_behind_a_window_get_zeros(target: &Target) {
+    let case = Case::cross([2, 2, 40, 40], [2, 1000, 40], target.dtype());
+    let meaning = Meaning::keeping(|at| (0..100).contains(&at.distance));
+    case.verify(target, &Attention::new().mask(Mask::last_keys(100)), &meaning);
+}
+
+/// Some cubes take a second item, and one case has a bias.
+fn paired_cubes_share_their_loads(target: &Target) {
+    let is_paired =
+        |case: &Case, attention| plan_of(target, case, &target.forced(attention)).contains("pairs of cubes");
+    let case = Case::cross([target.size(1, 3), 24, 250, 72], [24, 300, 72], target.dtype());
+    assert!(is_paired(&case, Attention::new()) && !is_paired(&case, causal()));
+    case.verify(target, &Attention::new(), &Meaning::full());
+
+    let case = Case::cross([1, 2, 200, 136], [2, 136, 136], DType::F16);
+    let case = case.learning(Array::random(&[1, 2, 200, 136], 9).rounded(DType::F16));
+    assert!(is_paired(&case, Attention::new().bias(case.learned[0].tensor(&target.device, DType::F16))));
+    let meaning = Meaning::full().scoring(|score, at, read| score + read.at(0, &[0, at.head, at.q, at.kv]));
+    case.verify_learned(target, |learned| Attention::new().bias(learned.get::<4>(0).cast(DType::F16)), &meaning);
+}
+
 fn one_tile_under_rules(target: &Target) {
     for (queries, keys) in [(30, 30), (150, 100)] {
         let case = Case::cross([2, 4, queries, 32], [2, keys, 32], target.dtype());
@@ -188,7 +219,7 @@ fn one_tile_under_rules(target: &Target) {
 fn passes_take_different_engines(target: &Target) {
     let shapes = [(300, 128, ["hopper_forward", "ampere_backward"]), (50, 200, ["ampere_forward", "hopper_backward"])];
     for (queries, keys, expected) in shapes {
-        let case = Case::cross([2, 2, queries, 64], [2, keys, 64], DType::BF16).with_lse_gradient();
+        let case = Case::cross([2, 32, queries, 64], [32, keys, 64], DType::BF16).with_lse_gradient();
         let attend = |_: &Learned<'_>, [q, k, v]: [Tensor<4>; 3]| Attention::new().forward_with_lse(q, k, v);
         let (results, kernels) = launched(target, || case.run_with(target, attend));
         assert!(expected.iter().all(|name| kernels.iter().any(|kernel| kernel.ends_with(name))), "{kernels:?}");

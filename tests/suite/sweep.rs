@@ -79,13 +79,15 @@ impl Problem {
         // The yardstick is the largest unfused error, which over a few rows can be small by luck.
         let rows = if call == Call::Batch { sequences * queries[0] } else { queries.iter().sum() };
         let key_heads = FEWEST_ROWS.div_ceil(rows.max(1)).clamp(key_heads, if is_cached { 4 } else { FEWEST_ROWS });
+        // Then backward may take a group's heads for one.
+        let has_few_queries = is_lopsided && call == Call::Batch && queries[0] <= 4;
         let is_self_attention = !is_cached && !is_lopsided && rng.random_bool(0.5);
         Self {
             call,
             rule: [Rule::Band, Rule::Deterministic, Rule::BlocksAndSoftcap, Rule::TableAndSinks][(kind + kind / 4) % 4],
             dtype: target.dtypes()[kind % 5 % target.dtypes().len()],
             sizes: sizes[(kind / 16 + kind / 2) % 4],
-            heads: [key_heads * rng.random_range(1..=if is_cached { 9 } else { 3 }), key_heads],
+            heads: [key_heads * rng.random_range(1..=if is_cached || has_few_queries { 12 } else { 3 }), key_heads],
             pack: Pack::cross(&queries, if is_self_attention { &queries } else { &keys })
                 .between(rng.random_range(0..3) * 33, 1),
             window: [[30, 150, 5000], [0, 0, 5000]].map(|reaches| *reaches.choose(rng).unwrap()),

@@ -2,6 +2,7 @@
 
 mod ahead;
 mod arguments;
+mod folding;
 mod needs;
 mod passes;
 mod plan;

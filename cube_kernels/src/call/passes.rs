@@ -19,12 +19,12 @@ use std::sync::Arc;
 
 /// Queues the forward pass. A failed launch shows when a result is read.
 pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> Outputs<DeviceTensor> {
-    queue(client, call, |launcher| attend_with_lse(launcher, call, inputs))
+    queue(client, call, call.problem.is_worth_hurrying(), |launcher| attend_with_lse(launcher, call, inputs))
 }
 
 /// As [`forward`], for the output alone.
 pub fn forward_for_output(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> DeviceTensor {
-    queue(client, call, |launcher| match call.plan.engine() {
+    queue(client, call, call.problem.is_worth_hurrying(), |launcher| match call.plan.engine() {
         // It runs on any runtime, so it cannot use `Binding::untouched` for the log-sum-exp.
         Engine::Portable if inputs.prefixes.is_none() => attend_with_lse(launcher, call, inputs).out,
         _ => attend(launcher, call, inputs, None),
@@ -40,14 +40,15 @@ pub fn backward(
     incoming: &Incoming<DeviceTensor>,
     learned: &[usize],
 ) -> Gradients<DeviceTensor> {
-    queue(client, call, |launcher| differentiate(launcher, call, inputs, saved, incoming, learned))
+    let is_long = call.problem.is_backward_worth_hurrying();
+    queue(client, call, is_long, |launcher| differentiate(launcher, call, inputs, saved, incoming, learned))
 }
 
 /// Queues a `pass`. A long one is sent on to the device's thread at once.
-fn queue<T>(client: &Client, call: &Call, pass: impl FnOnce(&Launcher<'_>) -> T) -> T {
+fn queue<T>(client: &Client, call: &Call, is_long: bool, pass: impl FnOnce(&Launcher<'_>) -> T) -> T {
     let launcher = Launcher::new(client, call.problem.real());
     let results = pass(&launcher);
-    if call.problem.is_worth_hurrying() {
+    if is_long {
         launcher.hurry();
     }
     results
@@ -65,11 +66,11 @@ impl Call {
         // Without keys, the captures of these expressions may have no element to read.
         let without_pairs = || Arc::new(Rule { score: None, keep: None, retain: None, ..Rule::clone(&self.rule) });
         let rule = &if self.problem.keys > 0 { self.rule.clone() } else { without_pairs() };
-        let tier = if let Shapes::TensorCores(kernels) = &self.plan.shapes { kernels.tier() } else { Tier::Long(0) };
+        let tier = Tier::Long(0);
         let job = Job { launcher, problem: &self.problem, rule, rule_params: &self.params, inputs, gradients, tier };
         body(Pass {
             job,
-            tables: &self.tables,
+            tables: Some(&self.tables),
             schedules: self.schedules.as_deref(),
             takes_bits: self.plan.engine() != Engine::Portable,
         })
@@ -151,7 +152,14 @@ pub(super) fn differentiate(
 ) -> Gradients<DeviceTensor> {
     let problem = &call.problem;
     launcher.address(inputs.iter().chain([&saved.out, &saved.normalizer, &incoming.out]).chain(&incoming.lse));
-    let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|x| launcher.empty_like(x, &x.shape, call.row_multiple()));
+    let like = |x: &DeviceTensor| launcher.empty_like(x, &x.shape, call.row_multiple());
+    let q = match &call.plan.shapes {
+        Shapes::TensorCores(kernels) if kernels.is_folded() => {
+            launcher.empty_padded(&inputs.q.shape, inputs.q.dtype, OCTET)
+        }
+        _ => like(&inputs.q),
+    };
+    let [k, v] = [&inputs.k, &inputs.v].map(like);
     launcher.address([&q, &k, &v]);
     let captures =
         learned.iter().map(|&capture| launcher.zeros(&inputs.captures[capture].shape, problem.real())).collect();

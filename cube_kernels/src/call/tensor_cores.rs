@@ -1,10 +1,11 @@
 //! The kernels of a call on tensor cores. Both engines save the same for backward, so each pass takes the one that suits it.
 
+use super::folding::Folded;
 use crate::{
     algorithm::Targets,
     engine::{
         BackwardKind, BackwardTensors, BackwardTiles, BiasGradient, DecodeTiles, ForwardTiles, Operands, Pass, SHORT,
-        Unfit, WIDEST_WHOLE_HEAD, WarpBackward, WarpTiles, WideTiles, fitted,
+        Unfit, WIDEST_WHOLE_HEAD, WarpBackward, WarpTiles, WideTiles, fitted, packed_rows,
     },
     geometry::{Job, Tier, Tiling},
     problem::{Arrangement, Hardware, Lengths, Precision, Problem},
@@ -35,13 +36,16 @@ enum BackwardKernels {
 struct ShortKernels {
     tokens: usize,
     forward: WarpTiles,
-    backward: WarpBackward,
+    /// Its tiles cannot be split among the heads of a group, so it needs more sequences than the forward kernel does.
+    backward: Option<WarpBackward>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub(super) struct TensorCores {
     forward: ForwardKernel,
     backward: BackwardKernels,
+    /// The backward kernels are those of the [`Folded`] call.
+    is_folded: bool,
     short: Option<ShortKernels>,
     /// It runs if the bias is learned.
     bias: Option<BiasGradient>,
@@ -57,24 +61,32 @@ pub(super) enum OnHopper {
 }
 
 impl OnHopper {
-    fn forward(self, problem: &Problem, rule: &Rule) -> bool {
+    fn forward(self, problem: &Problem, rule: &Rule, hardware: &Hardware) -> bool {
         let (rows, keys) = (WarpTiles::rows_needed(problem), problem.keys);
-        // Under a mask, the smaller tiles of the Ampere engine skip more of a short sequence.
-        let has_few_keys = keys <= SHORT || (keys <= 2 * SHORT && rule.keep.is_some());
+        // An Ampere kernel starts sooner, which decides if its tiles are all in one wave.
+        let is_one_wave = problem.sequences() * problem.heads * problem.typical().queries.div_ceil(SHORT)
+            <= 2 * hardware.multiprocessors;
+        let has_few_keys = keys <= SHORT || (keys <= 2 * SHORT && is_one_wave);
+        let is_one_tile = packed_rows(problem, 16) <= 2 * SHORT && keys > 8 * SHORT;
+        let has_few_rows = (rows <= SHORT / 2 || DecodeTiles::suit(problem, rule, hardware))
+            && !(is_one_tile && DecodeTiles::rereads_much(problem, rule, hardware));
         let is_small = has_few_keys
-            || rows <= SHORT / 2
+            || problem.as_small_pack(hardware).is_some()
+            || has_few_rows
             || (rows <= SHORT && keys <= 4 * SHORT)
-            || DecodeTiles::suit(problem)
             || problem.fixed_step().is_some();
         self == Self::Both || (self == Self::WhereFaster && !is_small)
     }
 
-    fn backward(self, problem: &Problem) -> bool {
+    fn backward(self, problem: &Problem, hardware: &Hardware) -> bool {
         let is_one_tile =
             problem.is_dense() && problem.keys <= 2 * SHORT && problem.head_size + problem.value_size <= 256;
         // Hopper's accumulator for dQ is at least 64 wide, and with few keys its traffic counts.
-        let is_narrow = problem.widest_head() <= 32 && problem.keys <= 4 * SHORT;
-        let is_small = is_one_tile || is_narrow || problem.keys <= SHORT || problem.queries <= SHORT / 2;
+        let few_keys = if problem.is_dense() { 4 * SHORT } else { 16 * SHORT };
+        let is_narrow = problem.widest_head() <= 32 && problem.typical().keys <= few_keys;
+        let is_short =
+            problem.keys <= SHORT || problem.queries <= SHORT / 2 || problem.as_small_pack(hardware).is_some();
+        let is_small = is_one_tile || is_narrow || is_short;
         self == Self::Both || (self == Self::WhereFaster && !is_small)
     }
 }
@@ -84,12 +96,15 @@ impl ShortKernels {
     fn new(problem: &Problem, rule: &Rule, hardware: &Hardware) -> Option<Self> {
         let Lengths { sequences, queries, keys } = problem.typical();
         let (mean, is_packed) = (queries.max(keys), matches!(problem.arrangement, Arrangement::Packed(_)));
-        if !is_packed || mean > 3 * SHORT / 4 || sequences * problem.heads < 2 * hardware.multiprocessors {
+        let is_few =
+            sequences * problem.heads < 2 * hardware.multiprocessors || problem.as_small_pack(hardware).is_some();
+        if !is_packed || mean > 3 * SHORT / 4 || is_few {
             return None;
         }
         let tokens = fitted(2 * mean);
         let short = &Problem { queries: tokens, longest_queries: tokens, keys: tokens, ..*problem };
         let backward = WarpBackward::unsplit(short, rule, hardware, BackwardKind::OneTile).ok()?;
+        let backward = (sequences * problem.key_heads >= hardware.multiprocessors).then_some(backward);
         Some(Self { tokens, forward: WarpTiles::unpacked(short, rule, hardware).ok()?, backward })
     }
 }
@@ -105,6 +120,7 @@ impl TensorCores {
             return Ok(Self {
                 forward: ForwardKernel::Hopper(tiles?),
                 backward: BackwardKernels::None,
+                is_folded: false,
                 short: None,
                 bias: None,
             });
@@ -113,23 +129,27 @@ impl TensorCores {
             return Self::wide(problem, rule, hardware, hopper != OnHopper::Neither);
         }
         let sized = &problem.for_forward();
-        let forward = match hopper.forward(sized, rule) {
+        let forward = match hopper.forward(sized, rule, hardware) {
             true => ForwardKernel::Hopper(ForwardTiles::new(sized, rule, hardware)?),
-            false if DecodeTiles::suit(sized) => ForwardKernel::Decode(DecodeTiles::new(sized, hardware)?),
+            false if DecodeTiles::suit(sized, rule, hardware) => {
+                ForwardKernel::Decode(DecodeTiles::new(sized, rule, hardware)?)
+            }
             false => ForwardKernel::Ampere(WarpTiles::new(sized, rule, hardware)?),
         };
-        let backward_of = |problem: &Problem| match hopper.backward(problem) {
+        let backward_of = |problem: &Problem, rule: &Rule| match hopper.backward(problem, hardware) {
             _ if problem.is_cached() => Ok(BackwardKernels::None),
             true => BackwardTiles::of_pass(problem, rule, hardware).map(BackwardKernels::Hopper),
             false => WarpBackward::of_pass(problem, rule, hardware).map(BackwardKernels::Ampere),
         };
         if problem.is_batch_invariant {
             // Or short sequences, whose backward pass is smaller, would keep an engine that long ones must leave.
-            backward_of(sized)?;
+            backward_of(sized, rule)?;
         }
-        let backward = backward_of(problem)?;
+        let folded = Folded::suits(problem, rule).then(|| Folded::new(problem, rule));
+        let of_folded = folded.and_then(|folded| backward_of(&folded.problem, &folded.rule).ok());
+        let (is_folded, backward) = (of_folded.is_some(), of_folded.map_or_else(|| backward_of(problem, rule), Ok)?);
         let short = (hopper != OnHopper::Both).then(|| ShortKernels::new(sized, rule, hardware)).flatten();
-        Ok(Self { forward, backward, short, bias: BiasGradient::new(problem, rule, hardware) })
+        Ok(Self { forward, backward, is_folded, short, bias: BiasGradient::new(problem, rule, hardware) })
     }
 
     fn wide(problem: &Problem, rule: &Rule, hardware: &Hardware, is_hopper: bool) -> Result<Self, Unfit> {
@@ -140,26 +160,23 @@ impl TensorCores {
             true => BackwardKernels::None,
             false => BackwardKernels::Wide(kernels(is_hopper).or_else(|_| kernels(false))?),
         };
-        Ok(Self { forward, backward, short: None, bias: None })
+        Ok(Self { forward, backward, is_folded: false, short: None, bias: None })
     }
 
     pub fn is_forward_on_hopper(&self) -> bool {
         matches!(self.forward, ForwardKernel::Hopper(_) | ForwardKernel::Wide(WideTiles { is_hopper: true, .. }))
     }
 
-    /// The sequences of a pack that the main kernels take.
-    pub fn tier(&self) -> Tier {
-        Tier::Long(self.short.map_or(0, |short| short.tokens))
-    }
-
     pub fn forward(&self, pass: Pass<'_>, targets: Targets<'_>) {
+        let tokens = self.short.map_or(0, |short| short.tokens);
+        let pass = pass.of_tier(Tier::Long(tokens));
         match self.forward {
             ForwardKernel::Hopper(tiles) => tiles.forward(pass, targets),
             ForwardKernel::Ampere(tiles) => tiles.forward(pass, targets),
             ForwardKernel::Decode(tiles) => tiles.forward(pass, targets),
             ForwardKernel::Wide(tiles) => tiles.forward(pass, targets),
         }
-        self.short.inspect(|short| short.forward.forward(pass.of_short(short.tokens), targets));
+        self.short.inspect(|short| short.forward.forward(pass.of_tier(Tier::Short(tokens)), targets));
     }
 
     pub fn backward(&self, pass: Pass<'_>, tensors: &BackwardTensors<'_>) {
@@ -173,7 +190,22 @@ impl TensorCores {
         bias.launch(Job { gradients: &own, ..pass.job }, tensors);
     }
 
+    pub fn is_folded(&self) -> bool {
+        self.is_folded
+    }
+
     fn main_backward(&self, pass: Pass<'_>, tensors: &BackwardTensors<'_>) {
+        let launch = |pass: Pass<'_>, tensors: &BackwardTensors<'_>| self.launch_backward(pass, tensors);
+        if self.is_folded {
+            Folded::new(pass.job.problem, pass.job.rule).backward(pass, tensors, launch)
+        } else {
+            launch(pass, tensors)
+        }
+    }
+
+    fn launch_backward(&self, pass: Pass<'_>, tensors: &BackwardTensors<'_>) {
+        let short = self.short.and_then(|short| Some((short.tokens, short.backward?)));
+        let pass = pass.of_tier(Tier::Long(short.map_or(0, |(tokens, _)| tokens)));
         match &self.backward {
             BackwardKernels::Hopper(all) => BackwardTiles::backward(all, pass, tensors),
             BackwardKernels::Ampere(all) => WarpBackward::backward(all, pass, tensors),
@@ -181,7 +213,7 @@ impl TensorCores {
             BackwardKernels::None => unreachable!("the caller has refused a gradient"),
         }
         // It must come last, since rounding the accumulator writes every query's gradient.
-        self.short.inspect(|short| WarpBackward::backward(&[short.backward], pass.of_short(short.tokens), tensors));
+        short.inspect(|&(tokens, shape)| WarpBackward::backward(&[shape], pass.of_tier(Tier::Short(tokens)), tensors));
     }
 
     /// The most that a cube of any of the kernels takes, in bytes.
@@ -198,7 +230,9 @@ impl TensorCores {
             BackwardKernels::Wide(all) => all.iter().map(|tiles| tiles.layout().bytes).max(),
             BackwardKernels::None => None,
         };
-        let short = self.short.map(|short| short.forward.forward_layout().1.max(short.backward.layout().bytes));
+        let short = self
+            .short
+            .map(|short| short.forward.forward_layout().1.max(short.backward.map_or(0, |shape| shape.layout().bytes)));
         backward.into_iter().chain(short).chain(self.bias.map(BiasGradient::shared_memory)).fold(forward, usize::max)
     }
 }
@@ -220,8 +254,10 @@ impl fmt::Display for TensorCores {
             }
         };
         write!(f, "in {}, heads {} and {} wide, {}", k.format.name(), k.channels, v.channels, describe(tiling))?;
-        if let ForwardKernel::Decode(decode) = self.forward {
-            write!(f, ", for each of {} decoding warps", decode.warps)?;
+        match self.forward {
+            ForwardKernel::Decode(decode) => write!(f, ", for each of {} decoding warps", decode.warps)?,
+            ForwardKernel::Hopper(tiles) if tiles.is_paired => write!(f, ", in pairs of cubes")?,
+            _ => (),
         }
         let backward = match &self.backward {
             BackwardKernels::Hopper(all) => Some(("Hopper", all[0].tiling(), all[0].kind)),
@@ -233,7 +269,8 @@ impl fmt::Display for TensorCores {
         };
         if let Some((engine, tiling, kind)) = backward {
             let alone = if kind == BackwardKind::OneTile { ", each with all the keys of its sequence" } else { "" };
-            write!(f, "; backward on the {engine} engine, {}{alone}", describe(tiling))?;
+            let folded = if self.is_folded { ", with a group's heads as one" } else { "" };
+            write!(f, "; backward on the {engine} engine, {}{alone}{folded}", describe(tiling))?;
         }
         self.short
             .iter()

@@ -18,8 +18,8 @@ pub struct Tiling {
     /// It is then made of *slots*, each of which is this many consecutive queries of one head. A unit's rows lie in one
     /// slot, so a rule still sees one head and queries at fixed offsets.
     pub slot_queries: Option<usize>,
-    /// Or a slot is one query of two neighbouring heads, if this is 2. Only a kernel for wide heads has that,
-    /// in a call without a rule.
+    /// Or a slot is one query of two neighbouring heads, if this is 2. The Hopper engine has that only for wide heads,
+    /// and no engine in a call with a rule.
     pub slot_heads: usize,
     /// A tile's steps may be split among several cubes, whose results are then merged.
     pub is_split: bool,

@@ -24,7 +24,12 @@ fn fill_zeros(args: &Fill, #[comptime] _config: ()) {
 impl Launcher<'_> {
     /// Uninitialized and contiguous.
     pub fn empty(&self, shape: &[usize], dtype: ElemType) -> DeviceTensor {
-        self.empty_in_order(shape, dtype, (0..shape.len()).collect(), 1)
+        self.empty_padded(shape, dtype, 1)
+    }
+
+    /// The same, but for gaps that pad each row to a multiple of `row_multiple` elements.
+    pub fn empty_padded(&self, shape: &[usize], dtype: ElemType, row_multiple: usize) -> DeviceTensor {
+        self.empty_in_order(shape, dtype, (0..shape.len()).collect(), row_multiple)
     }
 
     /// Uninitialized, with the type of `like` and its axes in the same memory order, but the last innermost. The only

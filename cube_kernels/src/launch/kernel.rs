@@ -17,6 +17,21 @@ pub(super) type Body<A, C> = fn(&Scope, &<A as CubeType>::ExpandType, C);
 pub trait Config: Copy + Eq + Hash + Debug + Send + Sync + 'static {}
 impl<T: Copy + Eq + Hash + Debug + Send + Sync + 'static> Config for T {}
 
+/// How a kernel shares the device with its own cubes, and with the kernels before and after it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Manner {
+    /// It waits for the kernel before it, and at once lets the next one start to wait in turn.
+    Plain,
+    /// As `Plain`, for a Hopper kernel whose cubes each have a multiprocessor to themselves.
+    Alone,
+    /// As `Alone`, in clusters of two cubes.
+    Paired,
+    /// Each unit calls [`after_wait`](ptx::after_wait) itself. Until then, it reads only what has been published.
+    Early,
+    /// No later kernel starts until what this one has written can be read.
+    Publishing,
+}
+
 /// What this crate's own compiler and launch need to know of a kernel, beyond what CubeCL's would.
 #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub trait OwnKernel: CubeKernel {
@@ -24,8 +39,7 @@ pub trait OwnKernel: CubeKernel {
     fn digest(&self) -> u128;
     /// In one cube.
     fn units(&self) -> u32;
-    /// Whether it has a multiprocessor to itself.
-    fn is_alone(&self) -> bool;
+    fn manner(&self) -> Manner;
     /// Whether it waits for the kernel before it, and so may be launched before that one ends.
     fn is_dependent(&self) -> bool;
 }
@@ -35,7 +49,7 @@ pub trait OwnKernel: CubeKernel {
 pub(super) struct Key<Arguments, C> {
     pub name: &'static str,
     pub units: u32,
-    pub is_alone: bool,
+    pub manner: Manner,
     pub args: Arguments,
     pub config: C,
     pub real: ElemType,
@@ -92,10 +106,9 @@ impl<A: LaunchArg, C: Config> CubeKernel for Kernel<A, C> {
         builder.ctx_mut().set_aux_ty(self.target);
         let args = A::expand(&key.args, &mut builder);
         let body = |scope: &Scope| (self.body)(scope, &args, key.config);
-        if self.is_dependent() {
-            ptx::after_previous_kernel(&builder.scope, body)
-        } else {
-            body(&builder.scope)
+        match key.manner {
+            manner if manner == Manner::Early || !self.is_dependent() => body(&builder.scope),
+            manner => ptx::after_previous_kernel(&builder.scope, manner == Manner::Publishing, body),
         }
         builder.build()
     }
@@ -112,8 +125,8 @@ impl<A: LaunchArg, C: Config> OwnKernel for Kernel<A, C> {
         self.key.units
     }
 
-    fn is_alone(&self) -> bool {
-        self.key.is_alone
+    fn manner(&self) -> Manner {
+        self.key.manner
     }
 
     fn is_dependent(&self) -> bool {

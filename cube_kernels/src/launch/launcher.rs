@@ -4,7 +4,7 @@ use super::{
     buffer::{Binding, Buffer},
     cuda::{Card, Compiled},
     gemm::Gemm,
-    kernel::{self, Body, Config, Kernel, Key},
+    kernel::{self, Body, Config, Kernel, Key, Manner},
     tensor::DeviceTensor,
 };
 use crate::problem::Hardware;
@@ -114,12 +114,7 @@ impl<'a> Launcher<'a> {
     }
 
     pub fn launch<A: LaunchArg, C: Config>(&self, spec: Spec, body: Body<A, C>, args: A::RuntimeArg, config: C) {
-        self.submit::<A, C>(spec, false, body, args, config);
-    }
-
-    /// Launches a Hopper kernel that has a multiprocessor to itself.
-    pub fn launch_alone<A: LaunchArg, C: Config>(&self, spec: Spec, body: Body<A, C>, args: A::RuntimeArg, config: C) {
-        self.submit::<A, C>(spec, true, body, args, config);
+        self.launch_as::<A, C>(Manner::Plain, spec, body, args, config);
     }
 
     /// Launches a product of cuBLASLt's, on a card that has it. The `buffers` are the operands, the result, the workspace
@@ -138,10 +133,10 @@ impl<'a> Launcher<'a> {
         self.client.profile_abandon(ProfileWindow { stream_id: StreamId::current(), token });
     }
 
-    fn submit<A: LaunchArg, C: Config>(
+    pub fn launch_as<A: LaunchArg, C: Config>(
         &self,
+        manner: Manner,
         spec: Spec,
-        is_alone: bool,
         body: Body<A, C>,
         args: A::RuntimeArg,
         config: C,
@@ -150,7 +145,7 @@ impl<'a> Launcher<'a> {
         let mut arguments = KernelLauncher::new(kernel::settings(name, units, address_type));
         arguments.with_scope(|scope| address_type.register(scope.state_mut()));
         let args = A::register(args, &mut arguments);
-        let key = Key { name, units, is_alone, args, config, real: self.real, address_type };
+        let key = Key { name, units, manner, args, config, real: self.real, address_type };
         let kernel = Kernel::<A, C> {
             key,
             body,

@@ -1,5 +1,6 @@
 //! Inline PTX: how an instruction is written, and the few that any kernel may need.
 
+use super::target::target_of;
 use cubecl::{
     frontend::branch::if_expand,
     intrinsic,
@@ -98,25 +99,39 @@ pub(super) fn add_to_global(scope: &Scope, pointer: Value, dtype: ElemType, valu
     ));
 }
 
-/// Waits until the kernel before this one has ended, lets the next one start to wait in turn, and reads the clock.
-#[cube]
-fn wait_for_previous_kernel() -> u64 {
-    intrinsic!(|scope| {
-        let text = "griddepcontrol.wait; griddepcontrol.launch_dependents; mov.u64 $0, %%clock64;";
-        evaluate(scope, Effect::Memory, text, &[])
-    })
+/// Waits until the kernel before this one has ended, and reads the clock. No compiler can know that before the wait.
+fn wait_for_previous_kernel(scope: &Scope, lets_next_start: bool) -> NativeExpand<u64> {
+    let signal = if lets_next_start { "griddepcontrol.launch_dependents;" } else { "" };
+    evaluate(scope, Effect::Memory, format!("griddepcontrol.wait; {signal} mov.u64 $0, %%clock64;"), &[])
 }
 
-/// True, in a way that no compiler can know before the wait.
 #[cube]
-fn has_waited() -> bool {
-    wait_for_previous_kernel() != u64::MAX
+fn is_time(clock: u64) -> bool {
+    clock != u64::MAX
 }
 
 /// Emits the `body` of a kernel that is launched as a programmatic dependent.
 ///
 /// The compilers take a buffer that a kernel only reads to be constant, and may move its loads above the wait. They
 /// cannot move them above a branch that depends on it.
-pub(super) fn after_previous_kernel(scope: &Scope, body: impl FnOnce(&Scope)) {
-    if_expand(scope, has_waited::expand(scope), body);
+pub(super) fn after_previous_kernel(scope: &Scope, publishes: bool, body: impl FnOnce(&Scope)) {
+    if_expand(scope, is_time::expand(scope, wait_for_previous_kernel(scope, !publishes)), body);
+    if publishes {
+        run(scope, Effect::Memory, "fence.acq_rel.gpu;", &[]);
+    }
+}
+
+/// The wait of an [early](super::Manner::Early) kernel. It gives `value` back, and every later load that is not inline
+/// PTX must depend on that, for the reason above. `count` is not negative, and ptxas cannot put its work off until afterwards.
+#[cube]
+pub fn after_wait(value: i32, count: i32) -> i32 {
+    intrinsic!(|scope| {
+        if !target_of(scope).is_some_and(|target| target.has_dependent_launch) {
+            return value;
+        }
+        let text = "{ .reg .pred p; .reg .u64 clock; setp.ne.s32 p, $2, -2147483648; \
+                    @p griddepcontrol.wait; @p griddepcontrol.launch_dependents; \
+                    mov.u64 clock, %%clock64; setp.ne.s64 p, clock, -1; selp.b32 $0, $1, 0, p; }";
+        evaluate(scope, Effect::Memory, text, &[value.expand, count.expand])
+    })
 }

@@ -1,6 +1,6 @@
 //! The sizes and settings of one call, free of any tensor.
 
-use super::{band::Band, fp8_rows::e4m3_words, hurry::is_worth_hurrying};
+use super::{band::Band, fp8_rows::e4m3_words, hardware::Hardware, hurry::is_worth_hurrying};
 use cubecl::ir::{ElemType, FloatKind};
 
 /// No page has fewer keys, so an aligned range of so many lies in one.
@@ -178,15 +178,42 @@ impl Problem {
         [self.batch, self.heads, self.queries, self.keys].contains(&0)
     }
 
-    /// As [`is_worth_hurrying`], for one of its passes.
+    /// As [`is_worth_hurrying`], for its forward pass.
     pub fn is_worth_hurrying(&self) -> bool {
-        let (Lengths { sequences, queries, .. }, keys) = (self.typical(), self.reached_keys());
-        let channels = sequences as f64 * (self.head_size + self.value_size) as f64;
-        let operations = 2.0 * channels * self.heads as f64 * queries as f64 * keys as f64;
-        let bytes = channels
-            * (self.heads as f64 * queries as f64 + self.key_heads as f64 * keys as f64)
-            * self.dtype.size() as f64;
-        is_worth_hurrying(operations, bytes)
+        self.is_multiple_worth_hurrying(2.0)
+    }
+
+    /// The same for its backward pass, which takes some three times as long.
+    pub fn is_backward_worth_hurrying(&self) -> bool {
+        self.is_multiple_worth_hurrying(6.0)
+    }
+
+    /// Calls this short reach about half of a card's rates, so the forward pass counts twice.
+    fn is_multiple_worth_hurrying(&self, multiple: f64) -> bool {
+        let (Lengths { sequences, queries, .. }, keys) = (self.typical(), self.reached_keys() as f64);
+        let (channels, rows) =
+            (sequences as f64 * (self.head_size + self.value_size) as f64, self.heads as f64 * queries as f64);
+        let bytes = channels * (rows + self.key_heads as f64 * keys) * self.dtype.size() as f64;
+        let of_bias = self.bias.map_or(0.0, |bias| rows * keys * bias.dtype.size() as f64);
+        is_worth_hurrying(multiple * 2.0 * channels * rows * keys, multiple * (bytes + of_bias))
+    }
+
+    /// What the tiles of a small pack of short sequences are chosen for. Only the device knows its lengths, but it would be
+    /// done soon even if it were one sequence, whatever the tiles.
+    pub(crate) fn as_small_pack(&self, hardware: &Hardware) -> Option<Self> {
+        const MOST_OPERATIONS: f64 = 1e10;
+        const LONGEST_MEAN: usize = 128;
+        let Lengths { sequences, queries, keys } = self.typical();
+        let pairs = self.queries as f64 * self.keys as f64;
+        let operations = 2.0 * pairs * (self.heads * (self.head_size + self.value_size)) as f64;
+        let is_small = operations <= MOST_OPERATIONS && queries.max(keys) <= LONGEST_MEAN;
+        // The smallest tiles are best for as long as they make no more than a wave or two.
+        let is_tiny = sequences * self.heads * queries.div_ceil(32) <= 2 * hardware.multiprocessors;
+        let likely =
+            |mean: usize, all: usize| (3 * mean / 2).clamp(32, if is_tiny { 32 } else { LONGEST_MEAN }).min(all);
+        let (queries, keys) = (likely(queries, self.queries), likely(keys, self.keys));
+        let likely = Self { queries, longest_queries: queries, keys, ..*self };
+        (is_small && matches!(self.arrangement, Arrangement::Packed(_))).then_some(likely)
     }
 
     /// The most keys of a typical sequence that its queries can see.

@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     geometry::{Indices, Job, KernelParams, KeySource, NO_SEQUENCE, Segment, Tier, Tiling},
-    launch::{Binding, Buffer},
+    launch::{Binding, Buffer, Manner},
     problem::{Problem, Sequences},
 };
 use cubecl::{ir::IntKind, prelude::*};
@@ -118,7 +118,7 @@ fn all_steps(args: &Args, start: (i32, i32), #[comptime] tiling: Tiling, #[compt
         let work = f32::cast_from(tiles(&args.params, segment, tiling)) * f32::cast_from(steps(segment, tiling));
         own = reduce(own, i32::cast_from(min(work, comptime!(MOST_COUNTED_STEPS as f32))), Reduction::Sum);
     }
-    scan(own, Reduction::Sum, units).1
+    scan(own, args.sequences + 2, Reduction::Sum, units).1
 }
 
 /// Each tile of a sequence gets its share of the wanted entries, if the call has `all` steps.
@@ -132,12 +132,15 @@ fn splits(args: &Args, segment: Segment, all: i32, #[comptime] tiling: Tiling) -
 #[cube]
 fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
     let (tiling, units) = (comptime!(config.0), comptime!(config.1));
-    let (first, end) = own_range(args.sequences + 2, units);
+    let ranges = args.sequences + 2;
+    let (first, end) = own_range(ranges, units);
     let mut reach = Cursor { query: 0i32, key: 0i32 };
     for index in first..end {
         reach.next(args, index, tiling);
     }
-    let start = (scan(reach.query, Reduction::Max, units).0, scan(reach.key, Reduction::Max, units).0);
+    let is_packed = comptime!(args.params.source == KeySource::Packed);
+    let first_key = if is_packed { scan(reach.key, ranges, Reduction::Max, units).0 } else { 0i32.runtime() };
+    let start = (scan(reach.query, ranges, Reduction::Max, units).0, first_key);
     let all = if comptime!(tiling.is_split) { all_steps(args, start, tiling, units) } else { 0i32.runtime() };
 
     let mut counter = Cursor { query: start.0, key: start.1 };
@@ -149,8 +152,8 @@ fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
         entries += tiles(&args.params, segment, tiling) * splits;
         partials += select(splits > 1, tiles(&args.params, segment, tiling) * splits, 0i32);
     }
-    let (entries_before, all_entries) = scan(entries, Reduction::Sum, units);
-    let (partials_before, all_partials) = scan(partials, Reduction::Sum, units);
+    let (entries_before, all_entries) = scan(entries, ranges, Reduction::Sum, units);
+    let (partials_before, all_partials) = scan(partials, ranges, Reduction::Sum, units);
     if UNIT_POS == 0 {
         args.list.words.store::<i32>(0usize, all_entries);
         args.partials.store::<i32>(0usize, all_partials);
@@ -228,9 +231,9 @@ pub(super) fn build(job: Job<'_>, tiling: Tiling, splitting: Splitting, is_kept:
         partials: Binding::write(&partials),
     };
     let spec = launcher.scanning("attention_schedule");
-    launcher.launch::<Args, (Tiling, usize)>(spec, kernel::expand, args, (tiling, spec.units));
+    launcher.launch_as::<Args, (Tiling, usize)>(Manner::Publishing, spec, kernel::expand, args, (tiling, spec.units));
     // Position ids allow a sequence for each token, and a cube for each of those would mostly idle.
-    let usual = 2 * problem.queries.max(problem.keys).div_ceil(tiling.rows) + 8;
+    let usual = problem.typical().sequences + 2 * problem.queries.max(problem.keys).div_ceil(tiling.rows) + 8;
     let likely_entries = if tiling.packs_gqa() { most } else { most.min(usual) };
     Schedule { entries, partials, workspace, likely_entries, is_kept }
 }

@@ -11,7 +11,7 @@ use crate::{
 use cubecl::prelude::*;
 
 /// No launch has more merges than this for each multiprocessor.
-pub const MERGES_PER_MULTIPROCESSOR: usize = 12;
+pub const MERGES_PER_MULTIPROCESSOR: usize = 24;
 
 /// Counter 0 counts the items that cubes take beyond their first. Any others count arrivals at merges.
 #[derive(CubeType, CubeLaunch)]

@@ -20,7 +20,7 @@ pub use cache::ScheduleCache;
 pub use counter::{MERGES_PER_MULTIPROCESSOR, WorkCounter};
 pub use item::{Slot, WorkItem, slot_count};
 pub use mask_bits::{CLASS_BITS, EVALUATES, HIDES, KEEPS, MaskBits, MatrixBits, ROW_WORDS, SLOT_WORDS};
-pub use scheduler::{Scheduler, TileCoord, Work};
+pub use scheduler::{Scheduler, TileCoord, Work, has_even_items};
 pub use splitting::{Pace, Splitting, Workload};
 pub use steps::{BlockLists, BlockListsLaunch, Step, Steps, has_list};
 pub use work_list::{Schedule, WorkList};

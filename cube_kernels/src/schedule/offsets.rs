@@ -22,7 +22,7 @@ fn sum_lengths(args: &Args, #[comptime] units: usize) {
     for index in first..end {
         own = reduce(own, args.source.within(0i32, index, args.tokens), Reduction::Sum);
     }
-    let (before, all) = scan(own, Reduction::Sum, units);
+    let (before, all) = scan(own, args.len, Reduction::Sum, units);
     let mut offset = before;
     for index in first..end {
         args.offsets.store::<i32>(index as usize, offset);
@@ -46,7 +46,7 @@ fn find_starts(args: &Args, #[comptime] units: usize) {
     for token in first..end {
         own += select(is_start(args, token), 1i32, 0i32);
     }
-    let (before, all) = scan(own, Reduction::Sum, units);
+    let (before, all) = scan(own, args.len, Reduction::Sum, units);
     let mut found = 0i32;
     for token in first..end {
         if is_start(args, token) {

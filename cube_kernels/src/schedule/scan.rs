@@ -33,23 +33,25 @@ pub(super) fn own_range(len: i32, #[comptime] units: usize) -> (i32, i32) {
     (first, min(first + each, len))
 }
 
-/// The reduction over the units before this one, and that over all. All units call it together.
+/// The reduction over the units before this one, and that over all, for their [ranges](own_range) of a list of `len`. All
+/// units call it together.
 #[cube]
-pub(super) fn scan(value: i32, #[comptime] how: Reduction, #[comptime] units: usize) -> (i32, i32) {
-    let unit = UNIT_POS as usize;
+pub(super) fn scan(value: i32, len: i32, #[comptime] how: Reduction, #[comptime] units: usize) -> (i32, i32) {
+    // Each level is a wait, and the units past these have no range.
+    let (unit, busy) = (UNIT_POS as usize, min(max(len, 1i32) as usize, units));
     let mut totals = Shared::<[i32]>::new_slice(units);
     totals[unit] = value;
     sync_cube();
-    #[unroll]
-    for level in 0..comptime!(units.next_power_of_two().ilog2()) {
-        let reach = comptime!(1usize << level);
+    let mut reach = 1usize;
+    while reach < busy {
         let earlier = select(unit >= reach, totals[max(unit, reach) - reach], 0i32);
         sync_cube();
         totals[unit] = reduce(totals[unit], earlier, how);
         sync_cube();
+        reach *= 2;
     }
-    let before = select(unit > 0, totals[max(unit, 1usize) - 1], 0i32);
-    let all = totals[comptime!(units - 1)];
+    let before = select(unit > 0, totals[max(min(unit, busy), 1usize) - 1], 0i32);
+    let all = totals[busy - 1];
     sync_cube();
     (before, all)
 }

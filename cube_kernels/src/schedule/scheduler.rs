@@ -13,7 +13,8 @@ use super::{
 };
 use crate::{
     geometry::{Job, KernelParams, Tiling},
-    problem::{Band, Bias},
+    problem::{Band, Bias, Problem},
+    rule::Rule,
 };
 use cubecl::prelude::*;
 
@@ -61,6 +62,11 @@ pub struct Work {
     pub is_even: bool,
 }
 
+/// Whether all items have the same steps.
+pub fn has_even_items(problem: &Problem, rule: &Rule) -> bool {
+    problem.is_dense() && problem.band == Band::ALL && rule.keep.or(rule.key_limit).is_none()
+}
+
 impl Work {
     /// A dense call has no `schedules`.
     pub fn new(job: Job<'_>, schedules: Option<&ScheduleCache>, tiling: Tiling, splitting: Splitting) -> Self {
@@ -68,8 +74,7 @@ impl Work {
         let (heads, splits) = (tiling.heads(problem), if let Splitting::Even(splits) = splitting { splits } else { 1 });
         let schedule = schedules.map(|schedules| schedules.get(job, tiling, splitting));
         let tiles = schedule.as_ref().map_or(tiling.counts(problem).0, Schedule::most_entries);
-        let is_even = schedule.is_none() && problem.band == Band::ALL && rule.keep.or(rule.key_limit).is_none();
-        Self { tiling, schedule, batch: problem.batch, heads, tiles, splits, is_even }
+        Self { tiling, schedule, batch: problem.batch, heads, tiles, splits, is_even: has_even_items(problem, rule) }
     }
 
     /// The most items that one head can have.

@@ -4,7 +4,7 @@
 
 use crate::{
     geometry::Tiling,
-    problem::{Lengths, Problem},
+    problem::{Arrangement, Lengths, Problem},
 };
 
 /// Loading a tile's rows and storing its results.
@@ -13,6 +13,8 @@ const ITEM_TIME: f64 = 2.0;
 const MERGE_TIME: f64 = 3.0;
 /// The bytes of partial results that a device writes and reads again in a microsecond.
 const PARTIAL_BYTES: f64 = 2e6;
+/// What each split adds to the merge, however small its result.
+const SPLIT_TIME: f64 = 0.01;
 /// The estimates are rough, so splitting must promise to take no more than this share of the time.
 const LEAST_GAIN: f64 = 0.95;
 /// With more waves than this, the last one is a small part of the whole.
@@ -79,6 +81,8 @@ impl<'a> Workload<'a> {
         let [first, middle, last] = [0, 1, 2].map(|half| steps_from(rows.saturating_sub(tiling.rows) * half / 2));
         let (of_queries, of_keys) =
             (problem.heads * problem.value_size, problem.key_heads * (problem.head_size + problem.value_size));
+        // Some sequences of a pack are likely to be well over its mean. A forward kernel's work list sees to those itself.
+        let is_uneven = matches!(problem.arrangement, Arrangement::Packed(_)) && sequences > 1 && tiling.transposed;
         Self {
             problem,
             tiling,
@@ -86,7 +90,7 @@ impl<'a> Workload<'a> {
             tiles: sequences * tiling.heads(problem) * tiling.tiles(problem, queries, keys),
             heads: if tiling.transposed { problem.group() } else { 1 },
             mean_steps: (first + 2 * middle + last) as f64 / 4.0,
-            longest_steps: first.max(middle).max(last),
+            longest_steps: first.max(middle).max(last) * if is_uneven { 3 } else { 2 } / 2,
             result_bytes: 4.0 * (sequences * rows) as f64 * tiling.orient(of_queries, of_keys).0 as f64,
         }
     }
@@ -101,7 +105,12 @@ impl<'a> Workload<'a> {
         // Items of one length end in whole waves. Others are taken longest first, and end nearly together.
         let is_even = self.mean_steps > 0.8 * self.longest_steps as f64;
         let mainloops = if is_even { waves.ceil() * longest } else { longest.max((waves + 0.5) * mean) };
-        mainloops + if splits > 1 { MERGE_TIME + splits as f64 * self.result_bytes / PARTIAL_BYTES } else { 0.0 }
+        mainloops
+            + if splits > 1 {
+                MERGE_TIME + splits as f64 * (self.result_bytes / PARTIAL_BYTES).max(SPLIT_TIME)
+            } else {
+                0.0
+            }
     }
 
     /// The splits of each tile with which the launch ends soonest.
@@ -128,13 +137,14 @@ impl<'a> Workload<'a> {
         if self.problem.is_dense() || !self.tiling.packs_gqa() {
             return Splitting::Even(splits);
         }
+        let fewest_steps = ((2.0 * (MERGE_TIME + ITEM_TIME) / step) as usize).max(4);
+        // That spares a small cache the launch that merges.
+        if self.problem.is_cached() && self.longest_steps < fewest_steps {
+            return Splitting::NONE;
+        }
         // One long sequence among short ones needs splitting, however many tiles there are.
         let items = if splits > 1 { self.tiles * splits } else { 0 };
         let wanted = (items.max(cubes) / self.problem.key_heads).clamp(1, MOST_WANTED);
-        Splitting::Listed {
-            wanted,
-            fewest_steps: ((2.0 * (MERGE_TIME + ITEM_TIME) / step) as usize).max(4),
-            workspace: 0,
-        }
+        Splitting::Listed { wanted, fewest_steps, workspace: 0 }
     }
 }

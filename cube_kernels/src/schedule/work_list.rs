@@ -4,6 +4,7 @@ use super::item::WorkItem;
 use crate::{
     geometry::KernelParams,
     launch::{Binding, Buffer, Built, DeviceTensor},
+    tile::ptx,
 };
 use cubecl::prelude::*;
 
@@ -85,10 +86,11 @@ impl WorkList {
     }
 
     /// The count of entries, and the item if there is such an entry. For a whole warp, whose lanes each load a word, so
-    /// that it waits for memory once. `entry` must be below [`Schedule::most_entries`].
+    /// that it waits for memory once. `entry` must be below [`Schedule::most_entries`]. An early kernel may ask before its wait.
     pub fn entries_and_item(&self, params: &KernelParams, entry: u32, head: i32) -> (u32, WorkItem) {
         let lane = UNIT_POS_X as usize % 32;
-        let own = self.words.load::<i32>(select(lane < WORDS, first_word(entry) + lane, 0usize));
+        let word = select(lane < WORDS, first_word(entry) + lane, 0usize);
+        let own = ptx::load_published(ptx::address_of(&self.words) + word as u64 * 4);
         let mut words = Sequence::<i32>::new();
         #[unroll]
         for word in 0..comptime!(WORDS as u32 + 1) {

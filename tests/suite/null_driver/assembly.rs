@@ -31,7 +31,7 @@ const AMPERE_RULE_BUDGETS: [(&str, usize); 6] = [
 ];
 
 /// For other kinds of call: the engine, the card, the variant with its budget, and the head size.
-const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 29] = [
+const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 32] = [
     ("hopper", 90, ("causal", 0), 512),
     ("hopper", 90, ("packed_causal", 64), 576),
     ("hopper", 90, ("learned_table", 256), 384),
@@ -45,6 +45,9 @@ const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 29] = [
     ("ampere", 86, ("bias", 256), 64),
     ("ampere", 89, ("short_causal", 0), 64),
     ("ampere", 120, ("short_f32", 128), 32),
+    ("ampere", 90, ("short_causal", 0), 128),
+    ("ampere", 90, ("short_f32", 128), 80),
+    ("hopper", 90, ("full", 0), 72),
     ("hopper", 90, ("packed_causal", 0), 64),
     ("hopper", 90, ("packed_causal", 0), 128),
     ("hopper", 90, ("packed_causal", 0), 256),
@@ -66,11 +69,12 @@ const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 29] = [
 const HEAD_SIZES: [usize; 3] = [64, 128, 256];
 
 /// As [`SEQUENCE_BUDGETS`], for CUDA 12.8.
-const CUDA_12_BUDGETS: [(&str, u32, (&str, usize), usize); 15] = [
+const CUDA_12_BUDGETS: [(&str, u32, (&str, usize), usize); 16] = [
     ("hopper", 90, ("causal", 0), 512),
     ("hopper", 90, ("causal", 0), 64),
     ("hopper", 90, ("causal", 0), 128),
     ("hopper", 90, ("causal", 0), 256),
+    ("hopper", 90, ("full", 0), 72),
     ("hopper", 90, ("deterministic", 0), 128),
     ("hopper", 90, ("learned_table", 256), 128),
     ("hopper", 90, ("packed_documents", 64), 128),
@@ -120,10 +124,12 @@ fn assembles_well(toolkit: &str, capability: u32, work: &str, spill_budget: usiz
     for (ptx, report) in assembled(toolkit, capability, work) {
         // ptxas miscompiles such a hint on a copy that is not TMA's, and does not say so.
         assert!(!ptx.lines().any(|line| line.contains("L2::cache_hint") && !line.contains("bulk.tensor")));
-        // The kernel before may still be writing until then.
+        // The kernel before may still be writing until then. Only a work list has been published.
         let before_wait = ptx.split_once("griddepcontrol.wait").map(|(before, _)| before);
+        let allowed = ["cvta.to.global", "ld.relaxed.gpu.global"];
+        let without_allowed = |before: &str| allowed.iter().fold(before.to_owned(), |text, own| text.replace(own, ""));
         assert_eq!(
-            before_wait.map(|before| before.replace("cvta.to.global", "").contains(".global")),
+            before_wait.map(|before| without_allowed(before).contains(".global")),
             (capability >= 90).then_some(false)
         );
         // This is how ptxas reports serialised wgmma, and an ignored setmaxnreg.

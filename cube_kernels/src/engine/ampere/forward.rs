@@ -64,6 +64,8 @@ fn kernel(args: &Args, #[comptime] tiles: WarpTiles) {
         let (items, item) = scheduler.count_and_item(&args.forward.params, CUBE_POS_X, tiling);
         if comptime!(args.forward.params.source == KeySource::Dense) || CUBE_POS_X < items {
             attend(args, &memory, item, tiles);
+        } else {
+            args.forward.idle();
         }
     }
 }
@@ -78,7 +80,7 @@ impl WarpTiles {
         let scheduler = work.scheduler(job, self.operands.column_bytes());
         let spec = Spec { name: "attention_ampere_forward", units: 32 * self.warps, cubes: work.cubes() };
         let args = ArgsLaunch { forward, scheduler, partials: split.partials().into() };
-        job.launcher.launch::<Args, Self>(spec, kernel::expand, args, self);
+        job.launcher.launch_as::<Args, Self>(args.forward.manner(), spec, kernel::expand, args, self);
         split.combine(job, &work, targets);
     }
 }

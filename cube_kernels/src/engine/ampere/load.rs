@@ -242,8 +242,9 @@ pub fn load_slots(view: &View, params: &KernelParams, item: WorkItem, to: Tile, 
     for round in 0..comptime!(to.layout.rows.div_ceil(4 * tiles.warps)) {
         let row = own_row(tiles.warps) + comptime!((round * 4 * tiles.warps) as u32);
         let slot = item.slot(params, row / warp_rows * 8 + row % 8, comptime!(tiles.tiling(false)));
-        let query = slot.query + (row % warp_rows / 8) as i32;
-        let from = view.address(segment.batch, slot.head, segment.first_query + query, own_channel(to));
+        let (member, heads) = ((row % warp_rows / 8) as i32, comptime!(tiles.slot_heads as i32));
+        let (head, query) = (slot.head + member % heads, slot.query + member / heads);
+        let from = view.address(segment.batch, head, segment.first_query + query, own_channel(to));
         copy_row(view, from, query < segment.queries, to, round, tiles.warps);
     }
 }

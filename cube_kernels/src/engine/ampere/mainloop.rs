@@ -11,7 +11,8 @@ use crate::{
         read_result, rescale, widen_tile, write_rounded,
     },
     geometry::{Job, KernelParams, Pages, RowRange},
-    launch::{Real, View},
+    launch::{Manner, Real, View, after_wait},
+    problem::Arrangement,
     schedule::{BlockLists, BlockListsLaunch, Slot, Step, Steps, WorkItem},
     tile::{SharedMemory, Tile, ptx},
 };
@@ -28,6 +29,9 @@ pub struct Forward {
     lists: BlockLists,
     pages: Pages,
     pub output: Output,
+    /// The kernel finds its first item while the one before it still runs.
+    #[cube(comptime)]
+    is_early: bool,
 }
 
 impl Forward {
@@ -35,7 +39,16 @@ impl Forward {
         let [q, k, v] = tiles.operands.readable(job).each_ref().map(View::read);
         let (pages, output) = (Pages::bind(job.inputs), Output::bind(job, targets));
         let bias = BiasView::bind(job, tiles.bias);
-        ForwardLaunch { q, k, v, bias, params: job.params(), lists, pages, output }
+        // Nothing would keep the loads of a rule, of its lists or of a pack's items behind the wait.
+        let is_packed = matches!(job.problem.arrangement, Arrangement::Packed(_));
+        let is_early = job.inputs.captures.is_empty() && job.rule.keep.is_none() && !is_packed;
+        ForwardLaunch { q, k, v, bias, params: job.params(), lists, pages, output, is_early }
+    }
+}
+
+impl ForwardLaunch {
+    pub fn manner(&self) -> Manner {
+        if self.is_early { Manner::Early } else { Manner::Plain }
     }
 }
 
@@ -221,6 +234,20 @@ impl Forward {
         }
     }
 
+    /// An early kernel waits here, and finds the pages of the `keys` only afterwards.
+    fn waited(&self, keys: RowRange, steps: Steps) -> RowRange {
+        let batch = if comptime!(self.is_early) { after_wait(keys.batch, steps.count) } else { keys.batch };
+        let may_start_early = comptime!(keys.may_start_early);
+        RowRange { batch, head: keys.head, origin: keys.origin, first: keys.first, end: keys.end, may_start_early }
+    }
+
+    /// For a cube that has no item. If all ended without a wait, the next kernel could overtake the one before.
+    pub fn idle(&self) {
+        if comptime!(self.is_early) {
+            after_wait(0i32, 0i32);
+        }
+    }
+
     /// The cube has `warps`, which matters if each has tiles of its own.
     pub fn attend(&self, memory: &Memory, item: WorkItem, #[comptime] warps: usize) -> Attended {
         let (params, tiles, tiling) = (&self.params, comptime!(memory.tiles), comptime!(memory.tiles.tiling(false)));
@@ -240,7 +267,7 @@ impl Forward {
         } else {
             Steps::new(bounds, &self.lists, item, tiling)
         };
-        let keys = item.keys(params, bounds, tiling);
+        let keys = self.waited(item.keys(params, bounds, tiling), steps);
         let queries = item.segment.range(false, item.head, bounds.first_row, bounds.end_row);
         if steps.count > 0 {
             let first = steps.at(&self.lists, 0i32).tile;

@@ -19,6 +19,8 @@ pub struct WarpTiles {
     pub warps_across: usize,
     pub columns: usize,
     pub packs_gqa: bool,
+    /// As in [`Tiling`].
+    pub slot_heads: usize,
     pub is_split: bool,
     /// Whether tiles are swizzled where they can be, and not padded.
     pub swizzles: bool,
@@ -74,8 +76,13 @@ impl WarpTiles {
 
     /// With PackGQA, the four lanes that share rows hold one slot.
     pub fn tiling(self, transposed: bool) -> Tiling {
-        let slot_queries = self.packs_gqa.then_some(2 * self.strips);
-        Tiling { slot_queries, is_split: self.is_split, ..Tiling::new(self.rows(), self.columns, transposed) }
+        let slot_queries = self.packs_gqa.then_some(2 * self.strips / self.slot_heads);
+        Tiling {
+            slot_queries,
+            slot_heads: self.slot_heads,
+            is_split: self.is_split,
+            ..Tiling::new(self.rows(), self.columns, transposed)
+        }
     }
 
     pub fn is_decode(self) -> bool {
@@ -106,7 +113,10 @@ impl WarpTiles {
 
     /// The scores that a unit of a forward kernel holds. With PackGQA, its rows are the queries of a slot.
     pub fn forward_fragment(self) -> Fragment {
-        Fragment { row_step: if self.packs_gqa { 1 } else { 8 }, ..warp_fragment(self.strips, self.columns, false) }
+        Fragment {
+            row_step: if self.packs_gqa { 2 - self.slot_heads } else { 8 },
+            ..warp_fragment(self.strips, self.columns, false)
+        }
     }
 
     /// The keys or the values, as their tile holds them.

@@ -3,14 +3,15 @@
 use crate::{
     block_mask::TableCache,
     geometry::{Job, Tier, Tiling},
-    schedule::{BlockListsLaunch, Pace, ScheduleCache, Splitting, Work, Workload},
+    schedule::{BlockLists, BlockListsLaunch, Pace, ScheduleCache, Splitting, Work, Workload},
 };
 
 /// What an engine's forward and backward start from.
 #[derive(Clone, Copy)]
 pub struct Pass<'a> {
     pub job: Job<'a>,
-    pub tables: &'a TableCache,
+    /// `None` if the mask rule is to be evaluated in every step.
+    pub tables: Option<&'a TableCache>,
     /// `None` for a dense call.
     pub schedules: Option<&'a ScheduleCache>,
     /// Whether its kernels can look a mask up as bits, which are laid out for the tensor cores' fragments.
@@ -25,19 +26,19 @@ impl Pass<'_> {
         (work, lists)
     }
 
-    /// The same pass, for the sequences of a pack that have at most so many tokens.
-    pub fn of_short(self, tokens: usize) -> Self {
-        Self { job: Job { tier: Tier::Short(tokens), ..self.job }, ..self }
+    /// The same pass, for some of the sequences of a pack.
+    pub fn of_tier(self, tier: Tier) -> Self {
+        Self { job: Job { tier, ..self.job }, ..self }
     }
 
     /// For steps of `tiling`.
     pub fn lists(self, work: &Work, tiling: Tiling) -> BlockListsLaunch {
-        self.tables.lists(self.job, work, tiling, self.takes_bits)
+        self.tables.map_or_else(|| self.no_lists(), |tables| tables.lists(self.job, work, tiling, self.takes_bits))
     }
 
     /// For a kernel with so few steps that it evaluates the mask in each.
     pub fn no_lists(self) -> BlockListsLaunch {
-        self.tables.no_lists(self.job)
+        self.tables.map_or_else(|| BlockLists::absent(self.job.rule.keep.is_some()), |tables| tables.no_lists(self.job))
     }
 
     /// The work items alone.

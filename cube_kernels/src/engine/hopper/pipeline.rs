@@ -14,9 +14,12 @@ use cubecl::prelude::*;
 #[derive(CubeType, Clone, Copy)]
 #[expand(derive(Clone, Copy))]
 pub struct Pipeline {
-    pub shared: SharedMemory,
+    shared: SharedMemory,
     #[cube(comptime)]
-    pub barriers: Region,
+    barriers: Region,
+    /// Those of the cluster, whose producers all write to each one's stage. So *empty* counts the consumers of all.
+    #[cube(comptime)]
+    cubes: usize,
 }
 
 impl Pipeline {
@@ -27,6 +30,10 @@ impl Pipeline {
 
 #[cube]
 impl Pipeline {
+    pub fn new(shared: SharedMemory, #[comptime] barriers: Region, #[comptime] cubes: usize) -> Pipeline {
+        Pipeline { shared, barriers, cubes }
+    }
+
     fn full(&self, iter: u32) -> u32 {
         self.shared.stage(self.barriers, iter).word(0u32)
     }
@@ -49,13 +56,21 @@ impl Pipeline {
         #[unroll]
         for stage in 0..comptime!(self.barriers.count as u32) {
             ptx::mbarrier_init(self.full(stage), warps);
-            ptx::mbarrier_init(self.empty(stage), comptime!(groups * 4));
+            ptx::mbarrier_init(self.empty(stage), comptime!(self.cubes * groups * 4));
         }
     }
 
     /// Waits until the stage is free.
     pub fn producer_acquire(&self, iter: u32) {
         ptx::mbarrier_wait(self.empty(iter), self.phase(iter) ^ 1);
+    }
+
+    /// After so many `iterations`, keeps the cube alive until no other can still arrive at its barriers.
+    pub fn producer_tail(&self, iterations: u32) {
+        #[unroll]
+        for stage in 0..comptime!(if self.cubes > 1 { self.barriers.count as u32 } else { 0 }) {
+            self.producer_acquire(iterations + stage);
+        }
     }
 
     /// Announces copies of `bytes` in all, and gives the barrier on which they must count them.
@@ -77,7 +92,15 @@ impl Pipeline {
 
     /// Every consumer warp must do this once in each iteration, when it has finished reading.
     pub fn consumer_release_if(&self, condition: bool, iter: u32) {
-        ptx::mbarrier_arrive_if(condition && lane() == 0, self.empty(iter));
+        if comptime!(self.cubes == 1) {
+            ptx::mbarrier_arrive_if(condition && lane() == 0, self.empty(iter));
+        } else {
+            ptx::mbarrier_arrive_in_cluster_if(
+                condition && lane() < comptime!(self.cubes as u32),
+                self.empty(iter),
+                lane() % comptime!(self.cubes as u32),
+            );
+        }
     }
 
     pub fn consumer_release(&self, iter: u32) {
@@ -116,7 +139,7 @@ impl ItemQueue {
 #[cube]
 impl ItemQueue {
     pub fn new(shared: SharedMemory, #[comptime] layout: QueueLayout) -> ItemQueue {
-        ItemQueue { pipeline: Pipeline { shared, barriers: comptime!(layout[0]) }, coords: comptime!(layout[1]) }
+        ItemQueue { pipeline: Pipeline::new(shared, comptime!(layout[0]), 1usize), coords: comptime!(layout[1]) }
     }
 
     /// Waits until the stage is free, and gives the barrier for the `bytes` of the item's tiles.

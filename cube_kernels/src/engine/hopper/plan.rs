@@ -11,12 +11,18 @@ use crate::{
     geometry::Tiling,
     problem::{Hardware, HopperSupport, Problem},
     rule::Rule,
-    schedule::{Pace, Workload},
+    schedule::{Pace, Workload, has_even_items},
     tile::Format,
 };
 
 /// Up to this many columns, a sequence is cut into equal steps, which wastes less on the last.
 const FITTED_COLUMNS: usize = 640;
+
+/// Whether the rows of k may start within a sector of 32 bytes. TMA is then slower than the products, and it pays for two
+/// cubes to share their loads. With other rows, they lose as much by waiting for each other.
+fn has_ragged_rows(problem: &Problem) -> bool {
+    !problem.head_size.is_multiple_of(16)
+}
 
 /// The columns of a step, which are at `most` so many, for a sequence that has `all`.
 fn fitted(all: usize, most: usize, problem: &Problem, rule: &Rule) -> usize {
@@ -86,6 +92,7 @@ impl ForwardTiles {
             kv_stages: 2,
             has_tma_store,
             packs_gqa: false,
+            is_paired: false,
             widens: problem.has_fp8_cache,
             bias: None,
         };
@@ -104,6 +111,12 @@ impl ForwardTiles {
         if fits_third && 0.87 * duration(wide) < duration(best) {
             best = wide;
         }
+        // The cubes of a pair must take the same steps throughout.
+        best.is_paired = has_even_items(problem, rule)
+            && !best.packs_gqa
+            && best.tiling().counts(problem).0.is_multiple_of(2)
+            && has_ragged_rows(problem)
+            && !operands.has_eight_bits();
         best.bias = tma_bias(problem, rule).filter(|_| !best.packs_gqa);
         let choices = [(keys, best.bias), (fewer_keys, best.bias), (keys, None), (fewer_keys, None)]
             .into_iter()

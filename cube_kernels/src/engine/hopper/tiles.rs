@@ -25,6 +25,10 @@ pub const SCALED_KEYS: usize = 128;
 /// The scales that a step's keys share, or its values: one for each lane of a row, or for each panel.
 pub const SCALE_WORDS: usize = 4;
 
+/// With eight bits, weights are two to this power too large, since e4m3 has nothing between zero and 2^-9. What is left of
+/// its range lets a row's maximum lag.
+pub const HEADROOM: u32 = 7;
+
 /// The channels that a tile has in shared memory. Products skip those past an operand's own.
 pub fn width(operand: Operand) -> usize {
     operand.channels.next_multiple_of(PANEL)
@@ -50,6 +54,8 @@ pub struct ForwardTiles {
     pub has_tma_store: bool,
     /// Whether its tiles pack GQA, and may be split.
     pub packs_gqa: bool,
+    /// The two cubes of a cluster have neighbouring tiles of one head. Each loads half of every K and V for both.
+    pub is_paired: bool,
     /// The producer widens the codes of an FP8 cache, in place of TMA's loads.
     pub widens: bool,
     /// Of the bias, if it is loaded as tiles.
@@ -85,6 +91,11 @@ impl ForwardTiles {
     pub fn tiling(self) -> Tiling {
         let (slot_queries, is_split) = (self.packs_gqa.then_some(STRIP), self.packs_gqa);
         Tiling { slot_queries, is_split, ..Tiling::new(GROUP_ROWS * self.groups, self.keys, false) }
+    }
+
+    /// Of a cluster.
+    pub fn cubes(self) -> usize {
+        if self.is_paired { 2 } else { 1 }
     }
 
     /// At the widest heads the softmax is too short beside the products for ping-pong to pay.

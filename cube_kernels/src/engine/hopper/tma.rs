@@ -15,9 +15,8 @@ use cubecl_cpp::cuda::ptx::tensor_map_address;
 #[derive(CubeType, CubeLaunch)]
 pub struct TmaTensor {
     map: TensorMap<u16, Tiled>,
-    /// It is read once, and should not push anything else out of L2.
     #[cube(comptime)]
-    is_streamed: bool,
+    delivery: ptx::Delivery,
 }
 
 /// Describes a tensor of aligned octets to TMA, with a box of one panel of `rows` rows.
@@ -41,7 +40,12 @@ pub fn panel_map(tensor: &DeviceTensor, rows: usize) -> TensorMapArg<Tiled> {
 impl TmaTensor {
     /// For tiles of `rows` rows of a `readable` tensor.
     pub fn bind(tensor: &DeviceTensor, rows: usize) -> TmaTensorLaunch {
-        TmaTensorLaunch { map: panel_map(tensor, rows), is_streamed: false }
+        TmaTensorLaunch { map: panel_map(tensor, rows), delivery: ptx::Delivery::Plain }
+    }
+
+    /// As [`Self::bind`], for tiles that both cubes of a cluster load at the same place. Each loads half the rows for both.
+    pub fn bind_multicast(tensor: &DeviceTensor, rows: usize) -> TmaTensorLaunch {
+        TmaTensorLaunch { map: panel_map(tensor, rows / 2), delivery: ptx::Delivery::Multicast }
     }
 
     /// As [`Self::bind`], for keys or values, whose pages may be smaller than a tile.
@@ -51,7 +55,8 @@ impl TmaTensor {
 
     /// As [`Self::bind_keys`], for keys that may be streamed.
     pub fn bind_streamed(problem: &Problem, tensor: &DeviceTensor, rows: usize, is_streamed: bool) -> TmaTensorLaunch {
-        TmaTensorLaunch { is_streamed, ..Self::bind_keys(problem, tensor, rows) }
+        let delivery = if is_streamed { ptx::Delivery::Streamed } else { ptx::Delivery::Plain };
+        TmaTensorLaunch { delivery, ..Self::bind_keys(problem, tensor, rows) }
     }
 }
 
@@ -64,21 +69,14 @@ impl TmaTensor {
 
     /// As [`Self::load`], from channel `first` on, which must start an octet.
     pub fn load_from(&self, to: Tile, rows: RowRange, first: i32, barrier: u32) {
-        let map = tensor_map_address(&self.map);
+        let (map, is_multicast) = (tensor_map_address(&self.map), comptime!(self.delivery == ptx::Delivery::Multicast));
+        let skipped = if is_multicast { CUBE_POS_X % 2 * comptime!(to.layout.rows as u32 / 2) } else { 0u32.runtime() };
+        let (own, row) = (to.down(skipped, 1usize), rows.row(skipped as i32));
         #[unroll]
         for panel in 0..comptime!(to.layout.lines()) {
             let (address, channel) =
-                (to.at(0usize, comptime!(panel * to.layout.format.line())), first + comptime!((panel * PANEL) as i32));
-            ptx::tma_load(
-                address,
-                map,
-                channel,
-                rows.origin + rows.first,
-                rows.head,
-                rows.batch,
-                barrier,
-                self.is_streamed,
-            );
+                (own.at(0usize, comptime!(panel * to.layout.format.line())), first + comptime!((panel * PANEL) as i32));
+            ptx::tma_load(address, map, channel, row, rows.head, rows.batch, barrier, self.delivery);
         }
     }
 

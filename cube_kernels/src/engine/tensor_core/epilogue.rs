@@ -170,7 +170,7 @@ impl Attended {
         #[unroll]
         for r in 0..fragment.rows {
             let offset = comptime!(fragment.row_offset(r));
-            let (row, exists) = (first + comptime!(offset + fragment.head_offset(r)), offset < self.live_rows());
+            let (row, exists) = (first + comptime!(offset + fragment.head_offset(r)), self.has_row(r));
             let to = Destination { batch: item.partial, head: item.head, row, exists, channel };
             store_row(&partials.values, to, o, fragment, r, real(1.0));
             let max_and_sum = self.softmax.so_far::<Warp>(r);
@@ -180,9 +180,9 @@ impl Attended {
         }
     }
 
-    /// The queries from the unit's first on. No more of its rows exist.
-    pub fn live_rows(&self) -> i32 {
-        self.segment.queries - self.slot.query
+    /// Whether the unit's row `r` lies before the end of its sequence.
+    pub fn has_row(&self, #[comptime] r: usize) -> bool {
+        comptime!(self.softmax.fragment.row_offset(r)) < self.segment.queries - self.slot.query
     }
 }
 

@@ -106,12 +106,22 @@ fn copy(args: &Args, #[comptime] _config: ()) {
 
 /// `tensor` itself if it is made of aligned octets of `format`, and else a copy padded with zeros.
 pub fn readable(launcher: &Launcher<'_>, tensor: &DeviceTensor, format: Format) -> DeviceTensor {
-    let [batch, heads, rows, channels] = tensor.shape[..] else { unreachable!("an operand has four axes") };
+    let channels = tensor.shape[3];
     let aligned = |axis: usize| tensor.shape[axis] == 1 || (tensor.strides[axis] * format.size()) % ALIGNMENT == 0;
     let is_aligned = tensor.handle.offset_start.unwrap_or(0) as usize % ALIGNMENT == 0 && (0..3).all(aligned);
     if tensor.dtype == format.dtype() && tensor.strides[3] == 1 && channels % OCTET == 0 && is_aligned {
         return tensor.clone();
     }
+    copied(launcher, tensor, format)
+}
+
+/// A [`readable`] copy in its own format, with its axes in order.
+pub fn contiguous(launcher: &Launcher<'_>, tensor: &DeviceTensor) -> DeviceTensor {
+    copied(launcher, tensor, Format::of(tensor.dtype))
+}
+
+fn copied(launcher: &Launcher<'_>, tensor: &DeviceTensor, format: Format) -> DeviceTensor {
+    let [batch, heads, rows, channels] = tensor.shape[..] else { unreachable!("an operand has four axes") };
     let shape = [batch, heads, rows, channels.next_multiple_of(OCTET)];
     let target = launcher.empty(&shape, format.dtype());
     launcher.address([&target]);

@@ -144,6 +144,12 @@ pub fn packed_rows(problem: &Problem, each: usize) -> usize {
     problem.longest_queries.next_multiple_of(each) * problem.group()
 }
 
+/// Whether a slot may be one query of two heads. With one query, slots of two would leave every other row empty.
+pub fn can_pair_heads(problem: &Problem, rule: &Rule) -> bool {
+    let has_rule = rule.score.or(rule.keep).or(rule.sink).or(rule.retain).is_some();
+    problem.longest_queries == 1 && problem.group().is_multiple_of(2) && !has_rule
+}
+
 /// Whether the tiles of a batch or a pack may pack GQA. Such tiles skip only what the bounds of a mask rule settle.
 pub fn may_pack_gqa(problem: &Problem, rule: &Rule) -> bool {
     rule.keep.is_none() || problem.longest_queries <= CELL

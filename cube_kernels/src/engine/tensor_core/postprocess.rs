@@ -34,7 +34,7 @@ impl Postprocess {
         sums: Option<SplitSumsLaunch>,
     ) -> (PostprocessLaunch, usize) {
         let all_blocks = problem.batch * problem.heads * blocks;
-        let cubes = all_blocks + sums.as_ref().map_or(0, |sums| sums.octets().div_ceil(units));
+        let cubes = all_blocks + sums.as_ref().map_or(0, |sums| sums.units().div_ceil(units));
         let [heads, blocks, queries, all_blocks] =
             [problem.heads, blocks, problem.queries, all_blocks].map(|size| size as u32);
         let (scale, sums) = (InputScalar::new(problem.scale, problem.real()), sums.into());

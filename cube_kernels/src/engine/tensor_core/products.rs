@@ -79,6 +79,12 @@ pub fn read_result(#[comptime] product: Product) -> Array<Real> {
     values
 }
 
+/// The results that go into one word of an operand of eight bits: a row's pairs of two octets. The right operand has its
+/// terms in that order.
+pub fn in_word(word: usize) -> [usize; 4] {
+    [0, 1, 4, 5].map(|offset| word / 2 * 8 + word % 2 * 2 + offset)
+}
+
 /// Rounds `values` into the left operand of a product.
 #[cube]
 pub fn write_rounded(#[comptime] to: RegisterOperand, values: &Array<Real>) {
@@ -87,9 +93,8 @@ pub fn write_rounded(#[comptime] to: RegisterOperand, values: &Array<Real>) {
         if comptime!(to.format == Format::F32) {
             ptx::set::<Real>(to.registers, i, ptx::round_to_tf32(values[i]));
         } else if comptime!(to.format == Format::E4m3) {
-            // A word has a row's pairs of two octets. The right operand has its terms in that order.
-            let (low, high) = (comptime!(i / 2 * 8 + i % 2 * 2), comptime!(i / 2 * 8 + i % 2 * 2 + 4));
-            let (a, b, c, d) = (values[low], values[comptime!(low + 1)], values[high], values[comptime!(high + 1)]);
+            let (a, b) = (values[comptime!(in_word(i)[0])], values[comptime!(in_word(i)[1])]);
+            let (c, d) = (values[comptime!(in_word(i)[2])], values[comptime!(in_word(i)[3])]);
             ptx::set::<u32>(to.registers, i, ptx::pack_bytes(a, b, c, d, to.format));
         } else {
             ptx::set::<u32>(

@@ -22,7 +22,14 @@ pub struct SplitSums {
     octets_per_row: usize,
     octets: usize,
     splits: i32,
+    /// The neighbouring units that share out the splits of one octet: a power of two.
+    sharers: u32,
 }
+
+/// The shares that a unit loads at once.
+const BURST: usize = 4;
+/// A cube has a multiple of so many units.
+const MOST_SHARERS: usize = 16;
 
 /// Where an octet of a sum lies.
 #[derive(CubeType, Clone, Copy)]
@@ -34,18 +41,20 @@ struct Place {
     channel: u32,
 }
 
+/// For whole warps. Nothing is loaded or stored for a place that does not `exist`.
 #[cube]
-fn add_shares(shares: &View, sums: &View, at: Place, splits: i32, #[comptime] loaded: Registers) {
-    let (inside, burst) = (sums.has(at.channel), comptime!(loaded.len / OCTET));
+fn add_shares(shares: &View, sums: &View, at: Place, exists: bool, splits: i32, sharers: u32) {
+    let (inside, loaded) = (exists && sums.has(at.channel), comptime!(loaded_shares()));
+    let (own, stride) = ((UNIT_POS_X & (sharers - 1)) as i32, sharers as i32);
     let mut totals = Array::<Real>::new(OCTET);
     #[unroll]
     for i in 0..OCTET {
         totals[i] = real(0.0);
     }
-    for first in range_stepped(0i32, splits, comptime!(burst as i32)) {
+    for first in range_stepped(0i32, splits, stride * comptime!(BURST as i32)) {
         #[unroll]
-        for member in 0..burst {
-            let split = first + comptime!(member as i32);
+        for member in 0..BURST {
+            let split = first + own + stride * comptime!(member as i32);
             let address = shares.address(at.batch, at.head * splits + split, at.row, at.channel);
             shares.load_octet(inside && split < splits, address, comptime!(loaded.chunk(member, OCTET)));
         }
@@ -54,12 +63,22 @@ fn add_shares(shares: &View, sums: &View, at: Place, splits: i32, #[comptime] lo
             totals[comptime!(i % OCTET)] += ptx::get::<Real>(loaded, i);
         }
     }
+    #[unroll]
+    for level in 0..comptime!(MOST_SHARERS.ilog2()) {
+        if sharers > comptime!(1u32 << level) {
+            #[unroll]
+            for i in 0..OCTET {
+                let other = ptx::shuffle_xor::<Real>(totals[i], comptime!(1u32 << level));
+                totals[i] += other;
+            }
+        }
+    }
     let mut values = Sequence::<Real>::new();
     #[unroll]
     for i in 0..OCTET {
         values.push(totals[i]);
     }
-    sums.store_octet(inside, sums.address(at.batch, at.head, at.row, at.channel), &values);
+    sums.store_octet(inside && own == 0, sums.address(at.batch, at.head, at.row, at.channel), &values);
 }
 
 #[cube]
@@ -68,22 +87,21 @@ impl SplitSums {
         ptx::declare(comptime!(vec![loaded_shares()]));
     }
 
-    /// Adds up octet number `octet`, if there is one.
-    pub fn add(&self, octet: usize) {
-        if octet < self.octets {
-            let (line, channel) = (octet / self.octets_per_row, (octet % self.octets_per_row * OCTET) as u32);
-            let (matrix, row) = (line / self.rows, (line % self.rows) as i32);
-            let at = Place { batch: (matrix / self.heads) as i32, head: (matrix % self.heads) as i32, row, channel };
-            add_shares(&self.shares.qk, &self.sums.qk, at, self.splits, comptime!(loaded_shares()));
-            if self.sums.vo.buffer.is_bound() {
-                add_shares(&self.shares.vo, &self.sums.vo, at, self.splits, comptime!(loaded_shares()));
-            }
+    /// The work of number `unit` of the [units](SplitSumsLaunch::units), or of one past them. For whole warps.
+    pub fn add(&self, unit: usize) {
+        let octet = unit / self.sharers as usize;
+        let (line, channel) = (octet / self.octets_per_row, (octet % self.octets_per_row * OCTET) as u32);
+        let (matrix, row) = (line / self.rows, (line % self.rows) as i32);
+        let at = Place { batch: (matrix / self.heads) as i32, head: (matrix % self.heads) as i32, row, channel };
+        add_shares(&self.shares.qk, &self.sums.qk, at, octet < self.octets, self.splits, self.sharers);
+        if self.sums.vo.buffer.is_bound() {
+            add_shares(&self.shares.vo, &self.sums.vo, at, octet < self.octets, self.splits, self.sharers);
         }
     }
 }
 
 fn loaded_shares() -> Registers {
-    Registers::new("share", 4 * OCTET)
+    Registers::new("share", BURST * OCTET)
 }
 
 #[cube]
@@ -93,15 +111,14 @@ fn kernel(args: &SplitSums, #[comptime] _config: ()) {
 }
 
 impl SplitSumsLaunch {
-    /// It takes a unit for each.
-    pub fn octets(&self) -> usize {
-        self.octets
+    pub fn units(&self) -> usize {
+        self.octets * self.sharers as usize
     }
 
     /// In a launch of its own. A pass that ends with a [`Postprocess`](super::Postprocess) leaves them to that.
     pub fn launch(self, launcher: &Launcher<'_>) {
         launcher.launch::<SplitSums, ()>(
-            launcher.elementwise("attention_sum_splits", self.octets),
+            launcher.elementwise("attention_sum_splits", self.units()),
             kernel::expand,
             self,
             (),
@@ -132,5 +149,8 @@ pub fn with_row_gradients(
     let [qk, vo] = shares.each_ref().map(|shares| shares.as_ref().map_or_else(View::absent, View::read));
     let (octets, splits) = (batch * heads * rows * octets_per_row, work.splits as i32);
     let (shares, sums) = (SideLaunch { qk, vo }, Side::write(gradients));
-    Some(SplitSumsLaunch { shares, sums, heads, rows, octets_per_row, octets, splits })
+    // Each burst is a wait for memory. Few octets leave units enough to take all their shares in one.
+    let spare = 1 << (1024 * launcher.hardware.multiprocessors / octets.max(1)).max(1).ilog2();
+    let sharers = work.splits.div_ceil(BURST).next_power_of_two().min(spare).min(MOST_SHARERS) as u32;
+    Some(SplitSumsLaunch { shares, sums, heads, rows, octets_per_row, octets, splits, sharers })
 }

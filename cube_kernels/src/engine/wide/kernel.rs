@@ -17,6 +17,7 @@ use crate::{
         tensor_core::{Preprocess, piece_registers, warp_in_group, with_row_gradients},
     },
     geometry::{Job, Pages},
+    launch::Manner,
     launch::{DeviceTensor, Spec},
     schedule::Work,
     tile::ptx,
@@ -101,7 +102,8 @@ impl WideTiles {
         };
         let spec = Spec { name, units: WIDE_UNITS, cubes: work.cubes() };
         match self.is_hopper {
-            true => launcher.launch_alone::<Args, Self>(
+            true => launcher.launch_as::<Args, Self>(
+                Manner::Alone,
                 Spec { units: WIDE_UNITS + 128, ..spec },
                 kernel::expand,
                 args,

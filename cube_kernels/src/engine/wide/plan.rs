@@ -6,7 +6,7 @@ use crate::{
         ampere::ampere_operands,
         common::Unfit,
         hopper::hopper_operands,
-        tensor_core::{first_that_fits, gains_by_packing, may_pack_gqa, needs_splitting},
+        tensor_core::{can_pair_heads, first_that_fits, gains_by_packing, may_pack_gqa, needs_splitting},
     },
     problem::{Hardware, Problem},
     rule::Rule,
@@ -65,10 +65,7 @@ impl WideTiles {
         if problem.fixed_step().is_some() {
             return Err(Unfit::InvariantWindow);
         }
-        // With one query, slots of two would leave every other row empty.
-        let has_rule = rule.score.or(rule.keep).or(rule.sink).or(rule.retain).is_some();
-        let pairs_heads =
-            problem.longest_queries == 1 && !has_rule && problem.group() % 2 == 0 && problem.group() > WIDE_ROWS / 2;
+        let pairs_heads = problem.group() > WIDE_ROWS / 2 && can_pair_heads(problem, rule);
         let packed = Self { packs_gqa: true, slot_heads: if pairs_heads { 2 } else { 1 }, is_split: true, ..plain };
         let packs_gqa = problem.is_cached()
             || may_pack_gqa(problem, rule)

@@ -82,7 +82,7 @@ impl Ring {
         Ring {
             shared,
             exchange: Exchange { shared, tiles },
-            pipeline: Pipeline { shared, barriers: layout.barriers },
+            pipeline: Pipeline::new(shared, layout.barriers, 1usize),
             iter: 0u32,
             group: ptx::uniform(UNIT_POS_X / 128),
             tiles,

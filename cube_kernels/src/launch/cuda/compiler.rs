@@ -7,7 +7,11 @@ use super::{
     nvrtc::{Nvrtc, Output},
     settings::Settings,
 };
-use crate::launch::{kernel::OwnKernel, setup_error::SetupError, target::Target};
+use crate::launch::{
+    kernel::{Manner, OwnKernel},
+    setup_error::SetupError,
+    target::Target,
+};
 use cubecl_common::hash::StableHasher;
 use cubecl_cpp::{
     shared::{CompilationOptions, CppCompiler},
@@ -19,10 +23,17 @@ use std::{fs, path::Path, time::Instant};
 /// What a cube can have on an RTX 3090, 4090 or 5090.
 const RTX_SHARED_MEMORY: usize = 99 << 10;
 
-/// Goes before the source of a kernel that has a multiprocessor to itself. ptxas ignores `setmaxnreg` unless the
-/// launch bounds name a number of cubes, which CubeCL's do not.
-const ALONE: &str =
-    "#undef __launch_bounds__\n#define __launch_bounds__(units) __attribute__((launch_bounds(units, 1)))\n";
+/// What goes before the source of a kernel, and the directive that its PTX must then have. ptxas ignores `setmaxnreg`
+/// unless the launch bounds name a number of cubes, which CubeCL's do not. Nor does it write a cluster's size.
+fn prelude(manner: Manner) -> (String, &'static str) {
+    let (cluster, directive) = match manner {
+        Manner::Alone => ("", ".minnctapersm 1"),
+        Manner::Paired => (", cluster_dims(2, 1, 1)", ".reqnctapercluster 2"),
+        _ => return Default::default(),
+    };
+    let bounds = format!("__attribute__((launch_bounds(units, 1){cluster}))");
+    (format!("#undef __launch_bounds__\n#define __launch_bounds__(units) {bounds}\n"), directive)
+}
 
 /// NVRTC, set up for one card.
 pub(super) struct Compiler {
@@ -98,8 +109,8 @@ impl Compiler {
         options.supports_features.clusters = self.target.capability >= 90;
         let transpiled = CppCompiler::<Cuda>::default().compile(kernel.define(), &options);
         let transpiled = transpiled.map_err(|error| error.to_string())?;
-        let prelude = if kernel.is_alone() { ALONE } else { "" };
-        let (source, transpiling) = ([prelude, &transpiled.source].concat(), start.elapsed());
+        let (prelude, directive) = prelude(kernel.manner());
+        let (source, transpiling) = (prelude + &transpiled.source, start.elapsed());
 
         let output = self.nvrtc.compile(&source, &self.options);
         log::debug!(
@@ -112,8 +123,8 @@ impl Compiler {
                 .map_err(|error| format!("it cannot be dumped in {}: {error}", folder.display()))?;
         }
         let Output { cubin, ptx, .. } = output?;
-        if kernel.is_alone() && !String::from_utf8_lossy(&ptx).contains(".minnctapersm 1") {
-            return Err("its launch bounds name no number of cubes; CubeCL may have changed how it writes them".into());
+        if !String::from_utf8_lossy(&ptx).contains(directive) {
+            return Err(format!("it lacks `{directive}`; CubeCL may have changed how it writes launch bounds"));
         }
         Ok(Image {
             code: if cubin.is_empty() { ptx } else { cubin },

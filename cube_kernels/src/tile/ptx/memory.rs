@@ -120,6 +120,12 @@ pub fn load_quad_if(condition: bool, #[comptime] into: Registers, address: u64) 
     intrinsic!(|scope| run_if(scope, condition, &format!("ld.global.v4.b32 {}, [$1];", into.list()), &[address.expand]))
 }
 
+/// Loads a word that a [publishing](crate::launch::Manner::Publishing) kernel has written. It bypasses the L1 cache.
+#[cube]
+pub fn load_published(address: u64) -> i32 {
+    intrinsic!(|scope| evaluate(scope, Effect::Memory, "ld.relaxed.gpu.global.b32 $0, [$1];", &[address.expand]))
+}
+
 #[cube]
 pub fn store_quad_if(condition: bool, address: u64, a: u32, b: u32, c: u32, d: u32) {
     intrinsic!(|scope| {
@@ -237,8 +243,18 @@ pub fn cp_async_word_if(condition: bool, to: u32, from: u64, exists: bool) {
     })
 }
 
+/// What becomes of a box that TMA loads.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Delivery {
+    Plain,
+    /// It is read once, so it is the first that L2 evicts.
+    Streamed,
+    /// It goes to the same place in both cubes of a cluster, and counts on the same barrier in each.
+    Multicast,
+}
+
 /// The warp starts to copy one box of a tensor map, counting its bytes on `barrier`. What lies outside the
-/// tensor, before it or behind it, arrives as zeros. A box that `is_streamed` is the first that L2 evicts.
+/// tensor, before it or behind it, arrives as zeros.
 #[cube]
 #[allow(clippy::too_many_arguments)]
 pub fn tma_load(
@@ -249,11 +265,15 @@ pub fn tma_load(
     head: i32,
     batch: i32,
     barrier: u32,
-    #[comptime] is_streamed: bool,
+    #[comptime] delivery: Delivery,
 ) {
     intrinsic!(|scope| {
-        // On sm_90, this is the policy that `createpolicy` gives for `L2::evict_first`.
-        let (hint, policy) = if is_streamed { (".L2::cache_hint", ", 0x12F0000000000000") } else { ("", "") };
+        let (hint, policy) = match delivery {
+            Delivery::Plain => ("", ""),
+            // On sm_90, this is the policy that `createpolicy` gives for `L2::evict_first`.
+            Delivery::Streamed => (".L2::cache_hint", ", 0x12F0000000000000"),
+            Delivery::Multicast => (".multicast::cluster", ", 3"),
+        };
         let copy = "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes";
         run_once(
             scope,

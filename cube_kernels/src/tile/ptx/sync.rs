@@ -30,6 +30,25 @@ pub fn mbarrier_arrive_if(condition: bool, barrier: u32) {
     intrinsic!(|scope| run_if(scope, condition, "mbarrier.arrive.shared::cta.b64 _, [$1];", &[barrier.expand]))
 }
 
+/// Arrives at the same `barrier` in that `cube` of the cluster.
+#[cube]
+pub fn mbarrier_arrive_in_cluster_if(condition: bool, barrier: u32, cube: u32) {
+    intrinsic!(|scope| {
+        let text = "mapa.shared::cluster.u32 $0, $1, $2;";
+        let remote = evaluate::<u32>(scope, Effect::Pure, text, &[barrier.expand, cube.expand]);
+        run_if(scope, condition, "mbarrier.arrive.shared::cluster.b64 _, [$1];", &[remote.expand])
+    })
+}
+
+/// Waits until every unit of the cluster has come here, and the mbarriers that they have set up can be used.
+#[cube]
+pub fn cluster_sync() {
+    intrinsic!(|scope| {
+        let text = "fence.mbarrier_init.release.cluster; barrier.cluster.arrive; barrier.cluster.wait;";
+        run(scope, Effect::Memory, text, &[])
+    })
+}
+
 /// Waits until the latest phase of this parity has ended. On a new barrier, parity 1 has.
 #[cube]
 pub fn mbarrier_wait(barrier: u32, parity: u32) {

@@ -186,8 +186,11 @@ fn differentiate(args: &Args, memory: &Memory, number: u32) {
     let (first_head, end_head) = item.query_heads(params, tiling);
     let bounds = item.bounds(params, &params.site::<Warp>(item.segment, first_head), tiling);
     let rows = item.segment.range(tiling.transposed, item.head, bounds.first_row, bounds.end_row);
-    load_tile(&args.rows.qk, rows, memory.row_qk, tiles.warps);
-    load_tile(&args.rows.vo, rows, memory.row_vo, tiles.warps);
+    // A few queries leave most keys behind their window, and those only need their zeros.
+    if comptime!(memory.shape.kind == BackwardKind::OneTile) || Steps::of_band(bounds, tiling).count > 0 {
+        load_tile(&args.rows.qk, rows, memory.row_qk, tiles.warps);
+        load_tile(&args.rows.vo, rows, memory.row_vo, tiles.warps);
+    }
     ptx::clear(products.d_qk.result);
     ptx::clear(products.dv.result);
     for head in first_head..end_head {

@@ -7,6 +7,7 @@
 mod bias;
 mod dq;
 mod kernel;
+mod plan;
 mod step;
 
 pub use bias::BiasGradient;

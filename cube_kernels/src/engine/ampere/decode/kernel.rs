@@ -10,6 +10,7 @@
 use super::{
     merge_tree::{MOST_SPLITS, MergeTree},
     partial::merged_channel,
+    plan::Decoding,
 };
 use crate::{
     algorithm::Targets,
@@ -45,6 +46,7 @@ fn kernel(args: &Args, #[comptime] decode: DecodeTiles) {
     loop {
         let (items, item) = scheduler.count_and_item(&forward.params, number, comptime!(decode.tiles.tiling(false)));
         if number >= items {
+            forward.idle();
             break;
         }
         let mut attended = forward.attend(&memory, item, decode.warps);
@@ -67,14 +69,13 @@ impl DecodeTiles {
         let (job @ Job { launcher, problem, .. }, tiling) = (pass.job, self.tiles.tiling(false));
         // To the schedule, one step of every warp is a step.
         let coarse = Tiling { columns: tiling.columns * self.warps, ..tiling };
-        let (wanted, floats) = (Self::wanted_cubes(problem, &launcher.hardware), self.partial().bytes() / 4);
+        let decoding = Decoding::new(problem, tiling.slot_heads, &launcher.hardware);
+        let (wanted, floats) = (decoding.wanted_cubes(), self.partial().bytes() / 4);
         let entries = (wanted / problem.key_heads).clamp(1, MOST_SPLITS);
-        let fewest_steps = Self::fewest_keys_to_split(problem).div_ceil(coarse.columns);
+        let fewest_steps = decoding.fewest_keys_to_split().div_ceil(coarse.columns);
         let splitting = match problem.is_dense() {
             true => Splitting::Even(
-                Self::splits(problem, wanted)
-                    .min(problem.reached_keys().div_ceil(coarse.columns))
-                    .clamp(1, MOST_SPLITS),
+                decoding.splits().min(problem.reached_keys().div_ceil(coarse.columns)).clamp(1, MOST_SPLITS),
             ),
             false => {
                 Splitting::Listed { wanted: entries, fewest_steps, workspace: entries * problem.key_heads * floats }
@@ -98,6 +99,6 @@ impl DecodeTiles {
         let is_one_wave = !problem.is_dense() && wanted <= launcher.hardware.multiprocessors;
         let cubes = if is_one_wave { entries * problem.key_heads } else { work.cubes() };
         let spec = Spec { name: "attention_ampere_decode", units: 32 * self.warps, cubes };
-        launcher.launch::<Args, Self>(spec, kernel::expand, args, self);
+        launcher.launch_as::<Args, Self>(args.forward.manner(), spec, kernel::expand, args, self);
     }
 }

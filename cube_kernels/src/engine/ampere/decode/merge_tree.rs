@@ -14,7 +14,7 @@ use crate::{
 };
 use cubecl::prelude::*;
 
-const LEVELS: u32 = 3;
+pub(super) const LEVELS: u32 = 3;
 
 /// The most splits of a tile.
 pub(super) const MOST_SPLITS: usize = GROUP.pow(LEVELS) as usize;

@@ -75,7 +75,7 @@ pub(super) fn store_partial(
 ) {
     #[unroll]
     for r in 0..ROWS {
-        if comptime!(r as i32) < attended.live_rows() {
+        if attended.has_row(r) {
             if with_softmax {
                 let (max, sum) = attended.softmax.own_share(r);
                 ptx::store_pair_generic(softmax_in(partial, r), max, sum);
@@ -174,7 +174,7 @@ impl Group {
     pub fn merge(&self, attended: &mut Attended, #[comptime] most: usize, #[comptime] decode: DecodeTiles) {
         #[unroll]
         for r in 0..ROWS {
-            if comptime!(r as i32) < attended.live_rows() {
+            if attended.has_row(r) {
                 self.merge_row(attended, comptime!(decode.burst().min(most)), r, decode);
             }
         }

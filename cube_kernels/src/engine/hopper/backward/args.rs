@@ -52,7 +52,7 @@ impl Memory {
         let layout = comptime!(tiles.layout());
         let shared = SharedMemory::new(layout.bytes);
         let (row_qk, row_vo) = (shared.tile(layout.row_qk, 0u32), shared.tile(layout.row_vo, 0u32));
-        let (queue, pipeline) = (ItemQueue::new(shared, layout.queue), Pipeline { shared, barriers: layout.barriers });
+        let (queue, pipeline) = (ItemQueue::new(shared, layout.queue), Pipeline::new(shared, layout.barriers, 1usize));
         let ds_barrier = shared.piece(layout.ds_barrier, 0u32).word(0u32);
         Memory { shared, row_qk, row_vo, queue, pipeline, ds_barrier, layout, tiles }
     }

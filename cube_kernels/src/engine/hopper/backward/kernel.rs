@@ -16,6 +16,7 @@ use crate::{
         },
         tensor_core::{Preprocess, bias_registers, has_bias_rows, warp_in_group, with_row_gradients},
     },
+    launch::Manner,
     schedule::WorkCounter,
     tile::ptx,
 };
@@ -75,7 +76,7 @@ impl BackwardTiles {
                     gradients,
                 };
                 let spec = persistent(job, &work, "attention_hopper_backward", BACKWARD_GROUPS);
-                job.launcher.launch_alone::<Args, Self>(spec, kernel::expand, args, tiles);
+                job.launcher.launch_as::<Args, Self>(Manner::Alone, spec, kernel::expand, args, tiles);
             });
             match (&preprocessed.dq_accum, sums) {
                 (Some(dq_accum), sums) => postprocess(job, first, dq_accum, &tensors.gradients.q, sums),

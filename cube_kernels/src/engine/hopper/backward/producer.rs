@@ -61,8 +61,10 @@ pub(super) fn produce(args: &Args, memory: &Memory) {
         let (first_head, end_head) = item.query_heads(params, tiling);
         let bounds = item.bounds(params, &params.site::<Warp>(item.segment, first_head), tiling);
         let rows = rows_of(params, item, bounds, tiling);
-        args.rows.qk.prefetch(rows, comptime!(memory.row_qk.layout));
-        args.rows.vo.prefetch(rows, comptime!(memory.row_vo.layout));
+        if Steps::of_band(bounds, tiling).count > 0 {
+            args.rows.qk.prefetch(rows, comptime!(memory.row_qk.layout));
+            args.rows.vo.prefetch(rows, comptime!(memory.row_vo.layout));
+        }
         // The first columns go ahead of the rows, whose buffers are the last to become free.
         let mut waiting = true;
         for head in first_head..end_head {
@@ -77,8 +79,9 @@ pub(super) fn produce(args: &Args, memory: &Memory) {
                 }
             }
         }
+        // An item with no step only needs its zeros.
         if waiting {
-            push_item(args, memory, nth, coord, rows);
+            memory.queue.push(nth, coord, 0usize);
         }
         nth += 1;
         number = args.counter.take_for_warp(&args.scheduler, number);

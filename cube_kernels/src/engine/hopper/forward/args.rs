@@ -49,8 +49,9 @@ impl Memory {
     pub fn new(#[comptime] tiles: ForwardTiles) -> Memory {
         let layout = comptime!(tiles.layout());
         let shared = SharedMemory::new(layout.bytes);
-        let k_pipeline = Pipeline { shared, barriers: layout.k_barriers };
-        Memory { shared, k_pipeline, v_pipeline: Pipeline { shared, barriers: layout.v_barriers }, layout, tiles }
+        let k_pipeline = Pipeline::new(shared, layout.k_barriers, comptime!(tiles.cubes()));
+        let v_pipeline = Pipeline::new(shared, layout.v_barriers, comptime!(tiles.cubes()));
+        Memory { shared, k_pipeline, v_pipeline, layout, tiles }
     }
 
     pub fn queue(&self, group: u32) -> ItemQueue {

@@ -19,6 +19,7 @@ use crate::{
         tensor_core::{bias_registers, has_bias_rows, piece_registers, warp_in_group},
     },
     geometry::Pages,
+    launch::Manner,
     schedule::WorkCounter,
     tile::{Buffers, ptx},
 };
@@ -49,7 +50,11 @@ fn kernel(args: &Args, #[comptime] tiles: ForwardTiles) {
         ptx::fence_async();
     }
     // No warp may touch an mbarrier before it is set up.
-    sync_cube();
+    if tiles.is_paired {
+        ptx::cluster_sync();
+    } else {
+        sync_cube();
+    }
 
     let group = ptx::uniform(UNIT_POS_X / 128);
     if group == comptime!(groups as u32) {
@@ -73,7 +78,10 @@ impl ForwardTiles {
             false => (self.operands.readable(job), None),
         };
         let (split, layout) = (SplitKv::new(job, &work), self.layout());
-        let map = |tensor, tiles: Buffers| TmaTensor::bind_keys(job.problem, tensor, tiles.layout.rows);
+        let map = |tensor, tiles: Buffers| match self.is_paired {
+            true => TmaTensor::bind_multicast(tensor, tiles.layout.rows),
+            false => TmaTensor::bind_keys(job.problem, tensor, tiles.layout.rows),
+        };
         let args = ArgsLaunch {
             q: TmaTensor::bind(&q, if self.packs_gqa { STRIP } else { GROUP_ROWS }),
             maps: (!self.widens).then(|| TmaSideLaunch { qk: map(&k, layout.k), vo: map(&v, layout.v) }).into(),
@@ -87,8 +95,10 @@ impl ForwardTiles {
             scheduler: work.scheduler(job, self.operands.column_bytes()),
             epilogue: Epilogue::bind(job, targets, &split, self),
         };
-        let spec = persistent(job, &work, "attention_hopper_forward", self.groups);
-        job.launcher.launch_alone::<Args, Self>(spec, kernel::expand, args, self);
+        let mut spec = persistent(job, &work, "attention_hopper_forward", self.groups);
+        spec.cubes -= spec.cubes % self.cubes();
+        let manner = if self.is_paired { Manner::Paired } else { Manner::Alone };
+        job.launcher.launch_as::<Args, Self>(manner, spec, kernel::expand, args, self);
         split.combine(job, &work, targets);
     }
 }

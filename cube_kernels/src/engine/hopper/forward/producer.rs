@@ -224,4 +224,6 @@ pub(super) fn produce(args: &Args, memory: &Memory) {
             memory.queue(group).close(nth);
         }
     }
+    memory.k_pipeline.producer_tail(iter);
+    memory.v_pipeline.producer_tail(iter);
 }
