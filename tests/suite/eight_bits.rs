@@ -6,7 +6,7 @@ use burn_flash_attention::{Attention, AttentionError, CachedKeys, Engine, Mask, 
 
 tests! {
     Hopper: each_type_and_head_size, masks_and_rules, exact_values_stay_exact, long_sums_keep_their_terms,
-        outliers_do_half_the_harm, hidden_keys_do_no_harm, nan_shows, keys_of_uneven_sizes;
+        outliers_do_half_the_harm, hidden_keys_do_no_harm, nan_shows, keys_of_uneven_sizes, maxima_that_creep_up;
     All: calls_that_are_refused;
 }
 
@@ -81,6 +81,29 @@ fn keys_of_uneven_sizes(target: &Target) {
         case.k.part(&[0, 0, token])[channel] * if token % 200 == 7 { 256.0 } else { 1.0 }
     });
     verify(target, &Case { k, ..case }, |_| Attention::new().mask(Mask::keep(|at| (at.kv % 200).ne(7))));
+}
+
+/// Each step's scores are a little larger than the last one's, so maxima lag, and catch up every few steps.
+fn maxima_that_creep_up(target: &Target) {
+    for (size, rise) in [(64, 0.3), (256, 0.5), (256, 3.0)] {
+        let case = Case::cross([1, 1, 100, size], [1, 1280, size], DType::F32);
+        let with_first = |array: &Array, first: &dyn Fn(usize) -> f64| {
+            Array::from_fn(
+                array.dims(),
+                |[.., token, i]| if i == 0 { first(token) } else { array.part(&[0, 0, token])[i] / 2.0 },
+            )
+        };
+        let q = with_first(&case.q, &|_| (size as f64).sqrt());
+        let case = Case { q, k: with_first(&case.k, &|key| rise * (key as f64 / 128.0 - 9.0)), ..case };
+        verify(target, &case, |_| Attention::new());
+        let largest = |device: &Device, precision| {
+            let [q, k, v] = inputs(&case, device, DType::F32);
+            Array::of(Attention::new().precision(precision).forward_with_max_score(q, k, v).1).values
+        };
+        let (got, expected) =
+            (largest(&target.plain_device(), Precision::Fp8), largest(&Device::flex(), Precision::Exact));
+        assert!(got.iter().zip(&expected).all(|(got, expected)| (got - expected).abs() < 0.1), "{got:?} {expected:?}");
+    }
 }
 
 /// Each query has one key, whose value is a code of its step's scale. So a value in the wrong place cannot hide.

@@ -203,8 +203,20 @@ impl Softmax {
         }
     }
 
-    /// The first half of a step whose scores are held in units of their own, which spares their conversion. `tops` are the
-    /// step's maxima over the unit's columns. Gives each row's maximum after the step, and whether one of this unit's is huge.
+    /// Whether this unit may weigh scores up to `tops` against the maxima as they are. Their exponents may then exceed
+    /// the headroom by `slack`.
+    pub fn can_lag<L: Lanes>(&self, scale: Scale, tops: &Sequence<Real>, slack: Real) -> bool {
+        let mut can = true;
+        #[unroll]
+        for r in 0..tops.len() {
+            let is_huge = (self.max[r] * scale.to_exponent).abs() > L::fused_limit();
+            let fits = (tops[r] - self.max[r]) * scale.to_exponent <= slack;
+            can = can && !is_huge && fits;
+        }
+        can
+    }
+
+    /// Each row's maximum with the unit's `tops`, and whether one of those is huge.
     pub fn peek<L: Lanes>(&self, scale: Scale, tops: &Sequence<Real>) -> (Sequence<Real>, bool) {
         let mut maxima = Sequence::<Real>::new();
         let mut huge = false;
@@ -217,27 +229,20 @@ impl Softmax {
         (maxima, huge)
     }
 
-    /// The second half. A row's `scores` are worth its own of the `units`, and the step has no rule.
-    pub fn weigh_in_units<L: Lanes>(
-        &mut self,
-        scale: Scale,
-        maxima: &Sequence<Real>,
-        units: &Sequence<Real>,
-        scores: &mut Array<Real>,
-    ) {
-        let fragment = comptime!(self.fragment);
+    /// Takes the `maxima` that [`Self::peek`] gave, and sets the corrections.
+    pub fn catch_up<L: Lanes>(&mut self, scale: Scale, maxima: &Sequence<Real>) {
         #[unroll]
-        for r in 0..fragment.rows {
-            let shift = self.raise_maximum::<L>(r, maxima[r], scale) + real(comptime!(f64::from(self.headroom)));
-            let mut sum = self.sum[r] * self.correction[r];
-            #[unroll]
-            for c in 0..fragment.columns {
-                let i = comptime!(fragment.index(r, c));
-                scores[i] = L::power(fma(scores[i], units[r] * scale.to_exponent, shift));
-                sum += scores[i];
-            }
-            self.sum[r] = sum;
+        for r in 0..maxima.len() {
+            self.raise_maximum::<L>(r, maxima[r], scale);
+            self.sum[r] *= self.correction[r];
         }
+    }
+
+    /// The weight of a `score` that is held in a `unit` of its own, which spares its conversion. No rule applies, and
+    /// the row's maximum is finite and not huge.
+    pub fn weight<L: Lanes>(&self, scale: Scale, #[comptime] row: usize, score: Real, unit: Real) -> Real {
+        let shift = fma(-self.max[row], scale.to_exponent, real(comptime!(f64::from(self.headroom))));
+        L::power(fma(score, unit * scale.to_exponent, shift))
     }
 
     /// The step of a softmax that has no columns of its own, and keeps up with the `others`' maxima.

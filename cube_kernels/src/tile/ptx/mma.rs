@@ -12,6 +12,7 @@
 use super::{
     eight_bit::{factor_registers, widening_text},
     product::{Product, Read, RegisterOperand},
+    registers::{Registers, clear},
 };
 use crate::{
     launch::{Effect, run},
@@ -177,5 +178,19 @@ pub fn mma_registers(#[comptime] product: Product, #[comptime] left: RegisterOpe
             (String::new(), places.map(|place| left.registers.one(step * 4 * strips + place)))
         });
         run(scope, Effect::Memory, text, &[lane_address::expand(scope, right, rights.start).expand])
+    })
+}
+
+/// One instruction on 16-bit operands that are plain words, whose result is the four registers `into`.
+#[cube]
+pub fn mma_words(#[comptime] into: Registers, left: &Sequence<u32>, right: (u32, u32), #[comptime] format: Format) {
+    let (a, b, c, d) = (left[0usize], left[1usize], left[2usize], left[3usize]);
+    let (low, high) = right;
+    clear(into);
+    intrinsic!(|scope| {
+        let (name, sums) = (format.name(), into.list());
+        let instruction = format!("mma.sync.aligned.m16n8k16.row.col.f32.{name}.{name}.f32");
+        let text = format!("{instruction} {sums}, {{$0, $1, $2, $3}}, {{$4, $5}}, {sums};");
+        run(scope, Effect::Ordered, text, &[a, b, c, d, low, high].map(|word| word.expand))
     })
 }

@@ -13,14 +13,14 @@
 
 use super::{
     args::{Args, Memory, first_key, own_queries, slot_queries},
-    eight_bits::{HEADROOM, RowScales},
+    eight_bits::RowScales,
     step::{Iteration, finish_output, start_output},
 };
 use crate::{
     algorithm::{Columns, Rows, Softmax},
     engine::{
         hopper::{
-            tiles::{GROUP_ROWS, STRIP},
+            tiles::{GROUP_ROWS, HEADROOM, STRIP},
             tma::{clear_foreign_rows, clear_rows, finish_clearing, key_window},
             warpgroups::PingPong,
         },
@@ -97,7 +97,7 @@ fn attend(args: &Args, memory: &Memory, group: u32, ping_pong: PingPong, nth: u3
 
     let first = Iteration { iter: first_iter, is_first: true };
     let mut scales = RowScales::new(args, segment.batch, head, query);
-    first.start(memory, ping_pong, q, &scales);
+    first.start(memory, ping_pong, q);
     let steps = Steps::new(bounds, &args.lists, item, tiling);
     let (count, has_keys) = (own_count(args, steps, bounds, end_query, tiles.keys), steps.count > 0);
     let fragment = comptime!(tiles.fragment());
@@ -115,13 +115,15 @@ fn attend(args: &Args, memory: &Memory, group: u32, ping_pong: PingPong, nth: u3
     for index in 1..count {
         let step = Iteration { iter: first_iter + index as u32, is_first: false };
         let step_columns = columns(args, steps, index, bounds, tiles.keys);
-        step.start(memory, ping_pong, q, &scales);
+        step.start(memory, ping_pong, q);
         let bias = step.wait_for_scores(memory, queue, nth, index + 1 == count);
         step.softmax(memory, &rows, step_columns, &mut scales, &bias, &mut softmax);
     }
 
     let (iter, leaves_one_out) = (first_iter + max(count - 1, 0i32) as u32, count < steps.count);
-    softmax.drop_headroom();
+    if comptime!(tiles.operands.has_eight_bits()) {
+        scales.settle(&mut softmax, rows.scale);
+    }
     // The other loads have zeros there already.
     let has_limit = params.rule.has_key_limit();
     if comptime!((is_varlen || has_limit && params.aligns_keys) && !tiles.widens && !tiles.operands.has_eight_bits()) {
@@ -142,13 +144,14 @@ fn attend(args: &Args, memory: &Memory, group: u32, ping_pong: PingPong, nth: u3
         ping_pong.wait();
         ping_pong.pass();
     }
-    start_output(memory, &scales, iter);
+    start_output(memory, iter);
     let attended = Attended { segment, slot: Slot { head, query }, site, scale: rows.scale, softmax };
     let is_whole = comptime!(!tiling.is_split) || item.splits == 1;
-    let finished = attended.finish_if(is_whole, params, &args.epilogue.output, 0u32);
-    finish_output(memory, &scales, iter);
+    let mut finished = attended.finish_if(is_whole, params, &args.epilogue.output, 0u32);
+    finish_output(memory, iter);
     if comptime!(tiles.operands.has_eight_bits()) {
-        scales.pay(comptime!(tiles.products().o.result));
+        finished.factors[0usize] *= attended.softmax.correction[0usize];
+        finished.factors[1usize] *= attended.softmax.correction[1usize];
     }
     if leaves_one_out {
         memory.k_pipeline.consumer_skip(iter + 1);

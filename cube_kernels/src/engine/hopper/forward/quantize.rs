@@ -8,7 +8,7 @@
 use crate::{
     algorithm::Lanes,
     engine::{
-        hopper::tiles::{PANEL, SCALE_WORDS, SCALED_KEYS},
+        hopper::tiles::{HEADROOM, PANEL, SCALE_WORDS, SCALED_KEYS},
         tensor_core::{OCTET, Operands, Warp, lane, readable},
     },
     geometry::{Job, KernelParams},
@@ -28,7 +28,8 @@ const LEAST_SHARE: f64 = 0.25;
 const UNITS: usize = 128;
 
 /// Those of q are `[batch, heads, queries, 1]`, and those of k and v `[batch, key heads, steps, ..]`. k has one for each key,
-/// and then for each of the four lanes of a row the one that its keys share, or zero. v has one for each panel.
+/// and then for each of the four lanes of a row the one that its keys share, or zero. v has one for each panel, which also takes
+/// the [`HEADROOM`] out of the weights.
 #[derive(CubeType, CubeLaunch)]
 pub(super) struct Scales {
     pub q: View,
@@ -71,11 +72,67 @@ fn loaded_value(source: &View, #[comptime] loaded: Registers, #[comptime] nth: u
     source.value(comptime!(loaded.chunk(nth, OCTET * size / 4)), i)
 }
 
-/// The Walsh-Hadamard transform of a row, without its factor. Each lane has an equal share of the `values`.
+/// Where one product of the rotation leaves its results.
+fn rotated() -> Registers {
+    Registers::new("rotated", 4)
+}
+
+/// Word number `word` of the unit's loaded channels, in a 16-bit `format`, with fixed random signs. Without those, an offset
+/// that all channels share would gather in one.
 #[cube]
-fn hadamard(values: &mut Array<Real>, #[comptime] len: usize) {
+fn signed_word(
+    source: &View,
+    #[comptime] loaded: Registers,
+    #[comptime] word: usize,
+    #[comptime] format: Format,
+) -> u32 {
+    let (size, signs) = (source.size(), comptime!((0x9e37_79b9_7f4a_7c15u64 >> (2 * word)) as u32));
+    let bits = if comptime!(size == 2) {
+        ptx::get::<u32>(loaded, word)
+    } else {
+        ptx::pack(
+            ptx::get::<Real>(loaded, comptime!(2 * word)),
+            ptx::get::<Real>(loaded, comptime!(2 * word + 1)),
+            format,
+        )
+    };
+    bits ^ comptime!((signs & 1) << 15 | (signs & 2) << 30)
+}
+
+/// The lane's two terms from number `first` on of its `column` of the Hadamard matrix of 16.
+#[cube]
+fn hadamard_word(first: u32, column: u32, #[comptime] format: Format) -> u32 {
+    let low = select((first & column).count_ones() % 2 == 0, real(1.0), real(-1.0));
+    ptx::pack(low, select(column % 2 == 0, low, -low), format)
+}
+
+/// The Walsh-Hadamard transform of a row, without its factor. Each lane has loaded `len` channels, and gets as many.
+///
+/// A tensor core takes the four stages that include those between lanes, for which f32 is rounded to bf16.
+#[cube]
+fn hadamard(source: &View, #[comptime] loaded: Registers, #[comptime] len: usize) -> Array<Real> {
+    let packing = source.packing();
+    let (format, first) = (comptime!(packing.unwrap_or(Format::Bf16)), lane() % 4 * 2);
+    let mut values = Array::<Real>::new(len);
     #[unroll]
-    for stage in 0..comptime!(len.ilog2() as usize) {
+    for product in 0..comptime!(len / 4) {
+        let mut words = Sequence::<u32>::new();
+        #[unroll]
+        for word in 0..4usize {
+            words.push(signed_word(source, loaded, comptime!(product / 2 * 4 + word), format));
+        }
+        let column = lane() / 4 + comptime!(product as u32 % 2 * 8);
+        let matrix = (hadamard_word(first, column, format), hadamard_word(first + 8, column, format));
+        ptx::mma_words(comptime!(rotated()), &words, matrix, format);
+        #[unroll]
+        for i in 0..4usize {
+            values[comptime!(4 * product + i)] = ptx::get::<Real>(comptime!(rotated()), i);
+        }
+    }
+    // The products have done the stages of bits 0 and 2 of an index.
+    #[unroll]
+    for later in 2..comptime!(len.ilog2() as usize) {
+        let stage = comptime!(if later == 2 { 1 } else { later });
         #[unroll]
         for pair in 0..comptime!(len / 2) {
             let low = comptime!((pair >> stage << (stage + 1)) + pair % (1 << stage));
@@ -85,14 +142,7 @@ fn hadamard(values: &mut Array<Real>, #[comptime] len: usize) {
             values[high] = difference;
         }
     }
-    #[unroll]
-    for stage in 0..comptime!(ROW_LANES.ilog2()) {
-        let sign = select(lane() & comptime!(1u32 << stage) == 0, real(1.0), real(-1.0));
-        #[unroll]
-        for i in 0..len {
-            values[i] = fma(values[i], sign, ptx::shuffle_xor::<Real>(values[i], comptime!(1u32 << stage)));
-        }
-    }
+    values
 }
 
 /// Rows of q or k, which come to so many channels. Their order within a row is free, since both have the same. If they
@@ -101,7 +151,7 @@ fn hadamard(values: &mut Array<Real>, #[comptime] len: usize) {
 fn rotate_rows(args: &Args, #[comptime] config: (usize, bool)) {
     let (channels, are_keys) = (comptime!(config.0), comptime!(config.1));
     let (len, loaded) = (comptime!(channels / ROW_LANES), comptime!(Registers::new("loaded", channels / ROW_LANES)));
-    ptx::declare(comptime!(vec![loaded]));
+    ptx::declare(comptime!(vec![loaded, rotated()]));
     let (nth, own) = (UNIT_POS as usize / ROW_LANES, lane() % comptime!(ROW_LANES as u32));
     let (step, pair) = (CUBE_POS / 4, CUBE_POS % 4);
     let line = if are_keys { step * SCALED_KEYS + nth / 2 * 8 + pair * 2 + nth % 2 } else { ABSOLUTE_POS / ROW_LANES };
@@ -112,14 +162,7 @@ fn rotate_rows(args: &Args, #[comptime] config: (usize, bool)) {
         let channel = (own + comptime!((nth * ROW_LANES) as u32)) * comptime!(OCTET as u32);
         load_own(&args.source, from, line < args.all_rows && row < args.rows, channel, nth, loaded);
     }
-    let mut values = Array::<Real>::new(len);
-    #[unroll]
-    for i in 0..len {
-        // Without the signs, an offset that all channels share would gather in one.
-        let value = loaded_value(&args.source, loaded, comptime!(i / OCTET), comptime!(i % OCTET));
-        values[i] = if comptime!(0x9e37_79b9_7f4a_7c15u64 >> i & 1 == 1) { -value } else { value };
-    }
-    hadamard(&mut values, len);
+    let values = hadamard(&args.source, loaded, len);
     let mut largest = real(0.0);
     #[unroll]
     for i in 0..len {
@@ -245,7 +288,10 @@ fn transpose_values(args: &Args, #[comptime] panels: u32) {
         ptx::store_pair_if(true, to + comptime!((i * SCALED_KEYS) as u64), low, high);
     }
     if UNIT_POS_X == 0 {
-        args.scales.store::<Real>(block as usize * SCALE_WORDS + panel as usize, real(1.0) / factor);
+        args.scales.store::<Real>(
+            block as usize * SCALE_WORDS + panel as usize,
+            real(comptime!(0.5f64.powi(HEADROOM as i32))) / factor,
+        );
     }
 }
 

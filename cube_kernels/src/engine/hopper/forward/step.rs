@@ -2,7 +2,7 @@
 
 use super::{
     args::Memory,
-    eight_bits::{RowScales, take_weights, weigh_sums},
+    eight_bits::{RowScales, finish_panels, start_panels, take_weights, weigh_sums},
 };
 use crate::{
     algorithm::{Columns, Rows, Softmax},
@@ -17,13 +17,13 @@ use cubecl::prelude::*;
 
 /// Starts `O += P V`, with the V of iteration `iter`.
 #[cube]
-pub(super) fn start_output(memory: &Memory, scales: &RowScales, iter: u32) {
+pub(super) fn start_output(memory: &Memory, iter: u32) {
     let products = comptime!(memory.tiles.products());
     if comptime!(memory.tiles.overlaps()) {
         memory.v_pipeline.consumer_wait(iter);
     }
     if comptime!(memory.tiles.operands.has_eight_bits()) {
-        scales.start_output(memory, iter);
+        start_panels(memory, iter);
     } else {
         ptx::wgmma_fence();
         ptx::wgmma_registers(products.o, products.p, memory.v(iter));
@@ -33,9 +33,9 @@ pub(super) fn start_output(memory: &Memory, scales: &RowScales, iter: u32) {
 
 /// Waits for that product, and releases its V.
 #[cube]
-pub(super) fn finish_output(memory: &Memory, scales: &RowScales, iter: u32) {
+pub(super) fn finish_output(memory: &Memory, iter: u32) {
     if comptime!(memory.tiles.operands.has_eight_bits()) {
-        scales.finish_output(memory);
+        finish_panels(memory, iter);
     } else {
         ptx::wgmma_wait(0usize);
     }
@@ -54,7 +54,7 @@ pub(super) struct Iteration {
 #[cube]
 impl Iteration {
     /// Starts its S, and the `P V` of the step before.
-    pub fn start(&self, memory: &Memory, ping_pong: PingPong, q: Tile, scales: &RowScales) {
+    pub fn start(&self, memory: &Memory, ping_pong: PingPong, q: Tile) {
         let (products, is_beside) =
             (comptime!(memory.tiles.products()), comptime!(!self.is_first && memory.tiles.overlaps()));
         if comptime!(self.is_first || is_beside) {
@@ -63,16 +63,16 @@ impl Iteration {
         } else {
             // Even a wait that returns at once takes a while, so each falls beside a product: that for V beside S.
             ping_pong.wait();
-            start_output(memory, scales, self.iter - 1);
+            start_output(memory, self.iter - 1);
             memory.k_pipeline.consumer_wait(self.iter);
-            finish_output(memory, scales, self.iter - 1);
+            finish_output(memory, self.iter - 1);
         }
         let k = memory.k(self.iter);
         ptx::wgmma_fence();
         ptx::wgmma_tiles(products.s, q, k.t());
         ptx::wgmma_commit();
         if is_beside {
-            start_output(memory, scales, self.iter - 1);
+            start_output(memory, self.iter - 1);
         }
         ping_pong.pass();
         if comptime!(self.is_first) {
@@ -112,13 +112,15 @@ impl Iteration {
     ) {
         let (tiles, products) = (comptime!(memory.tiles), comptime!(memory.tiles.products()));
         if comptime!(tiles.operands.has_eight_bits()) {
-            weigh_sums(memory, self.iter, rows, columns, &*scales, bias, softmax);
+            let has_risen = weigh_sums(memory, self.iter, rows, columns, scales, bias, softmax);
             if comptime!(!self.is_first && tiles.overlaps()) {
-                finish_output(memory, &*scales, self.iter - 1);
+                finish_output(memory, self.iter - 1);
             }
             take_weights(tiles);
             if comptime!(!self.is_first) {
-                scales.owe(&*softmax, products.o.result);
+                if has_risen {
+                    ptx::scale_rows(products.o.result, &softmax.correction, 2usize);
+                }
             }
         } else {
             let mut scores = read_result(products.s);
@@ -128,7 +130,7 @@ impl Iteration {
                     // It returns at once, but keeps ptxas from moving the next wait ahead of the softmax.
                     memory.v_pipeline.consumer_wait(self.iter - 1);
                 }
-                finish_output(memory, &*scales, self.iter - 1);
+                finish_output(memory, self.iter - 1);
             }
             write_rounded(products.p, &scores);
             if comptime!(!self.is_first) {
