@@ -130,7 +130,7 @@ sanitized_cases=(
   "shapes::short_sequences,shapes::one_tile,packed::few_long,packed::short_sequences_take"
   "shapes::paired_cubes,shapes::keys_behind,cached::one_query_of"
   "folding::under_rules,folding::heads_side"
-  "blocks::blocks_of"
+  "blocks::blocks_of,tables::mask_of_the_keys_needs"
   "sums::second_dot,sums::sum_in_a_mask,shards::backward_without,inspection::largest_scores_of"
 )
 

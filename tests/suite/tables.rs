@@ -2,19 +2,20 @@
 
 use crate::{
     harness::{Array, Case, Meaning, Target, assert_equal, distinct_kernels, launched},
-    masks::ints,
+    masks::{bools, ints},
 };
 use burn::tensor::{DType, Tensor, capture, s};
 use burn_flash_attention::{Attention, Mask, Score, lookup, overwrite, param};
 
 tests! {
     Engines: mask_reused_at_another_length, built_once_for_all_layers, bands_need_no_table, hidden_tiles_are_not_read,
-        mask_inside_a_graph, new_values_compile_nothing, table_of_a_long_sequence;
+        mask_of_the_keys_needs_no_cells, mask_of_the_keys_over_many_steps, mask_inside_a_graph, new_values_compile_nothing, table_of_a_long_sequence;
     TensorCores: short_sequences_need_no_table, short_call_in_a_graph_outdates_tables, costly_mask_is_kept_as_bits;
     Gpu: more_partial_cells_than_the_pool_holds, one_mask_queues_tiles_for_all_shapes_and_threads;
 }
 
 const CLASSIFY: &str = "attention_classify_cells";
+const LIST: &str = "attention_list_tiles";
 
 fn mask_reused_at_another_length(target: &Target) {
     let attention = Attention::new().mask(Mask::keep(|at| at.distance.ge(0) & (at.kv / 70).ne(at.batch)));
@@ -36,9 +37,9 @@ fn built_once_for_all_layers(target: &Target) {
     let attention = Attention::new().mask(Mask::documents(ints(&ids, [2, 260], &target.device)));
     let count = |kernels: &[&str], name| kernels.iter().filter(|&&kernel| kernel == name).count();
     let (_, first) = launched(target, || three_layers(target, &attention));
-    assert_eq!([count(&first, CLASSIFY), count(&first, "attention_list_tiles")], [1, 2]);
+    assert_eq!([count(&first, CLASSIFY), count(&first, LIST)], [1, 2]);
     let (_, second) = launched(target, || three_layers(target, &attention));
-    assert_eq!([count(&second, CLASSIFY), count(&second, "attention_list_tiles")], [0, 0]);
+    assert_eq!([count(&second, CLASSIFY), count(&second, LIST)], [0, 0]);
 }
 
 /// With more tiles than multiprocessors, a counter that a call did not return to zero would make the next skip some.
@@ -71,6 +72,42 @@ fn hidden_tiles_are_not_read(target: &Target) {
     case.v.part_mut(&[0, 0])[256 * 64..512 * 64].fill(f64::NAN);
     let attention = Attention::new().mask(Mask::keep(|at| (at.kv / 256).ne(1)));
     case.verify(target, &attention, &Meaning::keeping(|at| at.kv / 256 != 1));
+}
+
+/// Padding on the right, on the left, nowhere and everywhere, with a hole in one head.
+fn mask_of_the_keys_needs_no_cells(target: &Target) {
+    let is_hidden = |batch: usize, head: usize, key: usize| {
+        [key >= 131, key < 256, false, true][batch] || (head == 1 && key == 320)
+    };
+    for (queries, keys, is_causal) in [(70, 391, false), (330, 391, true)] {
+        let hidden: Vec<_> = (0..8 * keys).map(|i| is_hidden(i / keys / 2, i / keys % 2, i % keys)).collect();
+        let padding = Mask::hide(bools(&hidden, [4, 2, 1, keys], &target.device));
+        let attention = Attention::new().mask(if is_causal { padding & Mask::causal() } else { padding });
+        let case = Case::cross([4, 2, queries, 16], [1, keys, 16], DType::F16);
+        let (results, kernels) = launched(target, || case.run(target, &attention));
+        assert!(kernels.contains(&LIST) && !kernels.contains(&CLASSIFY), "{kernels:?}");
+        let meaning = Meaning::keeping(|at| {
+            !is_hidden(at.batch as usize, at.head as usize, at.kv as usize) && (at.distance >= 0 || !is_causal)
+        });
+        case.assert_meets(&results, &meaning);
+    }
+}
+
+/// A cube lists 64 steps at a time. Lone keys must be found, and no tile read that has none, as its values are NaN.
+fn mask_of_the_keys_over_many_steps(target: &Target) {
+    let (keys, limit) = (17_000, 16_900);
+    let is_kept = |key: usize| key % 1279 == 7 || (8100..8500).contains(&key) || key >= 16_890;
+    let mut case = Case::cross([1, 1, 70, 16], [1, keys, 16], DType::F16);
+    for (tile, values) in case.v.values.chunks_mut(256 * 16).enumerate() {
+        if !(256 * tile..limit.min(256 * (tile + 1))).any(is_kept) {
+            values.fill(f64::NAN);
+        }
+    }
+    let hidden: Vec<_> = (0..keys).map(|key| !is_kept(key)).collect();
+    let mask = Mask::hide(bools(&hidden, [1, 1, 1, keys], &target.device))
+        & Mask::key_lengths(ints(&[limit as i32], [1], &target.device));
+    let meaning = Meaning::keeping(|at| is_kept(at.kv as usize) && at.kv < limit as i32);
+    case.verify(target, &Attention::new().mask(mask), &meaning);
 }
 
 fn mask_inside_a_graph(target: &Target) {

@@ -57,7 +57,7 @@ impl Built for Listed {
 /// The tile tables of one mask, by shape and tiling. It must never serve a second mask.
 #[derive(Debug, Default)]
 pub struct TableCache {
-    /// A pack has none.
+    /// A pack has none, and neither has a mask of the keys alone.
     cells: Memo<Key, Classified, SHAPES_KEPT>,
     lists: Memo<(Key, Tiling, Items), Listed, LISTS_KEPT>,
     freshness: Freshness,
@@ -101,10 +101,11 @@ impl TableCache {
             self.lists.get(launcher, key.clone().map(|key| (key, tiling, items)), || match &work.schedule {
                 _ if tiling.packs_gqa() => without_bits(list_splits(job, work, tiling, matrices[1] > 1)),
                 Some(schedule) => without_bits(list_packed_tiles(job, schedule, matrices[1], tiling)),
+                None if rule.masks_keys_alone() => without_bits(list_tiles(job, matrices, None, tiling)),
                 None => {
                     let Classified { classes, bits } =
                         self.cells.get(launcher, key, || classify(job, matrices, takes_bits));
-                    Listed { lists: list_tiles(job, &classes, tiling), bits }
+                    Listed { lists: list_tiles(job, matrices, Some(&classes), tiling), bits }
                 }
             });
         launcher.address([&lists]);

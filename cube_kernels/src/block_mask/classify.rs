@@ -42,8 +42,8 @@ impl Built for Classified {
 pub(super) struct Cells {
     words: Buffer,
     /// One if the mask is the same for all.
-    pub batch: usize,
-    pub heads: usize,
+    batch: usize,
+    heads: usize,
     rows: usize,
     words_per_row: usize,
 }

@@ -1,8 +1,9 @@
-//! Turning classified cells into the block lists of one kernel.
+//! The block lists of one kernel in a batch: from classified cells, or straight from a mask of the keys alone.
 
 use super::{
     append::{append_kept, close_list},
     classify::Cells,
+    key_mask::class_by_keys,
 };
 use crate::{
     geometry::{Bounds, CELL, Job, KernelParams, Tiling},
@@ -15,8 +16,11 @@ use cubecl::{ir::IntKind, prelude::*};
 #[derive(CubeType, CubeLaunch)]
 struct Args {
     params: KernelParams,
-    cells: Cells,
+    cells: ComptimeOption<Cells>,
     lists: BlockLists,
+    /// One if the mask is the same for all.
+    batch: usize,
+    heads: usize,
     tiles: usize,
 }
 
@@ -43,19 +47,26 @@ fn tile_class(cells: &Cells, matrix: usize, bounds: Bounds, tile: i32, #[comptim
 fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
     let (tiling, units) = (comptime!(config.0), comptime!(config.1));
     let matrix = CUBE_POS / args.tiles;
-    if matrix < args.cells.batch * args.cells.heads {
-        let (batch, head) = ((matrix / args.cells.heads) as i32, (matrix % args.cells.heads) as i32);
+    if matrix < args.batch * args.heads {
+        let (batch, head) = ((matrix / args.heads) as i32, (matrix % args.heads) as i32);
         let tile = (CUBE_POS % args.tiles) as i32;
         let segment = args.params.dense(batch);
-        let bounds = Bounds::new(segment, &args.params.site::<Exact>(segment, head), tile, tiling);
+        let site = args.params.site::<Exact>(segment, head);
+        let bounds = Bounds::new(segment, &site, tile, tiling);
         let band = Steps::of_band(bounds, tiling);
         let list = args.lists.start(WorkItem::whole(segment, head, tile), tiling);
         let mut count = 0u32;
         for first in range_stepped(0i32, band.count, comptime!(units as i32)) {
             let step = band.in_band(first + UNIT_POS as i32);
             let mut class = 0u32;
-            if first + (UNIT_POS as i32) < band.count {
-                class = tile_class(&args.cells, matrix, bounds, step.tile, tiling);
+            #[comptime]
+            match &args.cells {
+                ComptimeOption::Some(cells) => {
+                    if first + (UNIT_POS as i32) < band.count {
+                        class = tile_class(cells, matrix, bounds, step.tile, tiling);
+                    }
+                }
+                ComptimeOption::None => class = class_by_keys(segment, &site, bounds, band, first, config),
             }
             count = append_kept(&args.lists, list, count, step, class, units);
         }
@@ -63,17 +74,26 @@ fn kernel(args: &Args, #[comptime] config: (Tiling, usize)) {
     }
 }
 
-pub(super) fn list_tiles(job: Job<'_>, cells: &DeviceTensor, tiling: Tiling) -> DeviceTensor {
+/// For a mask that tells apart `[batch, heads]`. Only a mask of the keys alone needs no `cells`.
+pub(super) fn list_tiles(
+    job: Job<'_>,
+    [batch, heads]: [usize; 2],
+    cells: Option<&DeviceTensor>,
+    tiling: Tiling,
+) -> DeviceTensor {
     let (launcher, (down, across)) = (job.launcher, tiling.counts(job.problem));
-    let lists = launcher.empty(&[cells.shape[0], cells.shape[1], down, 1 + across], ElemType::Int(IntKind::I32));
-    launcher.address([cells, &lists]);
+    let lists = launcher.empty(&[batch, heads, down, 1 + across], ElemType::Int(IntKind::I32));
+    launcher.address(cells.into_iter().chain([&lists]));
     let units = launcher.hardware.units_per_cube(64);
-    let spec = Spec { name: "attention_list_tiles", units, cubes: cells.shape[0] * cells.shape[1] * down };
-    let (cells, bound) = (
-        Cells::bind(Binding::read(cells), cells),
-        BlockLists::bind(Binding::write(&lists), &lists, MaskBits::bind(None)),
-    );
-    let args = ArgsLaunch { params: job.params(), cells, lists: bound, tiles: down };
+    let spec = Spec { name: "attention_list_tiles", units, cubes: batch * heads * down };
+    let args = ArgsLaunch {
+        params: job.params(),
+        cells: cells.map(|cells| Cells::bind(Binding::read(cells), cells)).into(),
+        lists: BlockLists::bind(Binding::write(&lists), &lists, MaskBits::bind(None)),
+        batch,
+        heads,
+        tiles: down,
+    };
     launcher.launch::<Args, (Tiling, usize)>(spec, kernel::expand, args, (tiling, units));
     lists
 }

@@ -1,5 +1,6 @@
 //! One sequence of a call: where it lies in the tensors, and which diagonals it keeps.
 
+use crate::problem::Band;
 use cubecl::prelude::*;
 
 /// The number of the tokens that lie before a pack's first sequence, or after its last.
@@ -61,6 +62,21 @@ pub struct RowRange {
 
 #[cube]
 impl Segment {
+    /// The same sequence, with every diagonal kept.
+    pub fn without_band(&self) -> Segment {
+        Segment {
+            number: self.number,
+            batch: self.batch,
+            first_query: self.first_query,
+            queries: self.queries,
+            first_key: self.first_key,
+            keys: self.keys,
+            lowest: comptime!(Band::ALL.lowest).runtime(),
+            highest: comptime!(Band::ALL.highest).runtime(),
+            source: comptime!(self.source),
+        }
+    }
+
     /// Its keys, or its queries.
     pub fn rows(&self, #[comptime] of_keys: bool) -> i32 {
         if of_keys { self.keys } else { self.queries }

@@ -29,6 +29,11 @@ impl Rule {
         roots.fold(Depends::NOTHING, |all, root| all | self.graph.depends(root))
     }
 
+    /// Whether the mask rule is the same for all queries of a head, as padding is.
+    pub(crate) fn masks_keys_alone(&self) -> bool {
+        !self.mask_depends().on(Depends::QUERY | Depends::DISTANCE)
+    }
+
     /// Whether it treats a pair alike wherever that lies, in whichever sequence.
     pub(crate) fn ignores_places(&self) -> bool {
         let is_place = |id| matches!(self.graph.node(id), Node::Leaf(leaf) if !matches!(leaf, Leaf::Score | Leaf::Head | Leaf::Index(_)));
