@@ -131,7 +131,7 @@ impl Attention {
     }
 
     /// Forces an engine; a call that it cannot take is then an error. Backends other than CubeCL's
-    /// ignore this.
+    /// have no engines, and say so once through `log`.
     pub fn engine(mut self, engine: Engine) -> Self {
         self.engine = Some(engine);
         self

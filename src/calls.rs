@@ -7,6 +7,7 @@ use crate::{
     dropout::draw_seed,
     placement::Placement,
     reference,
+    warning::warn_once,
 };
 use burn::tensor::{DType, Tensor};
 
@@ -38,7 +39,7 @@ impl Attention {
     }
 
     /// The output and the natural log-sum-exp of each row, `[B, Hq, Sq]` in f32. It includes the
-    /// sinks, and is minus infinity for a row with no visible key. Both are differentiable.
+    /// sinks, and without those is minus infinity for a row with no visible key. Both are differentiable.
     ///
     /// # Panics
     ///
@@ -194,6 +195,11 @@ impl Attention {
             #[cfg(feature = "cubecl")]
             Some(plan) => self.fused(checked, plan, placement).attend(q, [k, v], extra),
             _ => {
+                if let Some(engine) = self.engine {
+                    warn_once(format!(
+                        "attention runs unfused, and not on the {engine} engine that it was given, since the backend is not CubeCL's"
+                    ));
+                }
                 let inputs = [as_batch(q), as_batch(k), as_batch(v)];
                 let (out, rows) = reference::attend(&checked, placement, inputs, extra.unwrap_or(Extra::Lse));
                 (with_axes(out), extra.and(Some(rows)))
@@ -209,7 +215,7 @@ impl Attention {
         placement: &'a Placement,
     ) -> crate::op::Fused<'a> {
         if plan.is_fallback() {
-            crate::warning::warn_once(format!(
+            warn_once(format!(
                 "attention runs without tensor cores, many times more slowly, on the {plan}. Pass `.engine(Engine::Portable)` if that is meant"
             ));
         }

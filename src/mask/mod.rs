@@ -78,12 +78,13 @@ impl Mask {
     /// Keeps the keys that have the query's id. `ids` is `[B, Sk]` or `[1, Sk]`, in any order, and is
     /// compared at full width. With fewer queries than keys, the queries have the last ids.
     ///
-    /// In a pack, `ids` is `[1, tokens]` and follows the rows of k, or it has a row for each sequence.
+    /// In a pack, `ids` is `[1, tokens]` and follows the rows of k, or it has a row for each sequence. If a
+    /// sequence has more queries than keys, those before its first key have that key's id.
     pub fn documents(ids: Tensor<2, Int>) -> Self {
         let is_by_token = ids.dims()[0] == 1;
         let ids = Lookup::shaped(ids, "the ids of `Mask::documents`", &[Axis::Batch, Axis::Tokens]);
         let column = |key: IntExpr| if is_by_token { key + IntExpr::first_key() } else { key };
-        Self::keep(|at| ids.same((at.batch, column(at.position)), (at.batch, column(at.kv))))
+        Self::keep(|at| ids.same((at.batch, column(at.position.max(0))), (at.batch, column(at.kv))))
     }
 
     /// Keeps the first `lengths[b]` keys of batch entry `b`. It does not move the causal diagonal.

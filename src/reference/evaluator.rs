@@ -12,7 +12,7 @@ use burn_flash_attention_kernels::{
     Band,
     rule::{Binary, Id, Leaf, Node, Part, Unary},
 };
-use std::{collections::HashMap, ops::Range};
+use std::{collections::HashMap, f64::consts::LOG2_E, ops::Range};
 
 type Ints = Tensor<4, Int>;
 type Bools = Tensor<4, Bool>;
@@ -230,6 +230,7 @@ fn unary(op: Unary, a: Values, real: DType) -> Values {
             Unary::Abs => a.abs(),
             Unary::Exp => a.exp(),
             Unary::Ln => a.log(),
+            Unary::Log2 => log2(a),
             Unary::Sqrt => a.sqrt(),
             Unary::Tanh => a.tanh(),
             Unary::Sin => a.sin(),
@@ -242,6 +243,12 @@ fn unary(op: Unary, a: Values, real: DType) -> Values {
             Unary::Not | Unary::ToFloat | Unary::ToInt => unreachable!("{op:?} does not keep a float"),
         }),
     }
+}
+
+/// Burn has none. As in the kernels, taking out the nearest power of two makes it exact at those.
+fn log2(a: Tensor<4>) -> Tensor<4> {
+    let whole = (a.clone().without_autodiff().log() * LOG2_E).round().clamp(-30.0, 30.0);
+    (a / whole.full_like(2.0).powf(whole.clone())).log() * LOG2_E + whole
 }
 
 fn float_to_int(a: Tensor<4>) -> Ints {

@@ -8,7 +8,7 @@ use super::{
     trace::leaf,
 };
 use burn_flash_attention_kernels::rule::{Binary, Leaf, Unary};
-use std::f64::consts::{FRAC_2_SQRT_PI, LOG2_E};
+use std::f64::consts::FRAC_2_SQRT_PI;
 
 macro_rules! functions {
     ($($(#[$doc:meta])* $method:ident $op:ident),*) => {$(
@@ -29,6 +29,9 @@ impl FloatExpr {
         exp Exp,
         /// The natural logarithm.
         ln Ln,
+        /// The logarithm to base 2. Unless `self` depends on the score, it is exact at the powers of two from
+        /// 2^-30 to 2^30, so you can floor it.
+        log2 Log2,
         /// The square root.
         sqrt Sqrt,
         /// The hyperbolic tangent.
@@ -55,12 +58,6 @@ impl FloatExpr {
     /// 2 to this power.
     pub fn exp2(self) -> Self {
         Self::from(2.0).powf(self)
-    }
-
-    /// The logarithm to base 2. It may round to either side at a power of two, so add a little
-    /// before you floor it.
-    pub fn log2(self) -> Self {
-        self.ln() * LOG2_E
     }
 
     /// `1 / (1 + exp(-self))`.

@@ -1,7 +1,7 @@
 //! Bad input: the message names the cause and the remedy, and nothing is launched.
 
 use crate::{
-    harness::{Target, launched, panic_message},
+    harness::{Target, launched, panic_message, warnings},
     masks::{bools, ints},
 };
 use burn::tensor::{DType, Device, Tensor};
@@ -12,6 +12,7 @@ use burn_flash_attention::{
 tests! {
     All: shapes, dtypes, scales_and_softcaps, dropouts_and_limits, tensors_of_built_in_rules, rules_that_cannot_compile;
     Portable: devices, forced_engine_on_f32;
+    Host: engine_without_cubecl_is_reported;
     TensorCores: forced_engine_that_does_not_fit;
     Host: panics_carry_the_message, parts_that_do_not_merge, rule_after_a_panic_in_another;
 }
@@ -172,4 +173,12 @@ fn rule_after_a_panic_in_another(target: &Target) {
     panic_message(|| Mask::keep(|_| panic!("in a closure")));
     let sparsity = Mask::keep(|at| at.kv.lt(param(1))).sparsity([1, 1, 4, 4], &target.device).unwrap();
     assert_eq!(sparsity.visible(), 0.25);
+}
+
+fn engine_without_cubecl_is_reported(target: &Target) {
+    let x = Tensor::<4>::ones([1, 1, 4, 8], &target.device);
+    let attend = |attention: Attention| drop(attention.forward(x.clone(), x.clone(), x.clone()));
+    assert_eq!(warnings(|| attend(Attention::new())), [""; 0]);
+    let heard = warnings(|| (0..2).for_each(|_| attend(Attention::new().engine(Engine::Ampere))));
+    assert!(matches!(&heard[..], [only] if only.contains("not on the Ampere engine")), "{heard:?}");
 }

@@ -10,7 +10,7 @@ use burn_flash_attention::{
 
 tests! {
     All: mask_rounds_each_product, operations_of_a_mask, operations_of_the_score, functions_at_their_edges,
-        derivative_follows_the_value, root_of_a_product_with_zero, clamp_keeps_a_nan;
+        log2_can_be_floored, derivative_follows_the_value, root_of_a_product_with_zero, clamp_keeps_a_nan;
     Portable: reference_is_exact_on_the_device;
 }
 
@@ -132,9 +132,10 @@ type Function = (fn(FloatExpr) -> FloatExpr, fn(f32) -> f32);
 /// Exact or approximate, a function gives NaN and infinities just where Rust's does.
 fn functions_at_their_edges(target: &Target) {
     let values = [f32::NAN, INF, -INF, 0.0, -1.0, 1.0, 200.0, -200.0];
-    let functions: [Function; 20] = [
+    let functions: [Function; 21] = [
         (FloatExpr::exp, f32::exp),
         (FloatExpr::ln, f32::ln),
+        (FloatExpr::log2, f32::log2),
         (FloatExpr::sqrt, f32::sqrt),
         (FloatExpr::tanh, f32::tanh),
         (FloatExpr::sin, f32::sin),
@@ -173,6 +174,21 @@ fn functions_at_their_edges(target: &Target) {
     let seen = seen(target, Attention::new().score(score), scores_of(&values, functions.len()));
     let failed: Vec<_> = (0..seen.len()).filter(|&row| seen[row] != 2).map(|row| (row / 8, values[row % 8])).collect();
     assert!(failed.is_empty(), "it fails for these functions and arguments: {failed:?}");
+}
+
+/// Buckets of distances are made so. A logarithm that is off in its last digit would put a power of two in the wrong one.
+fn log2_can_be_floored(target: &Target) {
+    let neighbours = (1..=24).flat_map(|bits| [-1, 1].map(|step| ((1 << bits) + step) as f32));
+    let values: Vec<f32> = (-30..=30).map(|bits| 2f32.powi(bits)).chain(neighbours).collect();
+    let rows = values.iter().flat_map(|&value| [value, value.log2().floor(), value.log2().ceil()]).collect();
+    let table = lookup(Tensor::<2>::from_data(TensorData::new(rows, [values.len(), 3]), &target.plain_device()));
+    let mask = Mask::keep(|at| {
+        let [value, below, above] = [0, 1, 2].map(|column| table.at((at.q, column)));
+        value.log2().floor().eq(below) & value.log2().ceil().eq(above)
+    });
+    let seen = seen(target, Attention::new().mask(mask), [zeros(1, values.len()), zeros(1, 1)]);
+    let failed: Vec<_> = values.iter().zip(seen).filter(|&(_, seen)| seen != 1).collect();
+    assert!(failed.is_empty(), "it fails for {failed:?}");
 }
 
 type Choice = (fn(FloatExpr, FloatExpr) -> FloatExpr, fn(f64, f64) -> f64);

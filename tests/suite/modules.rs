@@ -121,7 +121,7 @@ fn encoder_equals_burns(target: &Target) {
             |end: &str| kernels.iter().filter(|name| name.starts_with("attention_") && name.ends_with(end)).count();
         // The layers share a table. Tensor cores need none for so few tokens.
         let expected = if target.engine.is_some() { [2, usize::from(!target.is_gpu)] } else { [0, 0] };
-        assert_eq!([count("_forward"), count("_classify_cells")], expected);
+        assert_eq!([count("_forward"), count("_list_tiles")], expected);
     }
 }
 

@@ -13,7 +13,8 @@ use std::ops::Range;
 
 tests! {
     All: causal_in_a_pack, empty_sequences, tokens_outside_the_sequences, lengths_around_tile_edges,
-        bands_follow_each_sequence, rules_see_a_sequence_and_its_tokens, built_in_rules, dropout,
+        bands_follow_each_sequence, rules_see_a_sequence_and_its_tokens, built_in_rules, documents_stay_in_their_sequence,
+        dropout,
         nan_stays_in_its_sequence, nan_reaches_no_other_tokens_gradient, neighbours_change_no_bit, wrong_offsets_are_mended, nothing_to_attend;
     Engines: many_short_sequences, deterministic_gradients, hidden_tiles_are_not_read, tables_follow_the_packing,
         layers_share_a_schedule_and_copy_nothing, new_lengths_compile_nothing, packed_without_a_host_read;
@@ -165,6 +166,14 @@ fn built_in_rules(target: &Target) {
     let by_sequence: Vec<i32> = (0..450).map(|flat| flat % 150 / (20 + flat / 150)).collect();
     let attention = Attention::new().mask(Mask::documents(ints(&by_sequence, [3, 150], device)));
     let meaning = Meaning::keeping(|at| at.q / (20 + at.batch) == at.kv / (20 + at.batch));
+    pack.case([2, 1], 16, target.dtype()).verify_packed(target, &pack, &attention, meaning);
+}
+
+/// The second sequence has queries before its first key, and the ids before that key are the first sequence's.
+fn documents_stay_in_their_sequence(target: &Target) {
+    let (pack, ids) = (Pack::cross(&[20, 50], &[30, 20]), (0..50).map(|token| token / 10).collect::<Vec<_>>());
+    let attention = Attention::new().mask(Mask::documents(ints(&ids, [1, 50], &target.device)));
+    let meaning = Meaning::keeping(|at| at.position.max(0) / 10 == at.kv / 10);
     pack.case([2, 1], 16, target.dtype()).verify_packed(target, &pack, &attention, meaning);
 }
 

@@ -63,7 +63,7 @@ fn one_mask_queues_tiles_for_all_shapes_and_threads(target: &Target) {
 fn bands_need_no_table(target: &Target) {
     let mask = Mask::causal() & Mask::window(70, 3) & Mask::key_lengths(ints(&[100, 150], [2], &target.device));
     let (_, kernels) = launched(target, || three_layers(target, &Attention::new().mask(mask)));
-    assert!(kernels.iter().any(|name| name.ends_with("_forward")) && !kernels.contains(&CLASSIFY), "{kernels:?}");
+    assert!(kernels.iter().any(|name| name.ends_with("_forward")) && !kernels.contains(&LIST), "{kernels:?}");
 }
 
 /// A tile that was visited and masked would turn its NaN values into NaN results.
@@ -166,7 +166,7 @@ fn short_sequences_need_no_table(target: &Target) {
     let attention = Attention::new().mask(Mask::keep(|at| (at.q / 40).eq(at.kv / 40)));
     let case = Case::new([2, 2, 150, 64], DType::F16);
     let (results, kernels) = launched(target, || case.run(target, &attention));
-    assert!(!kernels.contains(&CLASSIFY), "{kernels:?}");
+    assert!(!kernels.contains(&LIST), "{kernels:?}");
     case.assert_meets(&results, &Meaning::keeping(|at| at.q / 40 == at.kv / 40));
 }
 

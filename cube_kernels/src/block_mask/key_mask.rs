@@ -12,7 +12,7 @@ use cubecl::prelude::*;
 /// The class of this unit's tile, which is step `first + UNIT_POS` of the `band`, or zero if there is no such step. All
 /// units call it together, and pass a barrier before they call it again.
 ///
-/// Keys that lie outside the band, or past their tile, can only make it seem to keep or to hide more, and either is safe.
+/// Keys that lie outside the band can only make a tile seem to keep or to hide more, and either is safe.
 #[cube]
 pub(super) fn class_by_keys(
     segment: Segment,

@@ -44,6 +44,7 @@ fn cost(graph: &Graph, id: Id) -> usize {
         }
         Node::Binary(Binary::Pow, ..) => 100,
         Node::Unary(Unary::Atan | Unary::Erf, _) => 30,
+        Node::Unary(Unary::Log2, _) if is_exact => 60,
         Node::Sum(..) => 6,
         Node::Binary(Binary::ClampMin | Binary::ClampMax, ..) => 2,
         Node::Unary(Unary::Sin | Unary::Cos, _) => {

@@ -6,7 +6,10 @@
 //! A variable inside a sum has a derivative for each index, which only reverse mode can give.
 
 use super::graph::{Binary, Graph, Id, Kind, Leaf, Node, Unary};
-use std::{collections::HashMap, f64::consts::FRAC_2_SQRT_PI};
+use std::{
+    collections::HashMap,
+    f64::consts::{FRAC_2_SQRT_PI, LOG2_E},
+};
 
 /// The most variables that get a forward pass each.
 const FEW_VARIABLES: usize = 4;
@@ -150,7 +153,7 @@ impl<'a> Pass<'a> {
         Some(match *self.graph.node(id) {
             Node::Unary(op, a) => Local::Smooth {
                 factors: vec![(a, self.unary_slope(op, a, id)?)],
-                is_steep: matches!(op, Unary::Sqrt | Unary::Ln | Unary::Recip | Unary::Exp),
+                is_steep: matches!(op, Unary::Sqrt | Unary::Ln | Unary::Log2 | Unary::Recip | Unary::Exp),
             },
             Node::Binary(op @ (Binary::Min | Binary::Max | Binary::ClampMin | Binary::ClampMax), a, b) => {
                 Local::Choice { when: self.takes_second(op, a, b), then: b, otherwise: a }
@@ -190,6 +193,10 @@ impl<'a> Pass<'a> {
             }
             Unary::Exp => result,
             Unary::Ln => self.graph.unary(Unary::Recip, a),
+            Unary::Log2 => {
+                let (inverse, factor) = (self.graph.unary(Unary::Recip, a), self.constant(LOG2_E));
+                self.times(inverse, factor)
+            }
             Unary::Sqrt => {
                 let twice = self.graph.binary(Binary::Add, result, result);
                 self.graph.unary(Unary::Recip, twice)

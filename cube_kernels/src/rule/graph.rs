@@ -80,6 +80,7 @@ pub enum Unary {
     ToInt,
     Exp,
     Ln,
+    Log2,
     Sqrt,
     Tanh,
     Sin,

@@ -6,6 +6,7 @@ use cubecl::{
     ir::{IntKind, UIntKind},
     prelude::*,
 };
+use std::f64::consts::LOG2_E;
 
 /// Signed overflow is undefined in the C++ that CubeCL emits, so wrapping goes through `u32`.
 #[cube]
@@ -67,6 +68,7 @@ pub(super) fn float_unary(#[comptime] op: Unary, a: Real) -> Real {
         Unary::Abs => a.abs(),
         Unary::Exp => a.exp(),
         Unary::Ln => a.ln(),
+        Unary::Log2 => log2(a),
         Unary::Sqrt => a.sqrt(),
         Unary::Tanh => a.tanh(),
         Unary::Sin => a.sin(),
@@ -76,6 +78,16 @@ pub(super) fn float_unary(#[comptime] op: Unary, a: Real) -> Real {
         Unary::Erf => a.erf(),
         _ => real(1.0) / a,
     }
+}
+
+/// CubeCL has none, and `ln(a) * log2(e)` falls short of 13 at 8,192. So the nearest power of two is taken out first, as
+/// far as an `i32` holds it.
+#[cube]
+fn log2(a: Real) -> Real {
+    let rough = float_to_int((a.ln() * real(LOG2_E) + real(0.5)).floor());
+    let whole = min(max(rough, -30i32), 30i32);
+    let power = Real::cast_from(1u32 << bits(max(whole, -whole)));
+    Real::cast_from(whole) + select(whole < 0, a * power, a / power).ln() * real(LOG2_E)
 }
 
 impl Binary {

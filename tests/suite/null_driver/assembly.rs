@@ -31,7 +31,7 @@ const AMPERE_RULE_BUDGETS: [(&str, usize); 6] = [
 ];
 
 /// For other kinds of call: the engine, the card, the variant with its budget, and the head size.
-const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 32] = [
+const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 34] = [
     ("hopper", 90, ("causal", 0), 512),
     ("hopper", 90, ("packed_causal", 64), 576),
     ("hopper", 90, ("learned_table", 256), 384),
@@ -41,6 +41,8 @@ const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 32] = [
     ("cached", 120, ("causal", 256), 576),
     ("hopper", 90, ("split_full", 0), 128),
     ("hopper", 90, ("bias", 64), 64),
+    ("hopper", 90, ("padding", 64), 128),
+    ("ampere", 89, ("padding", 256), 64),
     ("ampere", 89, ("split_full", 128), 128),
     ("ampere", 86, ("bias", 256), 64),
     ("ampere", 89, ("short_causal", 0), 64),

@@ -22,6 +22,7 @@ fn variant(name: &str, tokens: usize, device: &Device) -> Attention {
         "full" => Attention::new(),
         "causal" | "f32" | "f16" => causal,
         "documents" => causal.mask(Mask::documents(Tensor::<2, Int>::empty([1, tokens], device))),
+        "padding" => Attention::new().mask(Mask::hide(Tensor::empty([1, 1, 1, tokens], device))),
         "alibi" => causal.score(Score::alibi(Tensor::empty([4], device))),
         "softcap" => causal.score(Score::softcap(50.0)),
         "learned_table" => {
@@ -43,8 +44,8 @@ fn variant(name: &str, tokens: usize, device: &Device) -> Attention {
                 (a.lt(b) ^ flags.at(b)).eq(a.le(0) & !b.eq(1) | flags.at(a).select(param(true), b.float().int().gt(2)))
             });
             causal.mask(mask).score(Score::from_fn(|score, at| {
-                let chain = score.exp().ln().sqrt().tanh().sin().cos().recip().abs();
-                (chain - score.floor() / at.q.float().powf(0.5)).clamp(-1.0, 1.0)
+                let chain = score.exp().ln().log2().sqrt().tanh().sin().cos().recip().abs();
+                (chain - score.floor() / at.q.float().log2().powf(0.5)).clamp(-1.0, 1.0)
             }))
         }
         _ => {

@@ -48,6 +48,7 @@ impl Maths for Warp {
         match op {
             Unary::Exp => ptx::exp2(x * real(consts::LOG2_E)),
             Unary::Ln => ptx::approximate("lg2.approx", x) * real(consts::LN_2),
+            Unary::Log2 => ptx::approximate("lg2.approx", x),
             Unary::Sqrt => ptx::approximate("sqrt.approx", x),
             Unary::Tanh => ptx::approximate("tanh.approx", x),
             Unary::Recip => ptx::approximate("rcp.approx.ftz", x),
