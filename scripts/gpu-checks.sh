@@ -124,6 +124,7 @@ sanitized_cases=(
   "packed::wrong_offsets,packed::tokens_outside,packed::empty_sequences,packed::nan_stays"
   "cached::wrong_lengths,cached::nan_in_unused,cached::mixed_batches,kv_cache::refilled"
   "cached::group_and_head_sizes,cached::huge_scores"
+  "cached::pages_behind"
   "cached::more_splits,rollback::window_equals,rollback::branch_moves"
   "shapes::few_queries,shapes::split_keys,shapes::keys_wider,shapes::passes_take"
   "shapes::few_keys,shapes::bias_in,shapes::shared_bias,tables::costly_mask"

@@ -43,7 +43,8 @@ pub struct KvCacheConfig {
     /// The last keys that a query may see, its own included, if not all. Pages that no query of a step needs return to
     /// the pool. Every call's mask must then have a band within the window, such as `Mask::last_keys(window)`.
     pub window: Option<usize>,
-    /// With a window, a sequence can be truncated or forked back to where its latest step began, and so many tokens further.
+    /// With a window, a sequence can be truncated or forked back to the furthest point at which one of its steps began,
+    /// and so many tokens further.
     pub window_slack: Option<usize>,
     /// The values are so many first channels of the keys, as in multi-head latent attention, and take no memory of
     /// their own. Write such a cache with [`Step::write_keys`](super::Step::write_keys).
@@ -114,6 +115,7 @@ impl KvCacheConfig {
         let max_length = self.max_length.unwrap_or(usize::MAX).min(self.window.map_or(usize::MAX, |_| MAX_LENGTH));
         let key_bytes = self.key_heads * row * stored.size();
         Ok(KvCache {
+            captured: Default::default(),
             least_saving: hardware(device)?
                 .map_or(usize::MAX, |card| (SHARING_BYTES * card.multiprocessors).div_ceil(key_bytes)),
             pools: Arc::new(Pools::new(self, &device.clone().without_autodiff())?),

@@ -52,6 +52,13 @@ pub enum CacheError {
     #[non_exhaustive]
     StepTooSmall { what: &'static str, found: usize, room: usize },
 
+    /// A closure that is being captured would change a sequence that outlives it.
+    #[error(
+        "{sequence} cannot change while a graph is being captured, since no replay would repeat that; `reserve` before the capture, and `reserve_into` between the replays"
+    )]
+    #[non_exhaustive]
+    ChangedInCapture { sequence: SequenceId },
+
     /// A step was made by another cache.
     #[error("the step belongs to another cache")]
     #[non_exhaustive]

@@ -15,7 +15,8 @@ use std::sync::Arc;
 ///
 /// Lengths, offsets and page numbers stay on the device and may be of any integer type. Wrong ones are
 /// clamped, so no kernel hangs, or reads or writes out of bounds. [`validate`](Self::validate) names them.
-/// What lies past a length never reaches a result, even if it is NaN.
+/// What lies past a length, or in a page of your own that is wholly behind the mask's band, never reaches a result, even if
+/// it is NaN.
 ///
 /// ```
 /// # use burn::tensor::{Device, Distribution, Int, Tensor};
@@ -65,8 +66,7 @@ impl CachedKeys {
     }
 
     pub(super) fn of_step(step: Step, layer: usize) -> Self {
-        let value_size = step.pools.values_in_keys;
-        Self { pools: Pools::Layer(step.clone(), layer), layout: Layout::Step(step), value_size }
+        Self { pools: Pools::Layer(step.clone(), layer), layout: Layout::Step(step), value_size: None }
     }
 
     /// Sequence `b` has the first `lengths[b]` rows of batch entry `b`. k is `[B, Hkv, capacity, D]` and v is
@@ -101,8 +101,7 @@ impl CachedKeys {
 
     /// The same sequences in the tensors of another layer. The two share their schedule of tiles.
     pub fn with_tensors(&self, k: Tensor<4>, v: Tensor<4>) -> Self {
-        let value_size = self.value_size.filter(|_| matches!(self.pools, Pools::Given(_)));
-        Self { pools: Pools::Given([k, v]), layout: self.layout.clone(), value_size }
+        Self { pools: Pools::Given([k, v]), layout: self.layout.clone(), value_size: self.value_size }
     }
 
     /// What a call with so many queries reads now.
@@ -123,7 +122,8 @@ impl CachedKeys {
             }
             Pools::Layer(step, layer) => step.written_pools(*layer, matches!(self.layout, Layout::Requeried(..)))?,
         };
-        Ok((pools, Placement { value_size: self.value_size, fp8, ..placement }))
+        let values_in_keys = if let Pools::Layer(step, _) = &self.pools { step.pools.values_in_keys } else { None };
+        Ok((pools, Placement { value_size: self.value_size.or(values_in_keys), fp8, ..placement }))
     }
 
     /// For this crate's tests: among how many cubes the kept schedules split each tile.

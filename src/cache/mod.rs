@@ -22,7 +22,7 @@ use crate::AttentionError;
 use growth::Reservation;
 use pages::Pages;
 use pools::Pools;
-use std::sync::Arc;
+use std::{collections::HashSet, sync::Arc};
 use tables::Room;
 
 /// A paged cache of keys and values for all layers of a model. It appends in place.
@@ -58,12 +58,15 @@ pub struct KvCache {
     table_width: usize,
     /// As in [`Room`].
     least_saving: usize,
+    /// The sequences that were started while a graph was being captured.
+    captured: HashSet<SequenceId>,
 }
 
 impl KvCache {
     /// Starts a sequence with no tokens.
     pub fn open(&mut self) -> SequenceId {
-        self.pages.open()
+        let sequence = self.pages.open();
+        self.started(sequence)
     }
 
     /// Starts a sequence with the first `prefix` tokens of another, which must have been written by now. The
@@ -71,7 +74,7 @@ impl KvCache {
     pub fn fork(&mut self, sequence: SequenceId, prefix: usize) -> Result<SequenceId, CacheError> {
         let (fork, moves) = self.pages.fork(sequence, prefix)?;
         self.pools.copy_rows(&moves);
-        Ok(fork)
+        Ok(self.started(fork))
     }
 
     /// Drops a sequence's tokens from `length` on, as after rejected speculation. It needs no free page and launches
@@ -88,6 +91,7 @@ impl KvCache {
     /// Keys move as they are, so rotate each draft by its depth when you write it. A page that a fork shares is copied
     /// before it is written to, which can be `OutOfPages`.
     pub fn keep_branch(&mut self, sequence: SequenceId, prefix: usize, nodes: &[usize]) -> Result<(), CacheError> {
+        self.check_capture(sequence)?;
         let moves = self.pages.keep(sequence, prefix, nodes)?;
         self.pools.copy_rows(&moves);
         Ok(())
@@ -96,6 +100,7 @@ impl KvCache {
     /// Ends a sequence, and frees those of its pages that no other shares. Steps that hold it, and their
     /// keys, refuse to write or read from then on, but a captured graph cannot: refill its step before the next replay.
     pub fn free(&mut self, sequence: SequenceId) -> Result<(), CacheError> {
+        self.captured.remove(&sequence);
         self.pages.release(sequence)
     }
 
@@ -113,7 +118,7 @@ impl KvCache {
     ///
     /// With a window, write and read each step before you reserve the next: one whose pages have returned is outdated.
     pub fn reserve(&mut self, batch: &[(SequenceId, usize)]) -> Result<Step, CacheError> {
-        Ok(self.start(self.pages.plan(batch)?))
+        Ok(self.start(self.plan(batch)?))
     }
 
     /// As [`reserve`](Self::reserve) in each cache, and on an error in none. A model that mixes windowed and full layers
@@ -121,7 +126,7 @@ impl KvCache {
     pub fn reserve_all<const N: usize>(
         batches: [(&mut Self, &[(SequenceId, usize)]); N],
     ) -> Result<[Step; N], CacheError> {
-        let planned = batches.map(|(cache, batch)| cache.pages.plan(batch).map(|reservation| (cache, reservation)));
+        let planned = batches.map(|(cache, batch)| cache.plan(batch).map(|reservation| (cache, reservation)));
         if let Some(Err(error)) = planned.iter().find(|plan| plan.is_err()) {
             return Err(error.clone());
         }
@@ -154,6 +159,25 @@ impl KvCache {
     #[doc(hidden)]
     pub fn share_any_prefix(&mut self) {
         self.least_saving = 1;
+    }
+
+    fn started(&mut self, sequence: SequenceId) -> SequenceId {
+        self.captured.extend(self.pools.is_capturing().then_some(sequence));
+        sequence
+    }
+
+    /// A capture runs its closure several times, and a replay never. So it may change only the sequences that it starts.
+    fn check_capture(&self, sequence: SequenceId) -> Result<(), CacheError> {
+        match self.pools.is_capturing() && !self.captured.contains(&sequence) {
+            true => Err(CacheError::ChangedInCapture { sequence }),
+            false => Ok(()),
+        }
+    }
+
+    fn plan(&self, batch: &[(SequenceId, usize)]) -> Result<Reservation, CacheError> {
+        let reservation = self.pages.plan(batch)?;
+        let mut growing = batch.iter().filter(|&&(_, tokens)| tokens > 0);
+        growing.try_for_each(|&(sequence, _)| self.check_capture(sequence)).map(|()| reservation)
     }
 
     fn plan_into(&self, step: &Step, batch: &[(SequenceId, usize)]) -> Result<Reservation, CacheError> {

@@ -208,7 +208,8 @@ impl Step {
         (&self.pools.device, self.pools.dtype)
     }
 
-    /// Each token's position in its sequence, `[tokens]`, as rotary or learned positions need it.
+    /// Each token's position in its sequence, `[tokens]`, as rotary or learned positions need it. Outside a graph, ask
+    /// again after each refill: only on a CubeCL device does the earlier tensor follow.
     pub fn positions(&self) -> Tensor<1, Int> {
         self.state().tables.positions.clone()
     }

@@ -205,7 +205,7 @@ fn narrow(values: Ints, part: Part) -> Ints {
 }
 
 /// Not all of Burn's operations broadcast.
-fn aligned<A: Basic, B: Basic>(a: Tensor<4, A>, b: Tensor<4, B>) -> (Tensor<4, A>, Tensor<4, B>) {
+pub(super) fn aligned<A: Basic, B: Basic>(a: Tensor<4, A>, b: Tensor<4, B>) -> (Tensor<4, A>, Tensor<4, B>) {
     let shape: [usize; 4] = std::array::from_fn(|axis| a.dims()[axis].max(b.dims()[axis]));
     (a.expand(shape), b.expand(shape))
 }

@@ -15,7 +15,10 @@ use crate::{
     placement::Placement,
     rule::Program,
 };
-use burn::tensor::{Bool, DType, Int, Tensor, TensorData};
+use burn::{
+    backend::TensorMetadata,
+    tensor::{Bool, DType, Device, Int, Tensor, TensorData},
+};
 use burn_flash_attention_kernels::{Problem, Sequences};
 use evaluator::Origin;
 use softmax::{max_scores, softmax, softmax_of_products};
@@ -59,7 +62,12 @@ pub(crate) fn backward_shard(
     out_gradient: Tensor<4>,
 ) -> [Tensor<4>; 3] {
     let (dtype, real) = (out.dtype(), real_dtype(out.dtype()));
-    let leaves = inputs.map(|input| input.cast(real).autodiff().require_grad());
+    // Burn mixes no two strategies, and the rule's tensors may have one.
+    let mut devices = checked.program.captures.iter().map(|capture| Device::new(capture.tensor.device()));
+    let strategy = devices.find_map(|device| device.gradient_checkpointing_strategy());
+    let leaf =
+        |input: Tensor<4>| strategy.into_iter().fold(input.autodiff(), Tensor::with_gradient_checkpointing_strategy);
+    let leaves = inputs.map(|input| leaf(input.cast(real)).require_grad());
     let (own_out, own_lse) = attend(checked, &Placement::DENSE, leaves.clone(), Extra::Lse);
     // The merged output moves with this shard's by the shard's share of the row, and with that share by their difference.
     let (lse, own_lse) = (lse.cast(real).unsqueeze_dim::<4>(3), own_lse.unsqueeze_dim::<4>(3));

@@ -1,12 +1,11 @@
 //! Applying a score rule so that gradients flow only through the values that count.
 //!
-//! A rule need not be finite at a pair that has no weight, in the branch that a choice does not take, or in a factor
-//! of zero. Burn's
-//! autodiff would multiply a zero by the NaN there, so each operation cuts off its operands' gradients
-//! wherever its own result is unused.
+//! A rule need not be finite at a pair that has no weight, in the branch that a choice does not take, or behind a
+//! slope of zero. Burn's autodiff would multiply a zero by the NaN there, so each operation cuts off its operands'
+//! gradients wherever its own result is unused.
 
 use super::{
-    evaluator::{Evaluator, Values},
+    evaluator::{Evaluator, Values, aligned},
     softmax::origin,
 };
 use burn::tensor::{Bool, Tensor};
@@ -52,20 +51,27 @@ impl Evaluator<'_> {
         let choice = |takes_a: Places, a, b| vec![(a, Some(takes_a.clone())), (b, Some(takes_a.bool_not()))];
         match *self.program.rule.graph.node(id) {
             Node::Unary(Unary::Detach | Unary::Floor | Unary::ToFloat, _) => Vec::new(),
+            Node::Unary(Unary::Abs, a) => vec![(a, Some(self.nonzero(a)))],
             Node::Unary(_, a) => vec![(a, None)],
             Node::Binary(op @ (Binary::Min | Binary::Max | Binary::ClampMin | Binary::ClampMax), a, b) => {
                 choice(self.takes_second(op, a, b), b, a)
             }
-            Node::Binary(Binary::Mul, a, b) => {
-                vec![
-                    (a, Some(self.float(b).equal_elem(0.0).bool_not())),
-                    (b, Some(self.float(a).equal_elem(0.0).bool_not())),
-                ]
+            Node::Binary(Binary::Mul, a, b) => vec![(a, Some(self.nonzero(b))), (b, Some(self.nonzero(a)))],
+            Node::Binary(Binary::Div, a, b) => vec![(a, None), (b, Some(self.nonzero(a)))],
+            Node::Binary(Binary::Pow, a, b) => {
+                let (base, exponent) = aligned(self.float(a), self.float(b));
+                let is_flat =
+                    base.equal_elem(0.0).bool_and(exponent.clone().greater_elem(1.0)).bool_or(exponent.equal_elem(0.0));
+                vec![(a, Some(is_flat.bool_not())), (b, Some(self.nonzero(id)))]
             }
             Node::Binary(_, a, b) => vec![(a, None), (b, None)],
             Node::Select(when, a, b) => choice(self.condition(when), a, b),
             _ => Vec::new(),
         }
+    }
+
+    fn nonzero(&mut self, id: Id) -> Places {
+        self.float(id).equal_elem(0.0).bool_not()
     }
 
     fn compute_again(&mut self, id: Id, unused: Places) {

@@ -103,8 +103,11 @@ pub(super) fn attend_each(
     {
         let own = Problem { queries: queries.len(), keys: keys.rows().len(), ..*problem };
         let origin = Origin { sequence, query: queries.start, key: keys.rows().start };
-        let rows = s![.., .., queries];
+        let (rows, (first_seen, _)) = (s![.., .., queries], own.band.bounds(own.queries, own.keys));
         let read = |pool: &Tensor<4>, side: usize, size: usize| match fp8 {
+            None if problem.may_list_recycled_pages() && first_seen > 0 && !own.is_empty() => {
+                keys.gather(pool.clone()).slice_fill(s![.., .., ..own.keys.min(first_seen as usize)], 0.0)
+            }
             None => keys.gather(pool.clone()),
             Some(_) if own.keys == 0 => Tensor::zeros([1, problem.key_heads, 0, size], &q.device()),
             Some(fp8) => {

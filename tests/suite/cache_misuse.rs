@@ -7,7 +7,7 @@ use burn_flash_attention::{Attention, AttentionError, CachedKeys, KvCache, KvCac
 tests! {
     All: keys_of_a_freed_sequence, keys_follow_their_step, keys_that_were_never_written, queries_that_do_not_fit,
         earlier_tokens_that_were_never_written, skipped_step_among_several, other_queries_on_unwritten_tokens, pools_that_do_not_fit,
-        tensors_shorter_than_a_sequence;
+        tensors_shorter_than_a_sequence, value_size_stays_with_other_tensors;
 }
 
 fn cache(target: &Target) -> KvCache {
@@ -175,4 +175,17 @@ fn tensors_shorter_than_a_sequence(target: &Target) {
     let pool = Tensor::ones([1, 1, 4, 16], (&device, target.dtype()));
     let own = CachedKeys::contiguous(pool.clone(), pool, vector([4], DType::I32, &device));
     assert_refused(means(target, biased(2, 4), 3, &own), "covers 2 queries, but a sequence has 3");
+}
+
+/// A size that the user has named stays. That of a latent cache belongs to its own pools.
+fn value_size_stays_with_other_tensors(target: &Target) {
+    let config = KvCacheConfig::new(1, 1, 16, 2).with_dtype(target.dtype()).with_values_in_keys(Some(12));
+    let mut cache = config.init(&target.device).unwrap();
+    let sequence = cache.open();
+    let step = cache.reserve(&[(sequence, 1)]).unwrap();
+    step.write_keys(0, tokens(&[1.0], target)).unwrap();
+    let (own, pool) = (step.keys(0).unwrap(), Tensor::ones([2, 1, 16, 16], (&target.plain_device(), target.dtype())));
+    let other = |keys: CachedKeys| keys.with_tensors(pool.clone(), pool.clone());
+    let size = |keys| Array::of(target.forced(Attention::new()).forward_cached(tokens(&[0.0], target), &keys)).shape[2];
+    assert_eq!([own.clone(), other(own.clone()), other(own.value_size(8))].map(size), [12, 16, 8]);
 }

@@ -11,8 +11,8 @@ use std::thread;
 tests! {
     All: nan_in_unused_slots, decoding, many_short_sequences, more_splits_than_cubes, mixed_batches,
         group_and_head_sizes, rules, huge_scores_in_splits, wrong_lengths_and_pages_are_clamped, nothing_to_attend,
-        calls_that_are_refused, one_query_of_many_heads;
-    Engines: a_window_reads_only_its_keys, pools_are_read_in_place, replayed_with_other_tables,
+        calls_that_are_refused, one_query_of_many_heads, pages_behind_a_band_are_not_read;
+    Engines: pools_are_read_in_place, replayed_with_other_tables,
         splits_merge_alike_every_time;
     Host: validation_names_the_fault;
     Hopper: steps_take_the_engine_that_suits_them;
@@ -205,17 +205,33 @@ fn splits_merge_alike_every_time(target: &Target) {
     });
 }
 
-/// A tile is read whole, so the keys just before the window are finite.
-fn a_window_reads_only_its_keys(target: &Target) {
-    let pack = Pack::cross(&[1, 2], &[2000, 700]);
-    let clean = pack.case([4, 1], 32, target.dtype());
-    let mut spoiled = clean.clone();
-    for token in (0..2000 - 100 - 128).chain(2000..2700 - 101 - 128) {
-        [&mut spoiled.k, &mut spoiled.v].into_iter().for_each(|array| array.part_mut(&[0, 0, token]).fill(f64::NAN));
+/// The pages that no query sees hold NaN, in the steps that the window starts in too. A window of 4 starts in the last
+/// page, which ends in NaN. The sizes take each kind of load: of whole lines, of other rows, and of wide heads.
+fn pages_behind_a_band_are_not_read(target: &Target) {
+    let (few, many) = (Pack::cross(&[1, 2, 1], &[2000, 700, 20]), Pack::cross(&[90, 1], &[430, 340]));
+    for (pack, size, page, window) in [
+        (&few, 64, 16, 100),
+        (&few, 40, 16, 4),
+        (&few, 320, 16, 100),
+        (&many, 64, 16, 100),
+        (&many, 64, 64, 4),
+        (&many, 64, 256, 30),
+    ] {
+        let clean = pack.case([4, 1], size, target.dtype());
+        let mut spoiled = clean.clone();
+        for (_, queries, keys) in pack.sequences() {
+            let first_seen = (keys.len() - queries.len() + 1).saturating_sub(window);
+            for token in keys.take(first_seen - first_seen % page) {
+                [&mut spoiled.k, &mut spoiled.v]
+                    .into_iter()
+                    .for_each(|array| array.part_mut(&[0, 0, token]).fill(f64::NAN));
+            }
+        }
+        let keys = Stored::paged(&spoiled, pack, page).keys_of(pack, clean.dtype, &target.plain_device());
+        let results = attend(target, &Attention::new().mask(Mask::last_keys(window)), &clean, &keys);
+        let meaning = Meaning::keeping(|at| (0..window as i32).contains(&at.distance));
+        clean.assert_outputs_meet(target, results, &meaning.within(pack));
     }
-    let keys = Stored::paged(&spoiled, &pack, 16).keys_of(&pack, clean.dtype, &target.plain_device());
-    let results = attend(target, &Attention::new().mask(Mask::last_keys(100)), &clean, &keys);
-    clean.assert_outputs_meet(target, results, &Meaning::keeping(|at| (0..100).contains(&at.distance)).within(&pack));
 }
 
 /// They are stored `[pages, page size, heads, head size]`. Not even a lower precision copies them.

@@ -10,7 +10,8 @@ use burn_flash_attention::{
 
 tests! {
     All: mask_rounds_each_product, operations_of_a_mask, operations_of_the_score, functions_at_their_edges,
-        log2_can_be_floored, derivative_follows_the_value, root_of_a_product_with_zero, clamp_keeps_a_nan;
+        log2_can_be_floored, derivative_follows_the_value, root_of_a_product_with_zero, steep_functions_on_the_diagonal,
+        clamp_keeps_a_nan;
     Portable: reference_is_exact_on_the_device;
 }
 
@@ -240,6 +241,34 @@ fn root_of_a_product_with_zero(target: &Target) {
         });
         case.verify_learned(target, build, &meaning);
     }
+}
+
+type OfPair = (fn(FloatExpr, FloatExpr, FloatExpr) -> FloatExpr, fn(f64, f64, f64) -> f64);
+
+/// Each rule takes the distance, a learned number, and the difference of two learned places. On the diagonal, an
+/// infinite slope meets one of zero.
+fn steep_functions_on_the_diagonal(target: &Target) {
+    let rules: [OfPair; 4] = [
+        (|distance, own, _| distance.powf(own), |distance, own, _| distance.powf(own)),
+        (|distance, own, _| (distance / own).sqrt(), |distance, own, _| (distance / own).sqrt()),
+        (|_, _, gap| gap.abs().sqrt(), |_, _, gap| gap.abs().sqrt()),
+        (|_, _, gap| gap.powf(2.0).sqrt(), |_, _, gap| gap.abs()),
+    ];
+    let places = Array::from_fn([70], |[token]| token as f64 / 8.0);
+    let case = Case::new([1, rules.len(), 70, 16], target.dtype()).learning(Array::full(&[1], 0.8)).learning(places);
+    let build = |learned: &Learned<'_>| {
+        let [own, places] = [0, 1].map(|number| lookup(learned.get::<1>(number)));
+        Attention::new().score(Score::from_fn(|score, at| {
+            let (distance, gap) = (at.distance.abs().float(), places.at(at.q) - places.at(at.kv));
+            let results = rules.iter().map(|(traced, _)| score - traced(distance, own.at(0), gap)).enumerate();
+            results.fold(score, |own, (head, result)| select(at.head.eq(head), result, own))
+        }))
+    };
+    let meaning = Meaning::full().scoring(|score, at, read| {
+        let gap = read.at(1, &[at.q]) - read.at(1, &[at.kv]);
+        score - rules[at.head as usize].1(at.distance.abs().into(), read.at(0, &[0]), gap)
+    });
+    case.verify_learned(target, build, &meaning);
 }
 
 fn clamp_keeps_a_nan(target: &Target) {

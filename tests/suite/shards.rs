@@ -10,7 +10,7 @@ use std::ops::Range;
 
 tests! {
     All: bands, rules_see_the_whole_sequence, tensors_of_the_whole_sequence, backward_without_a_graph,
-        backward_under_an_additive_mask, backward_of_nothing, calls_that_are_refused;
+        backward_under_an_additive_mask, backward_under_checkpointing, backward_of_nothing, calls_that_are_refused;
     Engines: offsets_keep_the_loop_bounds;
 }
 
@@ -150,6 +150,19 @@ fn backward_under_an_additive_mask(target: &Target) {
         let [q, k, v] = attention.backward_shard(q, k, v, merged, incoming).unwrap().map(Array::of);
         case.assert_meets(&Results { q, k, v, ..case.run(target, &Attention::new()) }, &Meaning::full());
     }
+}
+
+/// The rule's tensor is on a device that checkpoints, as it is in a model that is trained so.
+fn backward_under_checkpointing(target: &Target) {
+    let (case, device) = (Case::new([1, 1, 70, 16], target.dtype()), target.device.clone().gradient_checkpointing());
+    let attention = |device| Attention::new().score(Score::alibi(Tensor::from_data([0.25], device)));
+    let [q, k, v, incoming] =
+        [&case.q, &case.k, &case.v, &case.out_gradient].map(|array| array.tensor(&device, case.dtype));
+    let own = target.forced(attention(&device));
+    let merged = own.forward_with_lse(q.clone(), k.clone(), v.clone());
+    let [q, k, v] = own.backward_shard(q, k, v, merged, incoming).unwrap().map(Array::of);
+    let meaning = Meaning::full().scoring(|score, at, _| score - 0.25 * f64::from(at.distance.abs()));
+    case.assert_meets(&Results { q, k, v, ..case.run(target, &attention(&target.device)) }, &meaning);
 }
 
 fn backward_of_nothing(target: &Target) {

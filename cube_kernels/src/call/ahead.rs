@@ -78,7 +78,7 @@ fn kind(client: &Client, call: &Call, inputs: &Inputs<Outline>, learned: Option<
     let mut hasher = StableHasher::new();
     (client.service_id(), &call.plan.shapes, &call.rule, call.problem.is_deterministic, learned).hash(&mut hasher);
     (call.plan.prefixes.as_ref().map(|plan| &plan.shapes), call.problem.is_batch_invariant).hash(&mut hasher);
-    discriminant(&inputs.sequences).hash(&mut hasher);
+    (discriminant(&inputs.sequences), call.problem.may_list_recycled_pages()).hash(&mut hasher);
     for tensor in inputs.iter() {
         let is_huge = tensor.shape.num_elements() > i32::MAX as usize;
         (tensor.dtype, tensor.shape.num_dims(), is_huge).hash(&mut hasher);

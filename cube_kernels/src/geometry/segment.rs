@@ -55,6 +55,8 @@ pub struct RowRange {
     pub origin: i32,
     pub first: i32,
     pub end: i32,
+    /// In a cache, the first key that the band lets any query see. It may be negative.
+    pub first_seen: i32,
     /// Whether `first` can be negative.
     #[cube(comptime)]
     pub may_start_early: bool,
@@ -91,19 +93,37 @@ impl Segment {
     pub fn range(&self, #[comptime] of_keys: bool, head: i32, first: i32, end: i32) -> RowRange {
         let may_start_early = comptime!(self.source.is_varlen() && !of_keys);
         if comptime!(of_keys && self.source == KeySource::Cached) {
-            RowRange { batch: self.number, head, origin: 0i32, first, end, may_start_early }
+            RowRange { batch: self.number, head, origin: 0i32, first, end, first_seen: self.lowest, may_start_early }
         } else {
-            RowRange { batch: self.batch, head, origin: self.origin(of_keys), first, end, may_start_early }
+            RowRange {
+                batch: self.batch,
+                head,
+                origin: self.origin(of_keys),
+                first,
+                end,
+                first_seen: 0i32,
+                may_start_early,
+            }
         }
     }
 }
 
 #[cube]
 impl RowRange {
+    /// Rows that belong to no sequence.
+    pub fn plain(batch: i32, head: i32, first: i32, end: i32) -> RowRange {
+        RowRange { batch, head, origin: 0i32, first, end, first_seen: 0i32, may_start_early: false }
+    }
+
     /// The same rows, from another one on.
     pub fn from(&self, first: i32) -> RowRange {
-        let may_start_early = comptime!(self.may_start_early);
-        RowRange { batch: self.batch, head: self.head, origin: self.origin, first, end: self.end, may_start_early }
+        self.moved(self.batch, first)
+    }
+
+    /// The same, in batch entry `batch`.
+    pub fn moved(&self, batch: i32, first: i32) -> RowRange {
+        let (first_seen, may_start_early) = (self.first_seen, comptime!(self.may_start_early));
+        RowRange { batch, head: self.head, origin: self.origin, first, end: self.end, first_seen, may_start_early }
     }
 
     /// The tensor's row that lies `offset` past the first.

@@ -129,6 +129,12 @@ impl Problem {
         matches!(self.arrangement, Arrangement::Cached(_))
     }
 
+    /// Whether a block table may still list pages behind the band, which their owner has put to other use. A cache with a
+    /// window or in FP8 is the crate's own, and lists only pages that hold the sequence.
+    pub fn may_list_recycled_pages(&self) -> bool {
+        self.is_paged && self.band.lowest > Band::ALL.lowest && !self.has_window && !self.has_fp8_cache
+    }
+
     /// The number of sequences, and the queries and keys of one, as far as the host can tell: the means of a pack, and
     /// the most keys that a cache holds. A pack that has a sequence for each token has not been counted.
     pub(crate) fn typical(&self) -> Lengths {

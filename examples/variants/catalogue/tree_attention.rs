@@ -8,7 +8,8 @@ use burn_flash_attention::{Mask, lookup};
 ///
 /// A node's position is the length of the prefix plus its depth, not its row: rotate its q and k by that, as
 /// `GroupedQueryAttention::forward_cached_at` does. `at.position` and `at.distance` count rows, so a window or ALiBi must
-/// look the depths up instead.
+/// look the depths up instead. A node's row lies up to `nodes - 1` past its position. So for a window of `n`, give the
+/// cache one of `n + nodes - 1`, and join `Mask::last_keys` of that to your own by depth. `Mask::last_keys(n)` would lose keys.
 ///
 /// Reserve a token for each node. Once you know the accepted branch, `KvCache::keep_branch` moves its keys up behind the
 /// prefix, in all layers, and drops the other nodes.

@@ -31,7 +31,7 @@ const AMPERE_RULE_BUDGETS: [(&str, usize); 6] = [
 ];
 
 /// For other kinds of call: the engine, the card, the variant with its budget, and the head size.
-const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 34] = [
+const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 37] = [
     ("hopper", 90, ("causal", 0), 512),
     ("hopper", 90, ("packed_causal", 64), 576),
     ("hopper", 90, ("learned_table", 256), 384),
@@ -58,6 +58,9 @@ const SEQUENCE_BUDGETS: [(&str, u32, (&str, usize), usize); 34] = [
     ("ampere", 80, ("packed_causal", 128), 128),
     ("ampere", 120, ("packed_documents", 256), 64),
     ("cached", 90, ("causal", 128), 128),
+    ("cached", 90, ("window", 128), 128),
+    ("cached", 90, ("window", 0), 576),
+    ("cached", 89, ("window", 128), 80),
     ("cached", 86, ("softcap", 128), 256),
     ("cached", 100, ("f32", 128), 64),
     ("cached", 90, ("fp8", 64), 128),

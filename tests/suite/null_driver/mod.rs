@@ -3,6 +3,7 @@
 //! `./dev test` provides that driver. Each test starts this binary again, with it in the real one's place.
 
 mod assembly;
+mod captures;
 mod disk_cache;
 mod first_calls;
 mod passes;
@@ -34,6 +35,7 @@ pub fn run_if_child() -> bool {
     match work.split(' ').collect::<Vec<_>>()[..] {
         ["plans", capability, kib] => plans::check(capability.parse().unwrap(), kib.parse::<usize>().unwrap() << 10),
         ["first", scene] => first_calls::play(scene),
+        ["capture"] => captures::change_sequences(),
         ["plan"] => toolkits::print_plan(),
         ["decode", first, second] => passes::decode_in_turn([first, second]),
         ["cached", "fp8", size] => passes::run_fp8_cached(head_sizes(size)),
@@ -105,7 +107,13 @@ pub fn trials() -> Vec<Trial> {
             output_of(&mut child(capability, &format!("plans {capability} {kib}")));
         })
     });
-    let others =
-        [passes::trials(), first_calls::trials(), disk_cache::trials(), toolkits::trials(), assembly::trials()];
+    let others = [
+        passes::trials(),
+        first_calls::trials(),
+        disk_cache::trials(),
+        toolkits::trials(),
+        captures::trials(),
+        assembly::trials(),
+    ];
     plans.into_iter().chain(others.into_iter().flatten()).collect()
 }

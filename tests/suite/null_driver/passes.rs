@@ -23,6 +23,7 @@ fn variant(name: &str, tokens: usize, device: &Device) -> Attention {
         "causal" | "f32" | "f16" => causal,
         "documents" => causal.mask(Mask::documents(Tensor::<2, Int>::empty([1, tokens], device))),
         "padding" => Attention::new().mask(Mask::hide(Tensor::empty([1, 1, 1, tokens], device))),
+        "window" => causal.mask(Mask::last_keys(300)),
         "alibi" => causal.score(Score::alibi(Tensor::empty([4], device))),
         "softcap" => causal.score(Score::softcap(50.0)),
         "learned_table" => {

@@ -2,7 +2,7 @@
 
 use super::check;
 use crate::harness::{Array, Target, round_to_e4m3};
-use burn::tensor::{Tensor, capture};
+use burn::tensor::{Device, Tensor, capture};
 use burn_flash_attention::{Attention, CacheError, KvCache, KvCacheConfig, Mask, Score, SequenceId, Step, overwrite};
 use proptest::{collection::vec, prelude::*, sample::Index, test_runner::TestCaseResult};
 use std::{
@@ -49,6 +49,8 @@ struct Model {
     slack: usize,
     /// A key's weight shows its position and the query's. Otherwise all are equal, and prefixes are read once.
     shows_places: bool,
+    /// The values are the keys.
+    is_latent: bool,
     sequences: Vec<Sequence>,
     /// Makes each name of a page new, and each value unlike its neighbours.
     serial: usize,
@@ -185,6 +187,7 @@ struct Settings {
     /// With its slack.
     window: Option<(usize, usize)>,
     is_fp8: bool,
+    is_latent: bool,
     shows_places: bool,
 }
 
@@ -199,18 +202,29 @@ fn histories() -> impl Strategy<Value = (Settings, Vec<Operation>)> {
         7 => vec(prop_oneof![0..3usize, 14..35usize], 0..=ROOM[0]).prop_map(Operation::Reserve),
     ];
     let window = proptest::option::of((1..40usize, prop_oneof![Just(0), 0..20usize]));
-    let settings = (window, any::<bool>(), proptest::bool::weighted(0.3)).prop_map(|(window, is_fp8, shows_places)| {
-        Settings { window, is_fp8, shows_places: shows_places || window.is_some() }
-    });
+    let sometimes = || proptest::bool::weighted(0.3);
+    let settings =
+        (window, any::<bool>(), sometimes(), sometimes()).prop_map(|(window, is_fp8, is_latent, shows_places)| {
+            Settings { window, is_fp8, is_latent, shows_places: shows_places || window.is_some() }
+        });
     (settings, vec(operation, 20..40))
 }
 
-fn start(target: &Target, Settings { window, is_fp8, shows_places }: Settings) -> (Model, KvCache) {
+fn start(target: &Target, Settings { window, is_fp8, is_latent, shows_places }: Settings) -> (Model, KvCache) {
     let config = KvCacheConfig::new(2, 1, CHANNELS, PAGES).with_dtype(target.dtype()).with_fp8(Some(is_fp8));
     let config = config.with_window(window.map(|(size, _)| size)).with_window_slack(window.map(|(_, slack)| slack));
+    let config = config.with_values_in_keys(is_latent.then_some(CHANNELS));
     let ((window, slack), mut cache) = (window.unwrap_or((usize::MAX, 0)), config.init(&target.device).unwrap());
     cache.share_any_prefix();
-    (Model { window, slack, shows_places, sequences: Vec::new(), serial: 0 }, cache)
+    (Model { window, slack, shows_places, is_latent, sequences: Vec::new(), serial: 0 }, cache)
+}
+
+/// A second cache of the same model, with a sequence that has no room for another token, and its step.
+fn full_cache() -> (KvCache, SequenceId, Step) {
+    let mut cache = KvCacheConfig::new(1, 1, CHANNELS, 1).init(&Device::flex()).unwrap();
+    let sequence = cache.open();
+    let step = cache.reserve(&[(sequence, PAGE_SIZE)]).unwrap();
+    (cache, sequence, step)
 }
 
 fn tokens(target: &Target, values: &[f64]) -> Tensor<3> {
@@ -220,7 +234,7 @@ fn tokens(target: &Target, values: &[f64]) -> Tensor<3> {
 
 fn attend(target: &Target, model: &Model, step: &Step, values: Tensor<3>) -> Tensor<3> {
     step.write(0, values.clone(), values.zeros_like()).unwrap();
-    step.write(1, values.zeros_like(), values.clone()).unwrap();
+    step.write(1, if model.is_latent { values.clone() } else { values.zeros_like() }, values.clone()).unwrap();
     let weights = model.shows_places.then(|| Score::from_fn(|_, at| (at.kv + at.position + 1).float().ln()));
     let attention = weights.into_iter().fold(Attention::new().mask(Mask::last_keys(model.window)), Attention::score);
     target.forced(attention).forward_cached(values.zeros_like(), &step.keys(1).unwrap())
@@ -229,9 +243,11 @@ fn attend(target: &Target, model: &Model, step: &Step, values: Tensor<3>) -> Ten
 fn cache_equals_its_model(target: &Target) {
     check(if target.engine.is_some() { target.size(12, 40) } else { 300 }, histories(), |(settings, operations)| {
         let (mut model, mut cache) = start(target, settings);
-        let empty = model.clone();
+        let (empty, (mut full, filler, _)) = (model.clone(), full_cache());
         let mut serve = |cache: &mut KvCache, batch: &[_], values: Vec<f64>| {
-            Ok(Array::of(attend(target, &empty, &cache.reserve(batch)?, tokens(target, &values))))
+            assert!(KvCache::reserve_all([(cache, batch), (&mut full, &[(filler, 1)])]).is_err());
+            let [step, _] = KvCache::reserve_all([(cache, batch), (&mut full, &[(filler, 0)])])?;
+            Ok(Array::of(attend(target, &empty, &step, tokens(target, &values))))
         };
         operations.into_iter().try_for_each(|operation| apply(&mut model, &mut cache, &mut serve, operation))
     });
@@ -249,8 +265,10 @@ fn cache_in_a_graph_equals_its_model(target: &Target) {
         let mut graph = capture(&target.plain_device(), || attend(target, &empty, &step, input.clone()));
         largest.into_iter().try_for_each(|(sequence, _)| cache.free(sequence))?;
 
+        let (mut full, filler, other) = full_cache();
         let mut serve = |cache: &mut KvCache, batch: &[_], mut values: Vec<f64>| {
-            cache.reserve_into(&step, batch)?;
+            assert!(KvCache::reserve_all_into([(cache, &step, batch), (&mut full, &other, &[(filler, 1)])]).is_err());
+            KvCache::reserve_all_into([(cache, &step, batch), (&mut full, &other, &[(filler, 0)])])?;
             values.resize(ROOM[1], f64::NAN);
             overwrite(&input, tokens(target, &values))?;
             // SAFETY: the tensors that the graph reads are alive, and nothing else uses the device.

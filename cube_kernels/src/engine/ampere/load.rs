@@ -160,7 +160,8 @@ fn load_chunks(view: &View, pages: &Pages, step: StepKeys, to: Tile) {
         let (offset, own) = ((row as u64 * view.row_stride as u64 + channel as u64) * size, to.from(row, channel));
         #[unroll]
         for group in 0..groups {
-            let exists = view.has(channel) && keys.has(row as i32 + comptime!((group * SMALLEST_PAGE) as i32));
+            let key = row as i32 + comptime!((group * SMALLEST_PAGE) as i32);
+            let exists = view.has(channel) && keys.has(key) && pages.is_seen(keys, key);
             ptx::cp_async_if(
                 comptime!(32 * (round + 1) <= SMALLEST_PAGE as u32 * across) || lane() < 16,
                 own.at(comptime!(group * SMALLEST_PAGE), 0usize),
@@ -192,7 +193,9 @@ pub fn load_keys(view: &View, pages: &Pages, step: StepKeys, to: Tile, #[comptim
         #[unroll]
         for round in 0..comptime!(to.layout.rows.div_ceil(each)) {
             let from = starts[comptime!(round / per_page)] + stride * comptime!((round % per_page) as u64);
-            copy_row(view, from, comptime!((round * each) as i32) < keys.end - own, to, round, warps);
+            let done = comptime!((round * each) as i32);
+            let exists = done < keys.end - own && pages.is_seen(keys, own_row(warps) as i32 + done);
+            copy_row(view, from, exists, to, round, warps);
         }
     } else {
         load_tile(view, keys, to, warps);

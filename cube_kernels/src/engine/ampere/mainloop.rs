@@ -37,7 +37,7 @@ pub struct Forward {
 impl Forward {
     pub fn bind(job: Job<'_>, tiles: WarpTiles, lists: BlockListsLaunch, targets: Targets<'_>) -> ForwardLaunch {
         let [q, k, v] = tiles.operands.readable(job).each_ref().map(View::read);
-        let (pages, output) = (Pages::bind(job.inputs), Output::bind(job, targets));
+        let (pages, output) = (Pages::bind(job), Output::bind(job, targets));
         let bias = BiasView::bind(job, tiles.bias);
         // Nothing would keep the loads of a rule, of its lists or of a pack's items behind the wait.
         let is_packed = matches!(job.problem.arrangement, Arrangement::Packed(_));
@@ -237,8 +237,7 @@ impl Forward {
     /// An early kernel waits here, and finds the pages of the `keys` only afterwards.
     fn waited(&self, keys: RowRange, steps: Steps) -> RowRange {
         let batch = if comptime!(self.is_early) { after_wait(keys.batch, steps.count) } else { keys.batch };
-        let may_start_early = comptime!(keys.may_start_early);
-        RowRange { batch, head: keys.head, origin: keys.origin, first: keys.first, end: keys.end, may_start_early }
+        keys.moved(batch, keys.first)
     }
 
     /// For a cube that has no item. If all ended without a wait, the next kernel could overtake the one before.

@@ -85,7 +85,7 @@ impl TmaTensor {
         let mut piece = 0u32;
         while piece < comptime!(to.layout.rows as u32) >> pieces.bits {
             let (batch, first) = (ptx::shuffle::<i32>(pieces.page, piece), ptx::shuffle::<i32>(pieces.row, piece));
-            let rows = RowRange { batch, head, origin: 0i32, first, end: 0i32, may_start_early: false };
+            let rows = RowRange::plain(batch, head, first, 0i32);
             self.load_from(to.down(piece << pieces.bits, 1usize), rows, channel, barrier);
             // Unrolled, this would crowd the consumers' mainloop out of the instruction cache.
             piece = ptx::uniform(piece + 1);
@@ -150,12 +150,15 @@ pub struct Pieces {
 
 #[cube]
 impl Pieces {
-    /// For a whole warp, whose lanes read the block table together. Keys before the first lie outside every page.
+    /// For a whole warp, whose lanes read the block table together. Keys before the first lie outside every page, and so
+    /// does a piece whose last key no query sees. Both arrive as zeros.
     pub fn locate(pages: &Pages, keys: RowRange, #[comptime] count: usize) -> Pieces {
         let bits = min(pages.bits, comptime!(count.ilog2()));
-        let key = max(keys.first, 0i32) + min(lane() << bits, comptime!(count as u32) - (1u32 << bits)) as i32;
-        let (page, row) = pages.locate(max(keys.batch, 0i32), key);
-        Pieces { bits, page, row: select(keys.first < 0, keys.first, row) }
+        let (rows, offset) =
+            ((1u32 << bits) as i32, min(lane() << bits, comptime!(count as u32) - (1u32 << bits)) as i32);
+        let (page, row) = pages.locate(max(keys.batch, 0i32), max(keys.first, 0i32) + offset);
+        let own = select(pages.is_seen(keys, offset + rows - 1), row, -rows);
+        Pieces { bits, page, row: select(keys.first < 0, keys.first, own) }
     }
 }
 

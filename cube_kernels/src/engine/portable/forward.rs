@@ -40,8 +40,7 @@ struct Args {
 #[cube]
 fn store_partial(partials: &Partials, place: Place, softmax: &Softmax, o: &RegisterTile) {
     let (item, first) = (place.item, UNIT_POS as i32 * comptime!(softmax.fragment.rows as i32));
-    let to =
-        RowRange { batch: item.partial, head: item.head, origin: 0i32, first, end: i32::MAX, may_start_early: false };
+    let to = RowRange::plain(item.partial, item.head, first, i32::MAX);
     #[unroll]
     for r in 0..comptime!(softmax.fragment.rows) {
         o.store(&partials.values, to, place.channel, r, real(1.0));
@@ -133,7 +132,7 @@ impl PortablePlan {
             false => View::read(rows),
         });
         let q = View::read(&job.inputs.q);
-        let (pages, output) = (Pages::bind(job.inputs), Output::bind(job, targets));
+        let (pages, output) = (Pages::bind(job), Output::bind(job, targets));
         let args =
             ArgsLaunch { params: job.params(), lists, grid, pages, q, k, v, output, partials: split.partials().into() };
         job.launcher.launch::<Args, Shape>(spec, kernel::expand, args, shape);

@@ -25,7 +25,7 @@ fn element(view: &View, pages: &Pages, #[comptime] side: usize, rows: RowRange, 
             real(0.0),
         )
     } else {
-        masked_load(view, rows.has(offset), view.offset(batch, rows.head, row), channel)
+        masked_load(view, rows.has(offset) && pages.is_seen(rows, offset), view.offset(batch, rows.head, row), channel)
     }
 }
 

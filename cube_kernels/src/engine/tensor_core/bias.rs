@@ -59,7 +59,7 @@ impl BiasMatrices {
     /// The rows of the bias that belong to `queries`.
     pub fn rows(&self, queries: RowRange) -> RowRange {
         let (batch, head) = (min(queries.batch, self.last_batch), min(queries.head, self.last_head));
-        RowRange { batch, head, origin: 0i32, first: queries.first, end: queries.end, may_start_early: false }
+        RowRange::plain(batch, head, queries.first, queries.end)
     }
 }
 

@@ -60,7 +60,12 @@ impl CopiedRows {
             let offset = (UNIT_POS_X / 8) as i32 + comptime!((round * COPIED_STEP) as i32);
             let (batch, row) =
                 if is_paged { pages.locate(range.batch, range.row(offset)) } else { (range.batch, range.row(offset)) };
-            rows.push(CopiedRow { batch, head: range.head, row, exists: range.has(offset) });
+            rows.push(CopiedRow {
+                batch,
+                head: range.head,
+                row,
+                exists: range.has(offset) && pages.is_seen(range, offset),
+            });
         }
         CopiedRows { rows }
     }

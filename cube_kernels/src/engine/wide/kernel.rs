@@ -85,7 +85,7 @@ impl WideTiles {
             rows: Side::read(rows),
             columns: Side::read(columns),
             maps: (self.is_hopper && !self.widens).then(|| TmaSideLaunch { qk: map(0), vo: map(1) }).into(),
-            pages: Pages::bind(job.inputs),
+            pages: Pages::bind(job),
             params: job.params(),
             lists: pass.lists(work, work.tiling),
             scheduler: work.scheduler(job, self.operands.column_bytes()),

@@ -89,7 +89,7 @@ impl ForwardTiles {
             scales: scales.into(),
             bias: TmaBias::bind(job, self.bias, work.tiling.rows),
             params: job.params(),
-            pages: Pages::bind(job.inputs),
+            pages: Pages::bind(job),
             lists,
             counter: WorkCounter::if_needed(job, &work),
             scheduler: work.scheduler(job, self.operands.column_bytes()),
