@@ -47,13 +47,18 @@ pub fn linear_with<const D: usize>(
 
 #[track_caller]
 fn assert_types(dtype: DType, weight: &Tensor<2>, bias: &Option<Tensor<1>>) {
-    for (name, other) in [("weight", Some(weight.dtype())), ("bias", bias.as_ref().map(Tensor::dtype))] {
-        // Burn's own product decides on quantized weights and on `Flex32`.
-        let is_plain = |dtype: DType| dtype.is_float() && dtype != DType::Flex32;
-        if let Some(other) = other.filter(|&other| other != dtype && is_plain(other) && is_plain(dtype)) {
-            panic!("linear: the input is {dtype:?} and the {name} is {other:?}; `cast` one of them");
-        }
-    }
+    assert_same_type("linear", dtype, "the weight is", weight.dtype());
+    assert_same_type("linear", dtype, "the bias is", bias.as_ref().map_or(dtype, Tensor::dtype));
+}
+
+/// For the input of a `call`, and a `subject` that it meets. Burn's own ops decide on quantized weights and on `Flex32`.
+#[track_caller]
+pub(crate) fn assert_same_type(call: &str, input: DType, subject: &str, other: DType) {
+    let is_plain = |dtype: DType| dtype.is_float() && dtype != DType::Flex32;
+    assert!(
+        input == other || !is_plain(input) || !is_plain(other),
+        "{call}: the input is {input:?} and {subject} {other:?}; `cast` one of them"
+    );
 }
 
 /// Burn's own `cast` adds a step to the graph even where it changes nothing.
@@ -109,9 +114,8 @@ pub(crate) fn lowered_linear<const D: usize>(
         let sizes = [shape[..D - 1].iter().product(), from, to];
         match other {
             Some(dtype) => crate::warning::warn_once(format!("linear layers in {dtype:?} take Burn's matrix product")),
-            None if sizes.iter().all(|size| (1..=i32::MAX as usize).contains(size))
-                && biases.is_none_or(|biases| biases == to) =>
-            {
+            None if sizes.iter().all(|size| (1..=i32::MAX as usize).contains(size)) => {
+                let bias = bias.map(|bias| if biases == Some(to) { bias } else { bias.repeat_dim(0, to) });
                 return crate::op::linear(input, weight, bias, precision == Precision::Exact);
             }
             None => (),

@@ -38,8 +38,7 @@ impl Plan {
             };
         };
         if is_fp8 {
-            let (q, [k, v]) = inputs;
-            check_fp8(&checked.problem, checked.has_backward([q.is_tracked(), k.is_tracked(), v.is_tracked()]))?;
+            check_fp8(&checked.problem)?;
         }
         hardware.shared_memory = hardware.shared_memory.min(limit);
         if attention.is_deterministic {
@@ -77,9 +76,9 @@ impl Plan {
 }
 
 /// What eight bits cannot do on any device.
-fn check_fp8(problem: &Problem, has_backward: bool) -> Result<(), AttentionError> {
+fn check_fp8(problem: &Problem) -> Result<(), AttentionError> {
     let reason = match problem.arrangement {
-        _ if has_backward => "it has no backward pass, and autodiff tracks an input",
+        _ if problem.has_backward => "it has no backward pass, and autodiff tracks an input",
         _ if problem.is_batch_invariant => "neighbouring values share a scale, so it is not `batch_invariant`",
         Arrangement::Packed(_) => "it takes a batch, and not a pack",
         Arrangement::Cached(_) => "it takes a batch; to keep keys in eight bits, see `KvCacheConfig::with_fp8`",

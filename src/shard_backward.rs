@@ -42,7 +42,8 @@ impl Attention {
         let [q, k, v, out, out_gradient] = [q, k, v, merged.0, out_gradient].map(Tensor::without_autodiff);
         let (lse, own) = (merged.1.without_autodiff(), [q.clone(), k.clone(), v.clone()]);
         let [k, v] = shared_keys(&q, [k, v]);
-        let checked = Checked { is_backward: true, ..check(self, &q, [&k, &v], &Placement::DENSE)? };
+        let mut checked = check(self, &q, [&k, &v], &Placement::DENSE)?;
+        (checked.is_backward, checked.problem.has_backward) = (true, true);
         self.check_shard(&checked, &q, [&out, &out_gradient], &lse)?;
         let plan = Plan::new(self, &checked, &Placement::DENSE, (&q, [&k, &v]))?;
         if checked.problem.is_empty() {

@@ -33,13 +33,6 @@ pub(crate) struct Checked {
     pub is_backward: bool,
 }
 
-impl Checked {
-    /// Whether a backward pass will run, for q, k and v of which these are tracked.
-    pub fn has_backward(&self, are_tracked: [bool; 3]) -> bool {
-        self.is_backward || are_tracked.contains(&true) || self.program.learned().next().is_some()
-    }
-}
-
 /// Each input is a batch or a pack.
 pub(crate) fn check<const Q: usize, const K: usize>(
     attention: &Attention,
@@ -89,6 +82,7 @@ pub(crate) fn check<const Q: usize, const K: usize>(
         }
         _ => None,
     };
+    let are_tracked = [q.is_tracked(), k.is_tracked(), v.is_tracked()];
     let longest_queries = placement.longest[0].or(equal_share);
     let problem = Problem {
         arrangement,
@@ -110,6 +104,7 @@ pub(crate) fn check<const Q: usize, const K: usize>(
         precision: attention.precision,
         bias: captures::bias(&program, arrangement, [queries, keys]),
         survivor_scale: dropout.map_or(1.0, Dropout::survivor_scale),
+        has_backward: are_tracked.contains(&true) || program.learned().next().is_some(),
         is_deterministic: attention.is_deterministic,
         is_batch_invariant: attention.is_batch_invariant,
     };
@@ -127,7 +122,7 @@ pub(crate) fn check<const Q: usize, const K: usize>(
     if let Sequences::Cached { .. } = &placement.sequences {
         let [_, longest_keys] = placement.longest;
         captures::check_coverage(&program, [longest_queries, longest_keys, longest_keys])?;
-        check_untracked([q.is_tracked(), k.is_tracked(), v.is_tracked()], &program)?;
+        check_untracked(are_tracked, &program)?;
     }
     Ok(Checked { problem, program, is_backward: false })
 }

@@ -9,11 +9,18 @@ use burn::tensor::Tensor;
 pub(super) struct Outputs(Option<Tensor<3>>);
 
 impl Outputs {
-    /// The outputs for all of `whole`. `compute` gets the rows that are new, and the position of the first.
+    /// The outputs for all of `whole`. `compute` gets the rows that are new, the position of the first, and the `keys`
+    /// to add to. If it refuses its input, those stay as they were.
     #[track_caller]
-    pub fn extend(&mut self, whole: Tensor<3>, compute: impl FnOnce(Tensor<3>, usize) -> Tensor<3>) -> Tensor<3> {
-        let first = self.0.as_ref().map_or(0, |held| held.dims()[1]);
-        let new = compute(after(whole, self.0.as_ref().map(|held| [held.dims()[0], first])), first);
+    pub fn extend<K: Clone>(
+        &mut self,
+        whole: Tensor<3>,
+        keys: &mut K,
+        compute: impl FnOnce(Tensor<3>, usize, &mut K) -> Tensor<3>,
+    ) -> Tensor<3> {
+        let (first, mut grown) = (self.0.as_ref().map_or(0, |held| held.dims()[1]), keys.clone());
+        let new = compute(after(whole, self.0.as_ref().map(|held| [held.dims()[0], first])), first, &mut grown);
+        *keys = grown;
         self.0.insert(joined(self.0.clone(), new, 1)).clone()
     }
 }

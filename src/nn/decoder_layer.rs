@@ -163,9 +163,9 @@ impl TransformerDecoderLayer {
         input: TransformerDecoderInput,
         cache: &mut TransformerDecoderLayerAutoregressiveCache,
     ) -> TransformerDecoderInput {
-        let target = cache.outputs.extend(input.target.clone(), |new, first| {
+        let target = cache.outputs.extend(input.target.clone(), &mut cache.keys, |new, first, keys| {
             let attentions = input.attentions().map(|attention| from_row(&attention, first));
-            self.run(new, &input.memory, attentions, &mut cache.keys)
+            self.run(new, &input.memory, attentions, keys)
         });
         TransformerDecoderInput { target, ..input }
     }

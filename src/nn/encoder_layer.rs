@@ -117,9 +117,9 @@ impl TransformerEncoderLayer {
         cache: &mut TransformerEncoderLayerAutoregressiveCache,
     ) -> Tensor<3> {
         let heads = self.mha.heads();
-        cache.outputs.extend(input, |new, first| {
+        cache.outputs.extend(input, &mut cache.keys, |new, first, keys| {
             let attention = from_row(attention, first);
-            self.around(new, |x| heads.attend(x.clone(), cache.keys.push(&heads, [x.clone(), x]), &attention))
+            self.around(new, |x| heads.attend(x.clone(), keys.push(&heads, [x.clone(), x]), &attention))
         })
     }
 

@@ -15,7 +15,8 @@ use burn::{
 ///
 /// A batch or a pack *expands* the latent into each head's key and value. A cache holds only the latent, and *absorbs*
 /// that projection into the queries and the output, so that all heads read one key. The results are equal. Each call
-/// takes the [`Attention`] that holds its mask, rules and dropout, and the scale if that is not the default.
+/// takes the [`Attention`] that holds its mask, rules and dropout, and the scale if that is not the default. The module has
+/// no dropout of its own, so that one applies whenever the input has autodiff, to a frozen module too.
 ///
 /// ```
 /// # use burn::tensor::{Device, Distribution, Tensor};
@@ -192,7 +193,10 @@ impl MultiHeadLatentAttention {
         super::assert_channels("input", &x.dims(), ("d_model", self.d_model));
         super::assert_positions(tokens, &positions);
         let (products, x) = (self.products(), self.products().lower(x));
-        let normed = |x: Tensor<2>, norm: &RmsNorm| products.lower(rms_norm(cast(x, norm.gamma.val().dtype()), norm));
+        let normed = |x: Tensor<2>, norm: &RmsNorm| {
+            let dtype = x.dtype();
+            cast(rms_norm(cast(x, norm.gamma.val().dtype()), norm), dtype)
+        };
         let down = self.query_down.iter().fold(x.clone(), |x, projection| products.project(projection, x));
         let query = products.project(&self.query, self.query_norm.iter().fold(down, normed));
         let shape = [tokens, self.n_heads, self.plain_size + self.rotary_size];

@@ -214,13 +214,14 @@ impl MultiHeadAttention {
     ///
     /// # Panics
     ///
-    /// As [`forward`](Self::forward), and if the input does not lengthen what the cache holds.
+    /// As [`forward`](Self::forward), and if the input does not lengthen what the cache holds. A mask may be longer than
+    /// the sequence so far.
     #[track_caller]
     pub fn forward_cache(&self, input: MhaInput, cache: &mut MhaCache) -> MhaOutput {
         let (heads, [query, key, value]) = (self.heads(), input.tensors);
-        let context = cache.outputs.extend(query, |new, first| {
+        let context = cache.outputs.extend(query, &mut cache.keys, |new, first, keys| {
             let project = if cache.is_cross { Keys::fixed } else { Keys::extend };
-            let keys = project(&mut cache.keys, &heads, [key, value]);
+            let keys = project(keys, &heads, [key, value]);
             heads.attend(new, keys, &from_row(&input.masks.into_attention(), first))
         });
         MhaOutput { context }

@@ -1,6 +1,6 @@
 //! One step of a transformer's layer.
 
-use crate::layer_norm;
+use crate::{layer_norm, linear::assert_same_type};
 use burn::{
     nn::{Dropout, LayerNorm},
     tensor::Tensor,
@@ -19,9 +19,9 @@ impl Residual<'_> {
         norm: &LayerNorm,
         branch: impl FnOnce(Tensor<D>) -> Tensor<D>,
     ) -> Tensor<D> {
-        match self.norm_first {
-            true => x.clone() + self.dropout.forward(branch(layer_norm(x, norm))),
-            false => layer_norm(x.clone() + self.dropout.forward(branch(x)), norm),
-        }
+        let added = self.dropout.forward(branch(if self.norm_first { layer_norm(x.clone(), norm) } else { x.clone() }));
+        // A precision lowers both to one type, so no product has noticed. Without fusion, Burn would add their bits.
+        assert_same_type("a transformer layer", x.dtype(), "the weights are", added.dtype());
+        if self.norm_first { x + added } else { layer_norm(x + added, norm) }
     }
 }

@@ -39,11 +39,10 @@ impl Outlines {
         let operands = operands.map(|(dims, dtype)| outline(dims.into(), dtype));
         let inputs =
             placement.inputs(shares, operands, captures.collect(), |tensor| outline(tensor.shape(), tensor.dtype()));
-        let has_backward = checked.has_backward([q.is_tracked(), k.is_tracked(), v.is_tracked()]);
         Self {
             client: client(device).expect("a fused plan is for CubeCL"),
             inputs,
-            learned: has_backward.then(|| checked.program.learned().collect()),
+            learned: checked.problem.has_backward.then(|| checked.program.learned().collect()),
         }
     }
 

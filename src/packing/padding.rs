@@ -23,7 +23,8 @@ impl Packing {
     ///
     /// # Panics
     ///
-    /// If the result does not have one axis fewer, or `B` is not the number of sequences.
+    /// If the result does not have one axis fewer, or `B` is not the number of sequences. Only the device knows that of
+    /// [`position_ids`](Self::position_ids), so there any sequences past `B` are left out.
     #[track_caller]
     pub fn pack<const PACKED: usize, const PADDED: usize, K: Numeric>(
         &self,
@@ -50,7 +51,8 @@ impl Packing {
     ///
     /// # Panics
     ///
-    /// If the result does not have one axis more, or `B` is not the number of sequences.
+    /// If the result does not have one axis more, or `B` is not the number of sequences. Only the device knows that of
+    /// [`position_ids`](Self::position_ids), so there any sequences past `B` are left out.
     #[track_caller]
     pub fn unpack<const PADDED: usize, const PACKED: usize, K: Numeric>(
         &self,
@@ -78,14 +80,16 @@ impl Packing {
     ///
     /// # Panics
     ///
-    /// If `tokens` is beyond the range of `i32`.
+    /// If `tokens` is beyond the range of `i32`, or the packing has no offset at all.
     #[track_caller]
     pub fn positions(&self, tokens: usize) -> Tensor<1, Int> {
         assert_indexable("positions", tokens);
         match &self.placement.sequences {
             Sequences::Positions(ids) => Tensor::from_dispatch(ids.clone()),
             _ if tokens == 0 => Tensor::zeros([0], (&self.source().device(), DType::I32)),
-            _ => {
+            sequences => {
+                crate::check::check_packed_shapes(tokens, sequences)
+                    .unwrap_or_else(|error| panic!("positions: {error}"));
                 let Places { position, is_outside, .. } = self.places(tokens);
                 position.mask_fill(is_outside, 0)
             }

@@ -13,16 +13,17 @@ use burn::{
 use burn_flash_attention::{
     Attention, KvCacheConfig, Mask, Packing, Precision,
     nn::{
-        GroupedQueryAttentionConfig, MhaInput, MultiHeadAttention, MultiHeadAttentionConfig, TransformerEncoder,
-        TransformerEncoderConfig, TransformerEncoderInput,
+        GroupedQueryAttentionConfig, MhaInput, MultiHeadAttention, MultiHeadAttentionConfig,
+        MultiHeadLatentAttentionConfig, TransformerEncoder, TransformerEncoderConfig, TransformerEncoderInput,
     },
 };
 
 tests! {
-    Models: multi_head_equals_burns, encoder_equals_burns, grouped_query_on_a_batch_a_pack_and_a_cache;
+    Models: multi_head_equals_burns, encoder_equals_burns, grouped_query_on_a_batch_a_pack_and_a_cache, latent_on_a_pack_and_a_cache;
     All: grouped_query_takes_the_dropout_of_its_attention;
     Host: configs_and_records_go_both_ways, dropout_follows_the_training_flag, overridden_settings_are_reported, row_with_no_key_gives_the_bias,
-        biases_of_many_rows_learn_as_burns, rotary_positions_turn_the_halves, positions_of_its_own, tree_of_drafts, cache_of_another_type, mistakes_are_named;
+        biases_of_many_rows_learn_as_burns, rotary_positions_turn_the_halves, positions_of_its_own, tree_of_drafts, cache_of_another_type,
+        latent_with_gains_in_f32, mistakes_are_named;
 }
 
 pub const WIDTH: usize = 16;
@@ -341,5 +342,48 @@ fn mistakes_are_named(target: &Target) {
     ];
     for (message, expected) in messages {
         assert!(message.contains(expected), "{message}");
+    }
+}
+
+fn latent_config() -> MultiHeadLatentAttentionConfig {
+    let config = MultiHeadLatentAttentionConfig::new(WIDTH, 2).with_query_rank(Some(8)).with_latent_size(16);
+    config.with_plain_size(8).with_rotary_size(8).with_value_size(8)
+}
+
+/// The whole module is on the target, and each of two sequences must come out as it does alone on Flex.
+fn latent_on_a_pack_and_a_cache(target: &Target) {
+    let (host, device) = (Target::reference().plain_device(), target.plain_device());
+    let on_host = latent_config().init(&host);
+    let (module, x) = (copy_into(latent_config().init(&device), &on_host), input([24, WIDTH], 1, &host));
+    let alone = [(0, 5), (5, 19)].map(|(first, length)| {
+        on_host.forward(x.clone().narrow(0, first, length).unsqueeze(), &causal()).squeeze_dim::<2>(0)
+    });
+    let (expected, x) = (Array::of(Tensor::cat(alone.into(), 0)), x.to_device(&device));
+
+    let packing = Packing::lengths(vector([5, 19], DType::I32, &device));
+    let packed = module.forward_packed(x.clone(), packing.positions(24), &packing, &causal());
+    assert_models_agree(target, &Array::of(packed), &expected);
+    let mut cache = module.cache_config(1, 3).init(&device).unwrap();
+    let batch = [(cache.open(), 5), (cache.open(), 19)];
+    let cached = module.forward_cached(x, &cache.reserve(&batch).unwrap(), 0, &causal()).unwrap();
+    assert_models_agree(target, &Array::of(cached), &expected);
+}
+
+/// Checkpoints often keep their norms in f32 beside projections of 16 bits.
+fn latent_with_gains_in_f32(target: &Target) {
+    let device = target.plain_device();
+    let (whole, x) = (latent_config().init(&device), input([6, WIDTH], 1, &device));
+    let expected = Array::of(whole.forward(x.clone().unsqueeze(), &causal()).squeeze_dim::<2>(0));
+    let mut module = whole;
+    let always = [&mut module.query, &mut module.latent, &mut module.key_value, &mut module.output];
+    for projection in always.into_iter().chain(&mut module.query_down) {
+        projection.weight = Param::from_tensor(projection.weight.val().cast(DType::F16));
+    }
+    let (x, mut cache) = (x.cast(DType::F16), module.cache_config(1, 1).init(&device).unwrap());
+    let batch = [(cache.open(), 6)];
+    let cached = module.forward_cached(x.clone(), &cache.reserve(&batch).unwrap(), 0, &causal()).unwrap();
+    for got in [module.forward(x.unsqueeze(), &causal()).squeeze_dim(0), cached] {
+        assert_eq!(got.dtype(), DType::F16);
+        assert!(relative_error(&Array::of(got), &expected) < 1e-2);
     }
 }

@@ -88,6 +88,8 @@ fn batches_that_do_not_fit(target: &Target) {
     let packing = Packing::lengths(vector([1, 2], DType::I32, &target.device));
     let message = panic_message(|| packing.pack::<2, 3, _>(Tensor::<3>::zeros([3, 2, 1], &target.device), 3));
     assert!(message.contains("has 3 entries, but the packing has 2 sequences"), "{message}");
+    let message = panic_message(|| Packing::offsets(Tensor::empty([0], &target.device)).positions(4));
+    assert!(message.contains("one more than the sequences"), "{message}");
 }
 
 fn calls_that_are_refused(target: &Target) {

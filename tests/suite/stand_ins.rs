@@ -10,7 +10,7 @@ use burn::{
     tensor::{Bool, DType, Device, Tensor},
 };
 use burn_flash_attention::{
-    Attention, Mask, Packing, Score,
+    Attention, Mask, Packing, Precision, Score,
     nn::{
         CrossAttentionCache, CrossAttentionConfig, MhaCache, MhaInput, MultiHeadAttention, TransformerDecoder,
         TransformerDecoderConfig, TransformerDecoderInput, TransformerEncoder, TransformerEncoderConfig,
@@ -237,5 +237,17 @@ fn mistakes_are_named(target: &Target) {
     for (message, expected) in messages {
         assert!(message.contains(expected), "{message}");
     }
-    assert_eq!(decode(&shallow, text(4, device)).dims(), [2, 4, WIDTH]);
+    // This is refused after the new key has been made.
+    let short = TransformerEncoderInput::new(text(4, device)).mask_pad(hidden([2, 3], |_| false, device));
+    assert!(panic_message(|| shallow.forward_autoregressive_inference(short, &mut cache)).contains("[2, 1, 1, 3]"));
+    let mut fresh = shallow.new_autoregressive_cache();
+    shallow.forward_autoregressive_inference(TransformerEncoderInput::new(text(3, device)), &mut fresh);
+    let [got, expected] = [cache, fresh].map(|mut cache| {
+        Array::of(shallow.forward_autoregressive_inference(TransformerEncoderInput::new(text(4, device)), &mut cache))
+    });
+    assert_equal(&got, &expected);
+
+    let half = TransformerEncoderInput::new(text(3, device).cast(DType::BF16));
+    let message = panic_message(|| shallow.with_precision(Precision::Bf16).forward(half));
+    assert!(message.contains("the input is BF16 and the weights are F32"), "{message}");
 }

@@ -27,8 +27,16 @@ enum BackwardKernels {
     Hopper(Vec<BackwardTiles>),
     Ampere(Vec<WarpBackward>),
     Wide(Vec<WideTiles>),
-    /// A cache has no backward pass, and neither do eight bits.
+    /// A cache has no backward pass, and neither do eight bits, nor a call without gradients that has no room for one.
     None,
+}
+
+impl BackwardKernels {
+    /// Those that are `planned`, which need not fit if they will not run. Under batch invariance they must, so that
+    /// inference takes the engine that training does.
+    fn if_needed(planned: Result<Self, Unfit>, problem: &Problem) -> Result<Self, Unfit> {
+        if problem.has_backward || problem.is_batch_invariant { planned } else { Ok(planned.unwrap_or(Self::None)) }
+    }
 }
 
 /// The kernels for the [short](Tier::Short) sequences of a pack.
@@ -147,18 +155,22 @@ impl TensorCores {
         }
         let folded = Folded::suits(problem, rule).then(|| Folded::new(problem, rule));
         let of_folded = folded.and_then(|folded| backward_of(&folded.problem, &folded.rule).ok());
-        let (is_folded, backward) = (of_folded.is_some(), of_folded.map_or_else(|| backward_of(problem, rule), Ok)?);
+        let is_folded = of_folded.is_some();
+        let backward = BackwardKernels::if_needed(of_folded.map_or_else(|| backward_of(problem, rule), Ok), problem)?;
         let short = (hopper != OnHopper::Both).then(|| ShortKernels::new(sized, rule, hardware)).flatten();
         Ok(Self { forward, backward, is_folded, short, bias: BiasGradient::new(problem, rule, hardware) })
     }
 
     fn wide(problem: &Problem, rule: &Rule, hardware: &Hardware, is_hopper: bool) -> Result<Self, Unfit> {
         let forward = ForwardKernel::Wide(WideTiles::of_forward(&problem.for_forward(), rule, hardware, is_hopper)?);
-        // Hopper's backward takes more shared memory than its forward, and Ampere's no more.
+        // Hopper's backward takes far more shared memory than its forward.
         let kernels = |is_hopper| WideTiles::of_backward(problem, rule, hardware, is_hopper);
         let backward = match problem.is_cached() {
             true => BackwardKernels::None,
-            false => BackwardKernels::Wide(kernels(is_hopper).or_else(|_| kernels(false))?),
+            false => BackwardKernels::if_needed(
+                kernels(is_hopper).or_else(|_| kernels(false)).map(BackwardKernels::Wide),
+                problem,
+            )?,
         };
         Ok(Self { forward, backward, is_folded: false, short: None, bias: None })
     }
@@ -210,7 +222,7 @@ impl TensorCores {
             BackwardKernels::Hopper(all) => BackwardTiles::backward(all, pass, tensors),
             BackwardKernels::Ampere(all) => WarpBackward::backward(all, pass, tensors),
             BackwardKernels::Wide(all) => WideTiles::backward(all, pass, tensors),
-            BackwardKernels::None => unreachable!("the caller has refused a gradient"),
+            BackwardKernels::None => unreachable!("the call was checked to have no gradient"),
         }
         // It must come last, since rounding the accumulator writes every query's gradient.
         short.inspect(|&(tokens, shape)| WarpBackward::backward(&[shape], pass.of_tier(Tier::Short(tokens)), tensors));

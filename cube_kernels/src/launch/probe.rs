@@ -17,18 +17,14 @@ impl Hardware {
     pub(super) fn with_card(client: &Client, card: Option<&Card>) -> Self {
         let (properties, target) = (client.properties(), card.map(Card::target));
         let hardware = &properties.hardware;
+        let digits = properties.identity.fingerprint.strip_prefix("ptx_sm");
+        let card_capability = digits.and_then(|digits| digits.parse().ok());
         let (capability, hopper) = match target {
             Some(target) => {
                 (Some(target.capability), if target.has_hopper { HopperSupport::Full } else { HopperSupport::None })
             }
             // Of CubeCL's two CUDA compilers, the one that has inline PTX offers `cp.async`.
-            None => {
-                let digits = properties.identity.fingerprint.strip_prefix("ptx_sm");
-                (
-                    digits.filter(|_| properties.features.copy_async).and_then(|digits| digits.parse().ok()),
-                    HopperSupport::Slow,
-                )
-            }
+            None => (card_capability.filter(|_| properties.features.copy_async), HopperSupport::Slow),
         };
         let has_exact_sums = || {
             let wide_atomics = properties.atomic_type_usage(Type::atomic(ElemType::UInt(UIntKind::U64)));
@@ -36,6 +32,7 @@ impl Hardware {
         };
         Self {
             capability: capability.filter(|&capability| capability >= 80),
+            card_capability,
             hopper,
             is_nvrtc: target.is_some(),
             has_exact_sums: target.is_some() || has_exact_sums(),

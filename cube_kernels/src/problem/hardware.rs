@@ -16,6 +16,8 @@ pub enum HopperSupport {
 pub struct Hardware {
     /// Ten times the compute capability that kernels are compiled for, if they may use Ampere's instructions.
     pub capability: Option<u32>,
+    /// The same for any NVIDIA card, whatever its compiler can do.
+    pub card_capability: Option<u32>,
     /// Whether the Hopper engine can be compiled, and how well.
     pub hopper: HopperSupport,
     /// This crate compiles the kernels, so the properties of CubeCL's compiler do not bind them.

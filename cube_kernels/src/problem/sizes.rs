@@ -89,6 +89,8 @@ pub struct Problem {
     pub bias: Option<Bias>,
     /// The factor on the weights that dropout leaves.
     pub survivor_scale: f64,
+    /// Whether a backward pass will run.
+    pub has_backward: bool,
     /// Gradients must be summed in a way that no order of the cubes changes.
     pub is_deterministic: bool,
     /// A row of the output must not depend on which other rows the call has.

@@ -177,6 +177,8 @@ fn fallback_is_reported_once() {
     let [heard, _] = output_of(&mut child(89, "fallbacks"));
     let lines: Vec<_> = heard.lines().collect();
     assert!(matches!(lines[..], [wide, exact] if wide.contains("not 640") && exact.contains("no exact")), "{heard}");
+    let [heard, _] = output_of(&mut child(75, "fallbacks"));
+    assert!(heard.lines().count() == 1 && heard.contains("predate compute capability 8.0"), "{heard}");
 }
 
 fn failed_launch_is_no_result(engine: &str) {

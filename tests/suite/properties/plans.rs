@@ -10,10 +10,10 @@ use burn_flash_attention_kernels::{
 };
 use cubecl::ir::{DeviceProperties, ElemType, FloatKind};
 use proptest::{prelude::*, sample::select};
-use std::collections::HashSet;
+use std::{cell::Cell, collections::HashSet};
 
 tests! {
-    Host: plan_fits_its_card, lengths_make_few_plans, band_keeps_its_diagonals;
+    Host: plan_fits_its_card, inference_needs_no_room_for_backward, lengths_make_few_plans, band_keeps_its_diagonals;
     Portable: what_a_device_lacks_is_named;
 }
 
@@ -39,6 +39,7 @@ const SMALL: Problem = Problem {
     precision: Precision::Tf32,
     bias: None,
     survivor_scale: 1.0,
+    has_backward: true,
     is_deterministic: false,
     is_batch_invariant: false,
 };
@@ -76,6 +77,7 @@ fn cards() -> impl Strategy<Value = Hardware> {
     (select(&[None, Some(80), Some(89), Some(90), Some(120)][..]), 16..228usize, 1..200usize).prop_map(
         |(capability, kib, multiprocessors)| Hardware {
             capability,
+            card_capability: capability,
             hopper: if capability == Some(90) { HopperSupport::Full } else { HopperSupport::None },
             is_nvrtc: true,
             has_exact_sums: true,
@@ -111,6 +113,21 @@ fn plan_fits_its_card(_: &Target) {
         }
         Ok(())
     });
+}
+
+/// Where training has tensor cores, inference has them too, and it keeps them on some cards that are too small to train.
+fn inference_needs_no_room_for_backward(_: &Target) {
+    let kept = Cell::new(0);
+    check(5000, (problems(), cards()), |(problem, card)| {
+        let [training, inference] = [true, false]
+            .map(|has_backward| Plan::fastest(&Problem { has_backward, ..problem }, &Rule::default(), &card));
+        prop_assert!(inference.shared_memory() <= card.shared_memory, "{inference}");
+        let [trains, infers] = [training, inference].map(|plan| plan.engine() != Engine::Portable);
+        prop_assert!(infers || !trains);
+        kept.set(kept.get() + usize::from(infers && !trains));
+        Ok(())
+    });
+    assert!(kept.get() > 0);
 }
 
 /// Each plan has kernels to compile, so a model that meets every length must soon have met every plan.

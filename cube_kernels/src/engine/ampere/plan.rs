@@ -42,8 +42,12 @@ pub(super) fn slot_heads(problem: &Problem, rule: &Rule) -> usize {
 
 /// If the Ampere engine can take the problem.
 pub fn ampere_operands(problem: &Problem, hardware: &Hardware) -> Result<Operands, Unfit> {
-    hardware.capability.ok_or(Unfit::Device("8.0 or later"))?;
-    Operands::of(problem)
+    match (hardware.capability, hardware.card_capability) {
+        (Some(_), _) => Operands::of(problem),
+        (_, Some(80..)) => Err(Unfit::NoInlinePtx),
+        (_, Some(70..)) => Err(Unfit::OldTensorCores),
+        _ => Err(Unfit::Device("8.0 or later")),
+    }
 }
 
 impl WarpTiles {

@@ -6,6 +6,12 @@ pub enum Unfit {
     /// The device is of another kind.
     #[error("the device is not an NVIDIA GPU of compute capability {0}")]
     Device(&'static str),
+    /// Volta's and Turing's tensor cores lack the instructions of the engines.
+    #[error("the card's tensor cores predate compute capability 8.0")]
+    OldTensorCores,
+    /// CubeCL's default compiler has no inline PTX.
+    #[error("it needs this crate's `cuda` feature")]
+    NoInlinePtx,
     /// The compiler lacks an instruction.
     #[error("it needs NVRTC from CUDA 12.1 or later")]
     OldCompiler,
