@@ -147,7 +147,8 @@ impl Attention {
         with_packed_extra(self.run_cached(q, keys, Some(Extra::Lse)))
     }
 
-    /// Says which kernels a call would run, and why. It launches nothing.
+    /// Says which kernels a call would run, and why. It launches nothing. The backward pass must fit only if
+    /// autodiff tracks an input.
     pub fn plan(&self, q: &Tensor<4>, k: &Tensor<4>, v: &Tensor<4>) -> Result<Plan, AttentionError> {
         self.prepare(q, shared_keys(q, [k.clone(), v.clone()]).each_ref(), &Placement::DENSE).map(|(_, plan)| plan)
     }

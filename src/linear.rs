@@ -51,12 +51,12 @@ fn assert_types(dtype: DType, weight: &Tensor<2>, bias: &Option<Tensor<1>>) {
     assert_same_type("linear", dtype, "the bias is", bias.as_ref().map_or(dtype, Tensor::dtype));
 }
 
-/// For the input of a `call`, and a `subject` that it meets. Burn's own ops decide on quantized weights and on `Flex32`.
+/// For the input of a `call`, and a `subject` that it meets. Burn's own ops decide on quantized weights.
 #[track_caller]
 pub(crate) fn assert_same_type(call: &str, input: DType, subject: &str, other: DType) {
-    let is_plain = |dtype: DType| dtype.is_float() && dtype != DType::Flex32;
+    let stored = |dtype: DType| if dtype == DType::Flex32 { DType::F32 } else { dtype };
     assert!(
-        input == other || !is_plain(input) || !is_plain(other),
+        stored(input) == stored(other) || !input.is_float() || !other.is_float(),
         "{call}: the input is {input:?} and {subject} {other:?}; `cast` one of them"
     );
 }
@@ -103,6 +103,8 @@ pub(crate) fn lowered_linear<const D: usize>(
             .chain(others)
             .filter_map(|(name, device)| Some((name, device?))),
     ));
+    // Burn reads the weight as the input's type, so a quantized input must not stay behind when that is lowered.
+    let input = if matches!(precision, Precision::Tf32 | Precision::Exact) { input } else { input.dequantize() };
     let (input, weight, bias) =
         (lowered(input, precision), lowered(weight, precision), bias.map(|bias| lowered(bias, precision)));
     assert_types(input.dtype(), &weight, &bias);

@@ -3,12 +3,14 @@
 #[cfg(feature = "cubecl")]
 use burn::module::{Content, DisplaySettings, ModuleDisplay};
 use burn::{
+    module::Param,
     nn::{LayerNorm, RmsNorm},
-    tensor::Tensor,
+    tensor::{DType, Tensor},
 };
 
 /// What `norm.forward(input)` gives. On an NVIDIA GPU and on CubeCL's CPU runtime it is one launch that computes in f32,
-/// for up to 16,384 channels, where Burn's own takes several, and a dozen in backward. Elsewhere it is Burn's.
+/// for up to 16,384 channels, where Burn's own takes several, and a dozen in backward. Elsewhere it is Burn's. The weights
+/// may have another type than the input, whose type the result has.
 ///
 /// ```
 /// # use burn::{nn::LayerNormConfig, tensor::{Device, Distribution, Tensor}};
@@ -28,7 +30,12 @@ pub fn layer_norm<const D: usize>(input: Tensor<D>, norm: &LayerNorm) -> Tensor<
     {
         return out;
     }
-    norm.forward(input)
+    let Some(common) = common_type(&input, [&norm.gamma].into_iter().chain(&norm.beta)) else {
+        return norm.forward(input);
+    };
+    let (dtype, mut widened) = (input.dtype(), norm.clone());
+    (widened.gamma, widened.beta) = (widen(&norm.gamma, common), norm.beta.as_ref().map(|beta| widen(beta, common)));
+    widened.forward(input.cast(common)).cast(dtype)
 }
 
 /// As [`layer_norm`], for an RMS norm.
@@ -38,7 +45,24 @@ pub fn rms_norm<const D: usize>(input: Tensor<D>, norm: &RmsNorm) -> Tensor<D> {
     if let Some(out) = fused(&input, norm.gamma.val(), None, false, || Some(norm.epsilon)) {
         return out;
     }
-    norm.forward(input)
+    let Some(common) = common_type(&input, [&norm.gamma]) else { return norm.forward(input) };
+    let dtype = input.dtype();
+    RmsNorm { gamma: widen(&norm.gamma, common), epsilon: norm.epsilon }.forward(input.cast(common)).cast(dtype)
+}
+
+/// The type to compute in, if the input and the weights differ in theirs. Without fusion, Burn would read the bits of one as
+/// the other.
+fn common_type<'a, const D: usize>(
+    input: &Tensor<D>,
+    weights: impl IntoIterator<Item = &'a Param<Tensor<1>>>,
+) -> Option<DType> {
+    let all: Vec<_> = weights.into_iter().map(|weight| weight.val().dtype()).chain([input.dtype()]).collect();
+    let is_mixed = all.iter().all(DType::is_float) && all.iter().any(|&dtype| dtype != input.dtype());
+    is_mixed.then(|| if all.contains(&DType::F64) { DType::F64 } else { DType::F32 })
+}
+
+fn widen(weight: &Param<Tensor<1>>, dtype: DType) -> Param<Tensor<1>> {
+    weight.clone().map(|values| values.cast(dtype))
 }
 
 /// Burn keeps the field private, but lists it for display, with all its digits.

@@ -45,9 +45,9 @@ impl CausalAttention {
         out.cast(DType::F32)
     }
 
-    /// What would run if q, k and v all had this shape.
+    /// What would run in training if q, k and v all had this shape.
     pub fn plan(&self, shape: [usize; 4]) -> Result<String, AttentionError> {
-        let input = &Tensor::empty(shape, (&self.device, self.dtype));
+        let input = &Tensor::empty(shape, (&self.device, self.dtype)).autodiff().require_grad();
         Ok(match &self.fused {
             Some(attention) => attention.plan(input, input, input)?.to_string(),
             None => "Burn's own, unfused".to_owned(),

@@ -2,8 +2,10 @@
 
 use super::projection::Products;
 use crate::{
-    Attention, AttentionError, CacheError, KvCacheConfig, Packing, Precision, Rotary, Step, count::count_to,
-    linear::cast, rms_norm,
+    Attention, AttentionError, CacheError, KvCacheConfig, Packing, Precision, Rotary, Step,
+    count::count_to,
+    linear::{assert_same_type, cast},
+    rms_norm,
 };
 use burn::{
     module::Module,
@@ -157,7 +159,9 @@ impl MultiHeadLatentAttention {
         let (device, (cache_device, cache_dtype)) = (x.device(), step.storage());
         let Parts { plain_query, rotary_query, latent, rotary_key } =
             self.parts(x, step.positions().to_device(&device));
-        let by_head = self.products().lower(self.key_value.weight.val().dequantize()).reshape([
+        let (weight, dtype) = (self.products().lower(self.key_value.weight.val()), plain_query.dtype());
+        assert_same_type("`key_value`", dtype, "the weight is", weight.dtype());
+        let by_head = cast(weight.dequantize(), dtype).reshape([
             self.latent_size,
             self.n_heads,
             self.plain_size + self.value_size,
@@ -193,18 +197,14 @@ impl MultiHeadLatentAttention {
         super::assert_channels("input", &x.dims(), ("d_model", self.d_model));
         super::assert_positions(tokens, &positions);
         let (products, x) = (self.products(), self.products().lower(x));
-        let normed = |x: Tensor<2>, norm: &RmsNorm| {
-            let dtype = x.dtype();
-            cast(rms_norm(cast(x, norm.gamma.val().dtype()), norm), dtype)
-        };
         let down = self.query_down.iter().fold(x.clone(), |x, projection| products.project(projection, x));
-        let query = products.project(&self.query, self.query_norm.iter().fold(down, normed));
+        let query = products.project(&self.query, self.query_norm.iter().fold(down, rms_norm));
         let shape = [tokens, self.n_heads, self.plain_size + self.rotary_size];
         let [plain_query, rotary_query] = split(query.reshape(shape), self.plain_size);
         let [latent, rotary_key] = split(products.project(&self.latent, x).unsqueeze_dim(1), self.latent_size);
         let rotary = Rotary::new(self.frequencies.clone()).interleaved(self.is_interleaved);
         let (rotary_query, rotary_key) = rotary.forward(rotary_query, rotary_key, positions);
-        let latent = normed(latent.squeeze_dim(1), &self.latent_norm).unsqueeze_dim(1);
+        let latent = rms_norm(latent.squeeze_dim::<2>(1), &self.latent_norm).unsqueeze_dim(1);
         Parts { plain_query, rotary_query, latent, rotary_key }
     }
 }

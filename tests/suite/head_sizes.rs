@@ -54,7 +54,7 @@ fn wide_heads(target: &Target) {
 fn every_size_has_tensor_cores(target: &Target) {
     for &dtype in target.dtypes() {
         for size in 1..=576 {
-            let x = Tensor::<4>::empty([1, 1, 5, size], (&target.device, dtype));
+            let x = Tensor::<4>::empty([1, 1, 5, size], (&target.device, dtype)).require_grad();
             assert_eq!(target.forced(causal()).plan(&x, &x, &x).unwrap().engine(), target.engine);
         }
     }

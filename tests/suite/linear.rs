@@ -13,6 +13,7 @@ use burn_flash_attention::{
 tests! {
     Ampere: each_type_and_size, views_of_every_kind, only_wanted_gradients, under_checkpointing, in_a_graph,
         modules_launch_no_product_of_burns;
+    Portable: flex32_counts_as_f32;
     Host: burns_product_serves_elsewhere, mistakes_are_named, modules_at_a_lower_precision;
 }
 
@@ -166,6 +167,15 @@ fn mistakes_are_named(_: &Target) {
     for (x, bias, words) in mistakes {
         let message = panic_message(|| linear(x, weight.clone(), bias));
         assert!(message.contains(words), "{message}");
+    }
+}
+
+/// Burn's product would read the bits of one operand as the type of the other.
+fn flex32_counts_as_f32(target: &Target) {
+    let empty = |dtype| Tensor::<2>::empty([4, 4], (&target.plain_device(), dtype));
+    for (dtype, precision) in [(DType::F16, Precision::Tf32), (DType::F32, Precision::F16)] {
+        let message = panic_message(|| linear_with(empty(dtype), empty(DType::Flex32), None, precision));
+        assert!(message.contains("the input is F16 and the weight is Flex32"), "{message}");
     }
 }
 

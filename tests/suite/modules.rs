@@ -382,8 +382,11 @@ fn latent_with_gains_in_f32(target: &Target) {
     let (x, mut cache) = (x.cast(DType::F16), module.cache_config(1, 1).init(&device).unwrap());
     let batch = [(cache.open(), 6)];
     let cached = module.forward_cached(x.clone(), &cache.reserve(&batch).unwrap(), 0, &causal()).unwrap();
-    for got in [module.forward(x.unsqueeze(), &causal()).squeeze_dim(0), cached] {
+    for got in [module.forward(x.clone().unsqueeze(), &causal()).squeeze_dim(0), cached] {
         assert_eq!(got.dtype(), DType::F16);
         assert!(relative_error(&Array::of(got), &expected) < 1e-2);
     }
+    module.key_value.weight = Param::from_tensor(module.key_value.weight.val().cast(DType::F32));
+    let message = panic_message(|| module.forward_cached(x, &cache.reserve(&batch).unwrap(), 0, &causal()));
+    assert!(message.contains("`key_value`: the input is F16 and the weight is F32"), "{message}");
 }

@@ -10,6 +10,7 @@ use burn_flash_attention::{layer_norm, rms_norm};
 
 tests! {
     Portable: each_kind_and_size, under_checkpointing;
+    Models: weights_of_another_type;
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -23,10 +24,15 @@ enum Kind {
 const EPSILON: f64 = 0.123_456_789;
 
 /// The output, and the gradients of the input, the gain and any bias. The input is a view, and far from centred.
-fn results(kind: Kind, [batch, rows, size]: [usize; 3], device: &Device, [stored, dtype]: [DType; 2]) -> Vec<Array> {
+fn results(
+    kind: Kind,
+    [batch, rows, size]: [usize; 3],
+    device: &Device,
+    [stored, dtype, of_weights]: [DType; 3],
+) -> Vec<Array> {
     let array = |shape: &[usize], seed| Array::random(shape, seed).map(|value| value + 2.0).rounded(stored);
     let x = array(&[rows, batch, size], 0).tensor::<3>(device, dtype).require_grad();
-    let [gain, bias] = [1, 2].map(|seed| Param::from_tensor(array(&[size], seed).tensor::<1>(device, dtype)));
+    let [gain, bias] = [1, 2].map(|seed| Param::from_tensor(array(&[size], seed).tensor::<1>(device, of_weights)));
     let input = x.clone().neg().swap_dims(0, 1);
     let out = if kind == Kind::Rms {
         let mut norm = RmsNormConfig::new(size).with_epsilon(EPSILON).init(device);
@@ -47,8 +53,8 @@ fn results(kind: Kind, [batch, rows, size]: [usize; 3], device: &Device, [stored
 #[track_caller]
 fn verify(kind: Kind, shape: [usize; 3], device: &Device, dtype: DType) {
     let (got, expected) = (
-        results(kind, shape, device, [dtype; 2]),
-        results(kind, shape, &Device::flex().autodiff(), [dtype, DType::F64]),
+        results(kind, shape, device, [dtype; 3]),
+        results(kind, shape, &Device::flex().autodiff(), [dtype, DType::F64, DType::F64]),
     );
     let bits = match dtype {
         DType::BF16 => 8,
@@ -79,4 +85,18 @@ fn each_kind_and_size(target: &Target) {
 
 fn under_checkpointing(target: &Target) {
     verify(Kind::Layer, [2, 9, 32], &target.device.clone().gradient_checkpointing(), DType::F32);
+}
+
+/// On Flex this is Burn's norm, and elsewhere the kernel.
+fn weights_of_another_type(target: &Target) {
+    for (kind, [dtype, of_weights]) in [(Kind::Layer, [DType::F32, DType::F16]), (Kind::Rms, [DType::F16, DType::F32])]
+    {
+        let got = results(kind, [2, 9, 32], &target.device, [DType::F16, dtype, of_weights]);
+        let expected = results(kind, [2, 9, 32], &Device::flex().autodiff(), [DType::F16, DType::F64, DType::F64]);
+        assert_eq!(got.len(), expected.len());
+        assert!(
+            got.iter().zip(&expected).all(|(got, expected)| relative_error(got, expected) <= 2f64.powi(-11)),
+            "{kind:?}"
+        );
+    }
 }

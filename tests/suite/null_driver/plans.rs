@@ -47,7 +47,7 @@ impl Call {
         std::array::from_fn(|input| {
             let (mut stored, [a, b]) = (self.shapes[input], self.swapped[input]);
             stored.swap(a, b);
-            Tensor::empty(stored, (device, self.dtype)).swap_dims(a, b)
+            Tensor::empty(stored, (device, self.dtype)).require_grad().swap_dims(a, b)
         })
     }
 
@@ -128,7 +128,7 @@ fn check_sequences(capability: u32, shared_memory: usize) {
     let batch = |entries, keys| Tensor::<4>::empty([entries, 8, keys, 128], (&device, DType::BF16));
     let pack = |tokens| Tensor::<3>::empty([tokens, 8, 128], (&device, DType::BF16));
     let fastest = if capability == 90 { Engine::Hopper } else { Engine::Ampere };
-    let (x, packing) = (pack(8192), Packing::offsets(Tensor::empty([3], &device)));
+    let (x, packing) = (pack(8192).autodiff().require_grad(), Packing::offsets(Tensor::empty([3], &device)));
     assert_eq!(attention.plan_packed(&x, &x, &x, &packing).unwrap().engine(), Some(fastest));
 
     let printed = |tokens, keys: CachedKeys| attention.plan_cached(&pack(tokens), &keys).unwrap().to_string();
