@@ -65,6 +65,9 @@ struct Options {
     /// How many shapes the random suite draws.
     #[arg(long, default_value_t = 200)]
     count: usize,
+    /// A shape of your own, as a line of models.csv, to time in place of that suite's. It may be given several times.
+    #[arg(long)]
+    shape: Vec<shapes::Shape>,
     /// Time only this crate.
     #[arg(long)]
     no_peers: bool,
@@ -133,7 +136,9 @@ fn run(options: &Options) -> Result<(), String> {
         shapes::prepare(&options.prepare, &device);
         return Ok(());
     }
-    let wanted = |suite| options.suites.is_empty() || options.suites.contains(&suite);
+    let is_all = options.suites.is_empty() && options.shape.is_empty();
+    let wanted =
+        |suite| is_all || options.suites.contains(&suite) || suite == Suite::Models && !options.shape.is_empty();
     eprintln!("{}", device.identity().map_or("an unknown card".into(), |card| card.name));
     let mut has_run = false;
     for (_, measure) in costs::ALL.iter().filter(|(name, _)| wanted(Suite::Costs) && name.contains(&options.filter)) {
@@ -148,7 +153,7 @@ fn run(options: &Options) -> Result<(), String> {
         has_run |= serving::print_table(&options.filter, &device);
     }
     let of_shapes = [
-        (Suite::Models, "models", shapes::models()),
+        (Suite::Models, "models", if options.shape.is_empty() { shapes::models() } else { options.shape.clone() }),
         (Suite::Wide, "wide", shapes::wide()),
         (Suite::Random, "random", shapes::draw(options.seed, options.count)),
     ];
