@@ -81,7 +81,7 @@ suite() {
 check_tests() { suite tests "${TESTS:-}"; }
 check_compute_80() { FLASH_ATTENTION_COMPUTE_80=1 suite compute_80 "${TESTS:-ampere::}"; }
 
-# 704 seeds for each engine, and 64 with wide heads for each on tensor cores.
+# 704 seeds for each engine, 64 with wide heads for each on tensor cores, and 256 that force no engine.
 check_sweep() {
   local status=0 engine first passed runs=()
   : >"$logs/sweep.log"
@@ -90,6 +90,8 @@ check_sweep() {
       runs+=("SWEEP_SEEDS=$first..704/16 logged sweep $engine-$first 300 '$folder/suite' $engine::sweep::random")
       [[ $engine == portable ]] ||
         runs+=("SWEEP_SEEDS=$first..64/16 logged sweep $engine-wide-$first 300 '$folder/suite' $engine::sweep::wide")
+      [[ $engine != ampere ]] ||
+        runs+=("SWEEP_SEEDS=$first..256/16 logged sweep unforced-$first 300 '$folder/suite' $engine::sweep::unforced")
     done
   done
   printf '%s\n' "${runs[@]}" | on_all_cores || status=1
@@ -130,6 +132,7 @@ sanitized_cases=(
   "shapes::few_keys,shapes::bias_in,shapes::shared_bias,tables::costly_mask"
   "shapes::short_sequences,shapes::one_tile,packed::few_long,packed::short_sequences_take"
   "shapes::paired_cubes,shapes::keys_behind,cached::one_query_of"
+  "shapes::small_calls,shapes::padding_is,scores::sink_gradient_of"
   "folding::under_rules,folding::heads_side"
   "blocks::blocks_of,tables::mask_of_the_keys_needs"
   "sums::second_dot,sums::sum_in_a_mask,shards::backward_without,inspection::largest_scores_of"

@@ -104,6 +104,14 @@ int cuLaunchKernelEx(const struct launch *launch, struct kernel *function) {
   return SUCCESS;
 }
 
+/* The limits of a tensor map that depend on the tensor and the tiles. Axes are innermost first, which has no stride. */
+int cuTensorMapEncodeTiled(void *map, int type, unsigned rank, size_t address, const size_t *shape,
+                           const size_t *strides, const unsigned *box) {
+  for (unsigned axis = 0; axis < rank; axis++)
+    if (!shape[axis] || !box[axis] || box[axis] > 256 || (axis ? strides[axis - 1] : address) % 16) return INVALID_VALUE;
+  return SUCCESS;
+}
+
 /* Pages that are never touched cost nothing. */
 #define ALLOCATES(function)                                                                        \
   int function(void **memory, size_t bytes) {                                                      \

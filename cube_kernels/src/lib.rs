@@ -33,7 +33,7 @@ pub use launch::{DeviceTensor, SetupError};
 pub use layer::{LayerProduct, RowNorm, Turning};
 pub use problem::{
     Arrangement, Band, Bias, Gradients, Incoming, Inputs, MAX_LENGTH, MOST_SHARING_QUERIES, Outline, Outputs,
-    Precision, Prefixes, Problem, SMALLEST_PAGE, Sequences, is_worth_hurrying,
+    Precision, Prefixes, Problem, SMALLEST_PAGE, Sequences, is_worth_hurrying, may_hurry,
 };
 pub use schedule::ScheduleCache;
 

@@ -3,7 +3,7 @@
 use super::{FusedAttention, custom::Operation};
 use crate::check::real_dtype;
 use burn::tensor::{DType, Shape};
-use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs, Refusal};
+use burn_flash_attention_kernels::{Call, Gradients, Incoming, Inputs, Outputs, Refusal, may_hurry};
 use burn_fusion::{
     Fusion, FusionBackend, FusionRuntime, FusionTensor,
     client::GlobalFusionClient,
@@ -53,8 +53,8 @@ fn queue_forward<B: FusionBackend>(
     out_shape[last_axis] = call.problem.value_size;
     others.insert(0, (out_shape, inputs.q.dtype));
     let inputs = inputs.map(FusionTensor::into_ir);
-    let (is_urgent, described) = (call.problem.is_worth_hurrying(), inputs.iter().cloned().collect());
-    queue::<B>(&client, "flash_attention", is_urgent, described, others, move |handles| {
+    let described = inputs.iter().cloned().collect();
+    queue::<B>(&client, "flash_attention", may_hurry(), described, others, move |handles| {
         run(&call, inputs.clone().map(|tensor| handles.get_float_tensor::<B>(&tensor)))
     })
 }
@@ -108,20 +108,14 @@ impl<B: FusionBackend + FusedAttention> FusedAttention for Fusion<B> {
             .chain(&incoming.lse)
             .cloned()
             .collect();
-        let mut results = queue::<B>(
-            &client,
-            "flash_attention_backward",
-            call.problem.is_backward_worth_hurrying(),
-            described,
-            outputs,
-            move |handles| {
+        let mut results =
+            queue::<B>(&client, "flash_attention_backward", may_hurry(), described, outputs, move |handles| {
                 let mut fetch = |tensor: TensorIr| handles.get_float_tensor::<B>(&tensor);
                 let (inputs, saved, incoming) =
                     (inputs.clone().map(&mut fetch), saved.clone().map(&mut fetch), incoming.clone().map(&mut fetch));
                 let Gradients { q, k, v, captures } = B::attend_backward(&call, inputs, saved, incoming, &learned);
                 [q, k, v].into_iter().chain(captures).collect()
-            },
-        );
+            });
         Gradients { q: next(&mut results), k: next(&mut results), v: next(&mut results), captures: results.collect() }
     }
 

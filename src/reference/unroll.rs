@@ -6,7 +6,7 @@ use std::{collections::HashMap, sync::Arc};
 
 /// The same program, with an addition for each term of each sum.
 pub(crate) fn unrolled(program: &Program) -> Program {
-    let Rule { graph: source, score, keep, key_limit, sink, retain } = &*program.rule;
+    let Rule { graph: source, score, keep, key_limit, sink, retain, .. } = &*program.rule;
     let (mut graph, mut copies) = (Graph::default(), HashMap::<Id, Id>::new());
     for id in source.reachable([score, keep, key_limit, sink, retain].into_iter().flatten().copied()) {
         let copy = match *source.node(id) {
@@ -31,6 +31,6 @@ pub(crate) fn unrolled(program: &Program) -> Program {
     }
     let [score, keep, key_limit, sink, retain] =
         [score, keep, key_limit, sink, retain].map(|root| root.map(|id| copies[&id]));
-    let rule = Arc::new(Rule { graph, score, keep, key_limit, sink, retain });
+    let rule = Arc::new(Rule { graph, score, keep, key_limit, sink, retain, ..Rule::default() });
     Program { rule, params: program.params.clone(), captures: program.captures.clone() }
 }

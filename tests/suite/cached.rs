@@ -368,7 +368,7 @@ fn steps_take_the_engine_that_suits_them(target: &Target) {
     let step = |attention: Attention, queries: usize, dtype: DType| {
         let pool = || Tensor::<4>::ones([1, 1, 1024, 64], (&device, dtype));
         let keys = CachedKeys::contiguous(pool(), pool(), vector([1000], DType::I32, &device));
-        launched(target, || attention.try_forward_cached(Tensor::ones([queries, 1, 64], (&device, dtype)), &keys))
+        launched(target, || attention.try_forward_cached(Tensor::ones([queries, 16, 64], (&device, dtype)), &keys))
     };
     for (queries, kernel) in [(1, "attention_ampere_decode"), (512, "attention_hopper_forward")] {
         let (_out, kernels) = step(causal(), queries, DType::F16);

@@ -2,16 +2,18 @@
 
 use crate::{
     dense::spread,
-    harness::{Array, At, Case, Learned, Meaning, Target, assert_rounds_to},
+    harness::{Array, At, Case, Learned, Meaning, Target, assert_rounds_to, relative_error},
 };
 use burn::tensor::{DType, Tensor};
 use burn_flash_attention::{Attention, Mask, Score, lookup, param, rule::Position};
+use std::iter::zip;
 
 tests! {
     All: softcap, softcap_before_the_mask, alibi, rules_apply_in_order, lowest_finite_bias, bias_hides_whole_rows,
         learned_scalar, learned_table_by_distance, learned_by_query_key_and_batch, learned_in_16_bits_and_strided,
         sink_gradient, sinks_without_keys, sixteen_learned_tensors, huge_scores_from_a_product,
         any_gradient_into_an_empty_row;
+    Engines: sink_gradient_of_few_rows;
 }
 
 fn causal() -> Attention {
@@ -133,6 +135,27 @@ fn learned_in_16_bits_and_strided(target: &Target) {
 fn sink_gradient(target: &Target) {
     let case = Case::new([2, 4, target.size(200, 1024), 64], DType::BF16).learning_random(&[4]);
     case.verify_learned(target, |learned| causal().sinks(learned.get(0)), &Meaning::causal().with_sinks(0));
+}
+
+/// It has none of the rounding of O, as the last case shows, whose one key gives a closed form.
+fn sink_gradient_of_few_rows(target: &Target) {
+    let sinks = Array { shape: vec![4], values: vec![f64::NEG_INFINITY, -1.0, 0.5, 200.0] };
+    for (queries, keys, size) in [(2, 64, 128), (9, 5, 24), (1, 700, 64), (3, 70, 320)] {
+        let case = Case::cross([2, 4, queries, size], [1, keys, size], target.dtype()).learning(sinks.clone());
+        for case in [case.clone(), case.with_lse_gradient()] {
+            case.verify_learned(target, |learned| causal().sinks(learned.get(0)), &Meaning::causal().with_sinks(0));
+        }
+    }
+
+    let case = Case::cross([1, 4, 1, 64], [4, 1, 64], DType::BF16).learning_random(&[4]);
+    let exact = Array::from_fn([4], |[head]| {
+        let dot =
+            |a: &Array, b: &Array| -> f64 { zip(a.part(&[0, head]), b.part(&[0, head])).map(|(a, b)| a * b).sum() };
+        let weight = 1.0 / (1.0 + (case.learned[0].values[head] - dot(&case.q, &case.k) / 8.0).exp());
+        -(1.0 - weight) * weight * dot(&case.v, &case.out_gradient)
+    });
+    let results = case.run_learned(target, |learned| Attention::new().sinks(learned.get(0)));
+    assert!(relative_error(&results.learned[0], &exact) < 1e-5, "{:?}", results.learned[0].values);
 }
 
 /// The first rows see nothing but their sinks, which range from absent to overwhelming.

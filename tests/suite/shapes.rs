@@ -1,15 +1,17 @@
 //! The kernels for shapes that plain tiles would leave most of a GPU idle on. Each test shows that it got them.
 
-use crate::harness::{Array, Case, Learned, Meaning, Target, launched, vector};
+use crate::harness::{Array, Case, Learned, Meaning, Pack, Stored, Target, as_batch, as_pack, launched, vector};
 use burn::tensor::{DType, Tensor};
 use burn_flash_attention::{Attention, Mask, Score, lookup};
 
 tests! {
     TensorCores: few_queries_split_their_keys, split_keys_under_rules, few_keys_split_backward, keys_wider_than_values,
         bias_in_tiles, shared_bias_is_summed_over_the_batch, shared_bias_under_rules, expanded_bias_is_not_copied,
-        keys_behind_a_window_get_zeros;
-    Ampere: short_sequences_take_one_tile, one_tile_is_shared_by_more_warps, one_tile_under_rules;
-    Hopper: passes_take_different_engines, paired_cubes_share_their_loads;
+        keys_behind_a_window_get_zeros, bias_in_padded_rows_is_read_in_place, bias_in_split_tiles,
+        padding_is_evaluated_by_lanes;
+    Ampere: short_sequences_take_one_tile, one_tile_is_shared_by_more_warps, one_tile_under_rules,
+        small_calls_take_the_decode_kernel;
+    Hopper: passes_take_different_engines, paired_cubes_share_their_loads, few_queries_overlap_their_items;
 }
 
 fn causal() -> Attention {
@@ -70,6 +72,53 @@ fn split_keys_under_rules(target: &Target) {
     }
 }
 
+/// Steps of each width meet scattered hidden keys, in both kernels that own queries. Such a mask lets keys be split.
+fn padding_is_evaluated_by_lanes(target: &Target) {
+    for (queries, keys, size) in
+        [(5, 13, 32), (40, 90, 64), (2, 700, 64), (130, 203, 128), (121, 3001, 32), (70, 300, 320)]
+    {
+        let is_hidden = |batch: i32, key: i32| key * key % 7 == 2 || key >= keys as i32 - batch * keys as i32 / 3;
+        let hidden = (0..2).flat_map(|batch| (0..keys as i32).map(move |key| i64::from(is_hidden(batch, key))));
+        let hidden = vector(hidden, DType::I32, &target.device).reshape([2, 1, 1, keys]).equal_elem(1);
+        let attention = Attention::new().mask(Mask::hide(hidden)).deterministic(true);
+        let case = Case::cross([2, 2, queries, size], [1, keys, size], target.dtype());
+        let kernels = verify(target, &case, |_| attention, &Meaning::keeping(|at| !is_hidden(at.batch, at.kv)));
+        if keys > 3000 {
+            assert_splits_keys(&kernels);
+        }
+    }
+}
+
+/// They have more rows than decoding has.
+fn small_calls_take_the_decode_kernel(target: &Target) {
+    let (target, decode) = (&target.unforced(), &"attention_ampere_decode");
+    for ((queries, keys, size), &dtype) in
+        [(171, 171, 64), (46, 550, 80), (35, 1500, 128)].into_iter().zip(target.dtypes())
+    {
+        let case = Case::cross([2, 2, queries, size], [1, keys, size], dtype).with_lse_gradient();
+        let window = Meaning::keeping(|at| (0..100).contains(&at.distance));
+        assert!(verify(target, &case, |_| Attention::new().mask(Mask::last_keys(100)), &window).contains(decode));
+    }
+    let case = Case::cross([1, 4, 50, 32], [2, 700, 32], target.dtype());
+    let case = case.learning_random(&[4]).learning_random(&[4, 50]);
+    assert!(verify(target, &case, with_rules, &meaning_of_rules()).contains(decode));
+
+    let (pack, device) = (Pack::cross(&[70, 1, 0, 33], &[300, 129, 5, 33]), target.plain_device());
+    let case = pack.case([4, 2], 64, DType::F16);
+    let keys = Stored::paged(&case, &pack, 16).keys_of(&pack, case.dtype, &device);
+    let q = as_pack(case.q.tensor(&device, case.dtype));
+    let (outputs, kernels) = launched(target, || as_batch(causal().forward_cached_with_lse(q, &keys)));
+    assert!(kernels.contains(decode), "{kernels:?}");
+    case.assert_outputs_meet(target, outputs, &Meaning::causal().within(&pack));
+}
+
+/// Each cube takes several items, and holds the keys of two. Under the window, some have no step.
+fn few_queries_overlap_their_items(target: &Target) {
+    let case = Case::cross([1, 4, 70, 32], [4, 13_001, 32], target.dtype());
+    let window = Meaning::keeping(|at| (0..11_000).contains(&at.distance));
+    case.verify(target, &Attention::new().mask(Mask::last_keys(11_000)), &window);
+}
+
 /// By heads, by queries, and by both.
 fn few_keys_split_backward(target: &Target) {
     for (heads, queries, keys) in [(16, 200, 200), (1, 3000, 77), (2, 1500, 130), (3, 4000, 3)] {
@@ -110,6 +159,33 @@ fn bias_in_tiles(target: &Target) {
         let meaning =
             Meaning::causal().scoring(|score, at, read| score + read.at(0, &[at.batch, at.head, at.q, at.kv]));
         case.verify_learned(target, |learned| causal().bias(learned.get::<4>(0).cast(dtype)), &meaning);
+    }
+}
+
+/// Its rows end within an octet, and NaN follows them.
+fn bias_in_padded_rows_is_read_in_place(target: &Target) {
+    for (queries, keys, dtype) in [(150, 203, DType::F16), (70, 49, DType::F16), (131, 141, DType::F32)] {
+        let case = Case::cross([2, 2, queries, 64], [2, keys, 64], DType::F16);
+        let padded = Array::random(&[1, 2, queries, keys.next_multiple_of(8)], 9).rounded(dtype);
+        let value = |[_, head, query, key]: [usize; 4]| padded.values[(head * queries + query) * padded.shape[3] + key];
+        let with_nan = Array::from_fn(padded.dims(), |at| if at[3] < keys { value(at) } else { f64::NAN });
+        let bias = with_nan.tensor::<4>(&target.device, dtype).narrow(3, 0, keys);
+        let meaning =
+            Meaning::full().scoring(|score, at, _| score + value([0, at.head, at.q, at.kv].map(|at| at as usize)));
+        let kernels = verify(target, &case, |_| Attention::new().bias(bias), &meaning);
+        assert!(!kernels.contains(&"attention_copy"), "{kernels:?}");
+    }
+}
+
+/// A tile has the queries of several heads, each with rows of its own in the bias.
+fn bias_in_split_tiles(target: &Target) {
+    for (shape @ [_, _, queries, keys], key_heads) in [([1, 4, 41, 2000], 2), ([2, 1, 36, 2501], 4)] {
+        let case = Case::cross([2, 4, queries, 32], [key_heads, keys, 32], DType::F16);
+        let case = case.learning(Array::random(&shape, 9).rounded(DType::F16));
+        let meaning =
+            Meaning::causal().scoring(|score, at, read| score + read.at(0, &[at.batch, at.head, at.q, at.kv]));
+        let build = |learned: &Learned<'_>| causal().bias(learned.get::<4>(0).cast(DType::F16));
+        assert_splits_keys(&verify(target, &case, build, &meaning));
     }
 }
 
@@ -219,7 +295,7 @@ fn one_tile_under_rules(target: &Target) {
 fn passes_take_different_engines(target: &Target) {
     let shapes = [(300, 128, ["hopper_forward", "ampere_backward"]), (50, 200, ["ampere_forward", "hopper_backward"])];
     for (queries, keys, expected) in shapes {
-        let case = Case::cross([2, 32, queries, 64], [32, keys, 64], DType::BF16).with_lse_gradient();
+        let case = Case::cross([3, 32, queries, 64], [32, keys, 64], DType::BF16).with_lse_gradient();
         let attend = |_: &Learned<'_>, [q, k, v]: [Tensor<4>; 3]| Attention::new().forward_with_lse(q, k, v);
         let (results, kernels) = launched(target, || case.run_with(target, attend));
         assert!(expected.iter().all(|name| kernels.iter().any(|kernel| kernel.ends_with(name))), "{kernels:?}");

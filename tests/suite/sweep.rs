@@ -14,6 +14,7 @@ use rand::{RngExt, SeedableRng, rngs::StdRng, seq::IndexedRandom};
 tests! {
     All: random_problems;
     TensorCores: wide_problems;
+    Ampere: unforced_problems;
     Portable: gradients_that_nearly_cancel;
 }
 
@@ -183,6 +184,11 @@ fn verify_seeds(target: &Target, sizes: Sizes, seeds: impl IntoIterator<Item = u
 
 fn random_problems(target: &Target) {
     verify_seeds(target, NARROW, chosen_seeds());
+}
+
+/// Small calls and the two passes of a call get other kernels than a forced engine gives them.
+fn unforced_problems(target: &Target) {
+    verify_seeds(&target.unforced(), NARROW, chosen_seeds());
 }
 
 fn wide_problems(target: &Target) {

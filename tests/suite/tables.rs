@@ -97,14 +97,15 @@ fn mask_of_the_keys_needs_no_cells(target: &Target) {
 fn mask_of_the_keys_over_many_steps(target: &Target) {
     let (keys, limit) = (17_000, 16_900);
     let is_kept = |key: usize| key % 1279 == 7 || (8100..8500).contains(&key) || key >= 16_890;
-    let mut case = Case::cross([1, 1, 70, 16], [1, keys, 16], DType::F16);
+    let mut case = Case::cross([1, 2, 70, 16], [1, keys, 16], DType::F16);
     for (tile, values) in case.v.values.chunks_mut(256 * 16).enumerate() {
         if !(256 * tile..limit.min(256 * (tile + 1))).any(is_kept) {
             values.fill(f64::NAN);
         }
     }
-    let hidden: Vec<_> = (0..keys).map(|key| !is_kept(key)).collect();
-    let mask = Mask::hide(bools(&hidden, [1, 1, 1, keys], &target.device))
+    // With one row for all heads, so few tiles would be split and not listed.
+    let hidden: Vec<_> = (0..2 * keys).map(|key| !is_kept(key % keys)).collect();
+    let mask = Mask::hide(bools(&hidden, [1, 2, 1, keys], &target.device))
         & Mask::key_lengths(ints(&[limit as i32], [1], &target.device));
     let meaning = Meaning::keeping(|at| is_kept(at.kv as usize) && at.kv < limit as i32);
     case.verify(target, &Attention::new().mask(mask), &meaning);

@@ -73,6 +73,8 @@ impl RunningSum {
 #[derive(CubeType)]
 pub struct CaptureGradients {
     sums: Sequence<RunningSum>,
+    /// Of the sink, if the kernel [sums it](Site::sums_sink).
+    sink: RuntimeCell<Real>,
     /// False where another unit adds the same scores.
     active: bool,
 }
@@ -83,8 +85,13 @@ impl CaptureGradients {
         intrinsic!(|scope| {
             let mut sums = Sequence::__expand_new(scope);
             site.learned().iter().for_each(|_| sums.__expand_push_method(scope, RunningSum::__expand_new(scope)));
-            CaptureGradientsExpand { sums, active }
+            let sink = RuntimeCell::<Real>::__expand_new(scope, real::expand(scope, 0.0));
+            CaptureGradientsExpand { sums, sink, active }
         })
+    }
+
+    pub fn add_to_sink(&self, value: Real) {
+        self.sink.store(self.sink.read() + value);
     }
 
     /// Adds one step, given its `scaled` dot products and the gradients of the rule's results. `site` is the rule at
@@ -158,6 +165,12 @@ impl CaptureGradients {
 
     /// For all the units that share a tile together.
     pub fn flush<L: Lanes>(&self, site: &Site) {
+        if site.sums_sink() {
+            let total = L::column_sum(L::row_sum(self.sink.read()));
+            if self.active && L::leads_row() && L::leads_column() {
+                site.at(0i32, true).add_sink_gradient(total);
+            }
+        }
         intrinsic!(|scope| {
             for (number, learned) in site.learned().iter().enumerate() {
                 let sum = self.sums.__expand_index_method(scope, number.into());

@@ -26,5 +26,5 @@ pub use output::{Output, Targets};
 pub use recompute::{Normalizers, Statistics, StatisticsLaunch, Weights, delta_for_keys};
 pub use rounds::{Round, rounds_for};
 pub use rows::{Columns, Rows, Scale};
-pub use sink_gradient::sum_sink_gradient;
+pub use sink_gradient::{may_sum_sink_by_score, sum_sink_gradient};
 pub use softmax::{FinishedRow, Softmax};

@@ -94,6 +94,8 @@ pub struct Weights {
     sloped: Array<Real>,
     /// The scaled dot products, from which the gradients of learned tensors start.
     scaled: Array<Real>,
+    /// The sink's weight for each of the unit's queries, if the kernel sums its gradient.
+    of_sink: Sequence<Real>,
     site: Site,
     /// The unit's first row and column.
     first: (i32, i32),
@@ -163,7 +165,15 @@ impl Weights {
                 }
             }
         }
+        let mut of_sink = Sequence::<Real>::new();
+        let (queries, sums_sink) = (saved.max.len(), site.sums_sink());
+        #[unroll]
+        for query in 0..comptime!(if sums_sink { queries } else { 0 }) {
+            let above_max = site.sink() - saved.max[query] * rows.scale.to_natural;
+            of_sink.push(L::power(min(fma(above_max, L::log_e(), -saved.log_sum[query]), real(0.0))));
+        }
         Weights {
+            of_sink,
             values,
             sloped,
             scaled,
@@ -234,6 +244,9 @@ impl Weights {
                 let centred = to_weight - deltas[query];
                 let centred = if comptime!(apart > 0) { centred + to_lse[query] } else { centred };
                 gradients[i] = L::weigh(if self.site.has_slope() { self.sloped[i] } else { weight }, centred);
+                if self.site.sums_sink() {
+                    captures.add_to_sink(weighted(weight, -self.of_sink[query] * to_weight));
+                }
                 if self.site.has_learned() {
                     // A hidden pair may read an element that belongs to another sequence, which must get no NaN from it.
                     to_scores[i] = weighted(weight, centred);

@@ -9,7 +9,7 @@ use crate::{
     launch::{Real, real},
     rule::{Site, Use},
     schedule::{MatrixBits, Step},
-    tile::Fragment,
+    tile::{Fragment, ptx},
 };
 use cubecl::prelude::*;
 
@@ -158,6 +158,12 @@ fn low_bits(count: i32) -> u32 {
     select(count >= 32, u32::MAX, (1u32 << (max(count, 0i32) as u32 & 31)) - 1)
 }
 
+/// Of a word with a bit for each of 32 columns from the unit's first on, the bits of its own two in each eight.
+#[cube]
+fn own_byte(bits: u32) -> u32 {
+    ((bits & 0x0303_0303u32) * 0x0104_1040u32) >> 24u32
+}
+
 #[cube]
 impl Rows {
     pub fn new<L: Lanes>(
@@ -221,7 +227,12 @@ impl Rows {
         }
         if self.site.has_keep() {
             if columns.step.evaluates {
-                self.evaluate(columns, visible);
+                let is_shared = self.site.masks_rows_alike();
+                if comptime!(is_shared && fragment.is_interleaved() && !fragment.transposed) {
+                    self.evaluate_by_lanes(columns, visible);
+                } else {
+                    self.evaluate(columns, visible);
+                }
             }
         }
     }
@@ -236,9 +247,7 @@ impl Rows {
             #[unroll]
             for r in 0..fragment.rows {
                 let bits = self.bits.row(cell, self.own + comptime!(fragment.row_offset(r)), column, transposed);
-                // The product gathers the unit's two columns of each eight into the top byte.
-                let hidden = (((bits ^ u32::MAX) & 0x0303_0303u32) * 0x0104_1040u32) >> 24u32;
-                visible.words[r] &= (hidden << place) ^ u32::MAX;
+                visible.words[r] &= (own_byte(bits ^ u32::MAX) << place) ^ u32::MAX;
             }
         }
     }
@@ -259,6 +268,27 @@ impl Rows {
                     visible.words[comptime!(r * visible.words_per_row + c / 32)] &=
                         select(site.keep(comptime!(fragment.offsets(r, c))), u32::MAX, comptime!(!(1u32 << (c % 32))));
                 }
+            }
+        }
+    }
+
+    /// The same for a whole warp, whose rows all have one mask. Each lane evaluates one key in 32, and not one in four.
+    fn evaluate_by_lanes(&self, columns: Columns, visible: &mut Visible) {
+        let (fragment, lane) = (comptime!(self.fragment), UNIT_POS_X % 32);
+        let (skipped, bytes) = (lane % 4 * 2, comptime!(fragment.columns.div_ceil(8)));
+        let site = self.site.at(columns.own + (lane - skipped) as i32, true);
+        // The loads all start before the first vote waits for one.
+        let mut kept = Sequence::<bool>::new();
+        #[unroll]
+        for byte in 0..bytes {
+            kept.push(site.keep(comptime!((0, byte as i32 * 32))));
+        }
+        #[unroll]
+        for byte in 0..bytes {
+            let hidden = own_byte(ptx::ballot(!kept[byte]) >> skipped) << comptime!(byte as u32 % 4 * 8);
+            #[unroll]
+            for r in 0..fragment.rows {
+                visible.words[comptime!(r * visible.words_per_row + byte / 4)] &= hidden ^ u32::MAX;
             }
         }
     }

@@ -10,8 +10,10 @@ use super::{
     passes::{attend_with_lse, differentiate},
 };
 use crate::{
+    algorithm::may_sum_sink_by_score,
     launch::{Card, Compiled, Launcher},
     problem::{Incoming, Inputs, Outline},
+    tile::OCTET,
 };
 use cubecl::prelude::Client;
 use cubecl_common::hash::StableHasher;
@@ -59,6 +61,11 @@ pub fn compile_ahead(
         let real = call.problem.real();
         let ((inputs, saved), forward) = Launcher::rehearse(client, real, |launcher| {
             let mut inputs = inputs.clone().map(|tensor| launcher.empty(&tensor.shape, tensor.dtype));
+            // Burn pads the rows of what it allocates, which decides how a bias is loaded.
+            if let Some((bias, _)) = call.rule.pairwise_load() {
+                let bias = &mut inputs.captures[bias];
+                *bias = launcher.empty_padded(&bias.shape, bias.dtype, OCTET);
+            }
             if is_latent {
                 inputs.v = inputs.k.clone();
             }
@@ -79,6 +86,7 @@ fn kind(client: &Client, call: &Call, inputs: &Inputs<Outline>, learned: Option<
     (client.service_id(), &call.plan.shapes, &call.rule, call.problem.is_deterministic, learned).hash(&mut hasher);
     (call.plan.prefixes.as_ref().map(|plan| &plan.shapes), call.problem.is_batch_invariant).hash(&mut hasher);
     (discriminant(&inputs.sequences), call.problem.may_list_recycled_pages()).hash(&mut hasher);
+    may_sum_sink_by_score(&call.problem, &call.rule).hash(&mut hasher);
     for tensor in inputs.iter() {
         let is_huge = tensor.shape.num_elements() > i32::MAX as usize;
         (tensor.dtype, tensor.shape.num_dims(), is_huge).hash(&mut hasher);

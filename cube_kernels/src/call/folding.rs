@@ -2,6 +2,7 @@
 //! of a group are taken for those of one head, in a problem, a rule and tensors that are restated for that.
 
 use crate::{
+    algorithm::may_sum_sink_by_score,
     block_mask::TableCache,
     engine::{BackwardTensors, Pass, SHORT, contiguous},
     geometry::Job,
@@ -44,6 +45,7 @@ impl Folded {
             && (1..=MOST_QUERIES).contains(&queries)
             && group * queries <= MOST_ROWS
             && !limits_by_head
+            && !may_sum_sink_by_score(problem, rule)
     }
 
     pub fn new(problem: &Problem, rule: &Rule) -> Self {
@@ -107,7 +109,7 @@ fn fold(launcher: &Launcher<'_>, tensor: &DeviceTensor, group: usize) -> DeviceT
     folded
 }
 
-/// The same expressions of the folded rows. A backward kernel needs no sink.
+/// The same expressions of the folded rows. Its backward kernels need no sink.
 fn restated(rule: &Rule, has_band: bool) -> Rule {
     if !has_band && rule.graph.size() == 0 {
         return Rule::default();
@@ -140,5 +142,5 @@ fn restated(rule: &Rule, has_band: bool) -> Rule {
         let (from, to) = (graph.binary(Binary::Le, lowest, diagonal), graph.binary(Binary::Le, diagonal, highest));
         keep = [from, to].into_iter().chain(keep).reduce(|a, b| graph.binary(Binary::And, a, b));
     }
-    Rule { graph, score, keep, key_limit, sink: None, retain }
+    Rule { graph, score, keep, key_limit, retain, ..Rule::default() }
 }

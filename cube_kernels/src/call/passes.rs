@@ -6,25 +6,25 @@ use super::{
     summation::Summation,
 };
 use crate::{
-    algorithm::{Targets, refresh_seed, sum_sink_gradient},
-    engine::{BackwardTensors, OCTET, Pass, readable},
+    algorithm::{Targets, may_sum_sink_by_score, refresh_seed, sum_sink_gradient},
+    engine::{BackwardTensors, Pass, readable},
     geometry::{Job, Tier},
     launch::{DeviceTensor, Launcher},
-    problem::{Gradients, Incoming, Inputs, Outputs, Prefixes},
+    problem::{Gradients, Incoming, Inputs, Outputs, Prefixes, may_hurry},
     rule::{Node, Rule},
-    tile::Format,
+    tile::{Format, OCTET},
 };
 use cubecl::prelude::Client;
 use std::sync::Arc;
 
 /// Queues the forward pass. A failed launch shows when a result is read.
 pub fn forward(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> Outputs<DeviceTensor> {
-    queue(client, call, call.problem.is_worth_hurrying(), |launcher| attend_with_lse(launcher, call, inputs))
+    queue(client, call, |launcher| attend_with_lse(launcher, call, inputs))
 }
 
 /// As [`forward`], for the output alone.
 pub fn forward_for_output(client: &Client, call: &Call, inputs: &Inputs<DeviceTensor>) -> DeviceTensor {
-    queue(client, call, call.problem.is_worth_hurrying(), |launcher| match call.plan.engine() {
+    queue(client, call, |launcher| match call.plan.engine() {
         // It runs on any runtime, so it cannot use `Binding::untouched` for the log-sum-exp.
         Engine::Portable if inputs.prefixes.is_none() => attend_with_lse(launcher, call, inputs).out,
         _ => attend(launcher, call, inputs, None),
@@ -40,15 +40,14 @@ pub fn backward(
     incoming: &Incoming<DeviceTensor>,
     learned: &[usize],
 ) -> Gradients<DeviceTensor> {
-    let is_long = call.problem.is_backward_worth_hurrying();
-    queue(client, call, is_long, |launcher| differentiate(launcher, call, inputs, saved, incoming, learned))
+    queue(client, call, |launcher| differentiate(launcher, call, inputs, saved, incoming, learned))
 }
 
-/// Queues a `pass`. A long one is sent on to the device's thread at once.
-fn queue<T>(client: &Client, call: &Call, is_long: bool, pass: impl FnOnce(&Launcher<'_>) -> T) -> T {
+/// Queues a `pass`, and sends it on to the device's thread.
+fn queue<T>(client: &Client, call: &Call, pass: impl FnOnce(&Launcher<'_>) -> T) -> T {
     let launcher = Launcher::new(client, call.problem.real());
     let results = pass(&launcher);
-    if is_long {
+    if may_hurry() {
         launcher.hurry();
     }
     results
@@ -184,15 +183,20 @@ pub(super) fn differentiate(
     let out = if must_align { readable(launcher, &saved.out, Format::of(problem.dtype)) } else { saved.out.clone() };
     let saved = &Outputs { out, ..saved.clone() };
     let tensors = BackwardTensors { saved, incoming, gradients: &gradients, deltas: &deltas };
+    let has_learned_sink = call.rule.sink.is_some_and(
+        |sink| matches!(call.rule.graph.node(sink), Node::Load { capture, .. } if learned.contains(capture)),
+    );
     call.pass(launcher, inputs, &by_capture, |pass| {
+        // A foreign output is of more keys than this call has.
+        let is_by_score = has_learned_sink && may_sum_sink_by_score(problem, &call.rule) && !call.is_output_foreign;
+        let rule = is_by_score.then(|| Arc::new(Rule { sums_sink_by_score: true, ..Rule::clone(pass.job.rule) }));
+        let pass = Pass { job: Job { rule: rule.as_ref().unwrap_or(pass.job.rule), ..pass.job }, ..pass };
         match &call.plan.shapes {
             Shapes::TensorCores(kernels) => kernels.backward(pass, &tensors),
             Shapes::Portable(plan) => plan.backward(pass, &tensors),
         }
-        if let Some(&Node::Load { capture, .. }) = call.rule.sink.map(|sink| call.rule.graph.node(sink))
-            && learned.contains(&capture)
-        {
-            sum_sink_gradient(pass.job, &saved.lse, &deltas);
+        if has_learned_sink {
+            sum_sink_gradient(pass.job, &saved.lse, &deltas, incoming.lse.as_ref());
         }
     });
     exact.iter().for_each(|(sums, gradient)| launcher.round_sums(sums, gradient));

@@ -54,7 +54,7 @@ impl Plan {
             Ok(plan) => return plan,
             Err(unfit) => unfit,
         };
-        match Self::forced(problem, rule, hardware, Engine::Ampere) {
+        match Self::on_tensor_cores(problem, rule, hardware, OnHopper::Unfit) {
             Ok(plan) => Self { because: plan.because.or(Some((Engine::Hopper, unfit))), ..plan },
             Err(unfit) => Self { because: Some((Engine::Ampere, unfit)), ..Self::portable(problem, hardware) },
         }

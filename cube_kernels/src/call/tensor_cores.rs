@@ -65,10 +65,17 @@ pub(super) enum OnHopper {
     Both,
     /// Those whose Hopper tiles would not be mostly padding.
     WhereFaster,
+    /// None can.
+    Unfit,
+    /// None may. As with `Both`, a small call then takes the kernels that a large one would.
     Neither,
 }
 
 impl OnHopper {
+    fn is_forced(self) -> bool {
+        matches!(self, Self::Both | Self::Neither)
+    }
+
     fn forward(self, problem: &Problem, rule: &Rule, hardware: &Hardware) -> bool {
         let (rows, keys) = (WarpTiles::rows_needed(problem), problem.keys);
         // An Ampere kernel starts sooner, which decides if its tiles are all in one wave.
@@ -134,12 +141,15 @@ impl TensorCores {
             });
         }
         if problem.widest_head() > WIDEST_WHOLE_HEAD {
-            return Self::wide(problem, rule, hardware, hopper != OnHopper::Neither);
+            return Self::wide(problem, rule, hardware, matches!(hopper, OnHopper::Both | OnHopper::WhereFaster));
         }
         let sized = &problem.for_forward();
-        let forward = match hopper.forward(sized, rule, hardware) {
+        let is_small = !hopper.is_forced()
+            && DecodeTiles::suit_small_call(sized, rule, hardware)
+            && DecodeTiles::new(sized, rule, hardware).is_ok();
+        let forward = match !is_small && hopper.forward(sized, rule, hardware) {
             true => ForwardKernel::Hopper(ForwardTiles::new(sized, rule, hardware)?),
-            false if DecodeTiles::suit(sized, rule, hardware) => {
+            false if is_small || DecodeTiles::suit(sized, rule, hardware) => {
                 ForwardKernel::Decode(DecodeTiles::new(sized, rule, hardware)?)
             }
             false => ForwardKernel::Ampere(WarpTiles::new(sized, rule, hardware)?),

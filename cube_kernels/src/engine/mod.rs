@@ -11,5 +11,5 @@ pub use ampere::{BiasGradient, DecodeTiles, SHORT, WarpBackward, WarpTiles, fitt
 pub use common::{BackwardTensors, Pass, Unfit};
 pub use hopper::{BackwardTiles, ForwardTiles};
 pub use portable::PortablePlan;
-pub use tensor_core::{BackwardKind, OCTET, Operands, WIDEST_WHOLE_HEAD, contiguous, packed_rows, readable};
+pub use tensor_core::{BackwardKind, Operands, WIDEST_WHOLE_HEAD, contiguous, packed_rows, readable};
 pub use wide::WideTiles;

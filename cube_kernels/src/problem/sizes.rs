@@ -1,6 +1,6 @@
 //! The sizes and settings of one call, free of any tensor.
 
-use super::{band::Band, fp8_rows::e4m3_words, hardware::Hardware, hurry::is_worth_hurrying};
+use super::{band::Band, fp8_rows::e4m3_words, hardware::Hardware};
 use cubecl::ir::{ElemType, FloatKind};
 
 /// No page has fewer keys, so an aligned range of so many lies in one.
@@ -184,26 +184,6 @@ impl Problem {
     /// Whether there is no pair of a query and a key at all.
     pub fn is_empty(&self) -> bool {
         [self.batch, self.heads, self.queries, self.keys].contains(&0)
-    }
-
-    /// As [`is_worth_hurrying`], for its forward pass.
-    pub fn is_worth_hurrying(&self) -> bool {
-        self.is_multiple_worth_hurrying(2.0)
-    }
-
-    /// The same for its backward pass, which takes some three times as long.
-    pub fn is_backward_worth_hurrying(&self) -> bool {
-        self.is_multiple_worth_hurrying(6.0)
-    }
-
-    /// Calls this short reach about half of a card's rates, so the forward pass counts twice.
-    fn is_multiple_worth_hurrying(&self, multiple: f64) -> bool {
-        let (Lengths { sequences, queries, .. }, keys) = (self.typical(), self.reached_keys() as f64);
-        let (channels, rows) =
-            (sequences as f64 * (self.head_size + self.value_size) as f64, self.heads as f64 * queries as f64);
-        let bytes = channels * (rows + self.key_heads as f64 * keys) * self.dtype.size() as f64;
-        let of_bias = self.bias.map_or(0.0, |bias| rows * keys * bias.dtype.size() as f64);
-        is_worth_hurrying(multiple * 2.0 * channels * rows * keys, multiple * (bytes + of_bias))
     }
 
     /// What the tiles of a small pack of short sequences are chosen for. Only the device knows its lengths, but it would be

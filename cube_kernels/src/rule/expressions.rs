@@ -20,6 +20,8 @@ pub struct Rule {
     pub sink: Option<Id>,
     /// Whether dropout leaves a weight. The only capture that it reads is its seed.
     pub retain: Option<Id>,
+    /// A backward kernel adds each score's share to the sink's gradient, which otherwise comes from the deltas.
+    pub sums_sink_by_score: bool,
 }
 
 impl Rule {
@@ -32,6 +34,11 @@ impl Rule {
     /// Whether the mask rule is the same for all queries of a head, as padding is.
     pub(crate) fn masks_keys_alone(&self) -> bool {
         !self.mask_depends().on(Depends::QUERY | Depends::DISTANCE)
+    }
+
+    /// Whether it is also the same for all heads.
+    pub(crate) fn masks_rows_alike(&self) -> bool {
+        self.masks_keys_alone() && !self.mask_depends().on(Depends::HEAD)
     }
 
     /// Whether it treats a pair alike wherever that lies, in whichever sequence.

@@ -363,8 +363,20 @@ impl Site {
         intrinsic!(|_| self.bound.rule.keep.is_some())
     }
 
+    pub fn masks_rows_alike(&self) -> comptime_type!(bool) {
+        intrinsic!(|_| self.bound.rule.masks_rows_alike())
+    }
+
     pub fn has_sink(&self) -> comptime_type!(bool) {
         intrinsic!(|_| self.bound.rule.sink.is_some())
+    }
+
+    /// Whether this kernel adds to the gradient of the sink.
+    pub fn sums_sink(&self) -> comptime_type!(bool) {
+        intrinsic!(|scope| {
+            let sink = self.bound.rule.sink.filter(|_| self.bound.rule.sums_sink_by_score);
+            sink.is_some_and(|sink| self.gradient(sink).__expand_is_bound_method(scope))
+        })
     }
 
     pub fn has_dropout(&self) -> comptime_type!(bool) {

@@ -5,11 +5,13 @@
 mod allocator;
 mod fragment;
 mod layout;
+mod octet;
 pub mod ptx;
 mod view;
 
 pub use allocator::{Allocator, Buffers, Region, SharedMemory};
 pub use fragment::Fragment;
 pub use layout::{Format, LINE_BYTES, Swizzle, TileLayout};
+pub use octet::OCTET;
 pub use ptx::{Product, RegisterOperand, Registers};
 pub use view::{GlobalTile, Tile};

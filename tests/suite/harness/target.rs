@@ -38,6 +38,8 @@ pub struct Target {
     /// `None` for the reference.
     pub engine: Option<Engine>,
     pub is_gpu: bool,
+    /// If not, calls choose their own kernels, and the engine only says what to expect of those.
+    pub is_forced: bool,
 }
 
 /// Burn's default device, which restores an optimiser's state, would be CUDA even without a GPU.
@@ -57,7 +59,13 @@ impl Target {
         let gpus = Vec::new();
         let device = engines_device(&gpus);
         let is_gpu = gpus.contains(&device);
-        let fused = |name, engine| Self { name, device: device.clone().autodiff(), engine: Some(engine), is_gpu };
+        let fused = |name, engine| Self {
+            name,
+            device: device.clone().autodiff(),
+            engine: Some(engine),
+            is_gpu,
+            is_forced: true,
+        };
         vec![
             Self::reference(),
             fused("portable", Engine::Portable),
@@ -67,7 +75,7 @@ impl Target {
     }
 
     pub fn reference() -> Self {
-        Self { name: "reference", device: Device::flex().autodiff(), engine: None, is_gpu: false }
+        Self { name: "reference", device: Device::flex().autodiff(), engine: None, is_gpu: false, is_forced: false }
     }
 
     pub fn is_in(&self, scope: Scope) -> bool {
@@ -125,10 +133,11 @@ impl Target {
     }
 
     pub fn forced(&self, attention: Attention) -> Attention {
-        match self.engine {
-            Some(engine) => attention.engine(engine),
-            None => attention,
-        }
+        self.engine.into_iter().filter(|_| self.is_forced).fold(attention, Attention::engine)
+    }
+
+    pub fn unforced(&self) -> Self {
+        Self { is_forced: false, ..self.clone() }
     }
 
     /// As [`Self::forced`], on a card with 99 KiB of shared memory. No such card is Hopper's, so that

@@ -105,7 +105,8 @@ pub fn check(capability: u32, shared_memory: usize) {
                     .into_iter()
                     .find(|&engine| call.obstacle(engine, capability).is_none());
                 // Only a limit below the card's own may cost a call its tensor cores.
-                let may_be_slower = offered < shared_memory || (engine == Engine::Ampere && call.is_small());
+                let is_small = call.is_small() || plan.to_string().contains("decoding warps");
+                let may_be_slower = offered < shared_memory || (engine == Engine::Ampere && is_small);
                 let is_wanted = call.engine.or(fastest) == Some(engine) || call.engine.is_none() && may_be_slower;
                 plan.shared_memory() <= offered && call.obstacle(engine, capability).is_none() && is_wanted
             }

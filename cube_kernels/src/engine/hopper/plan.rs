@@ -9,7 +9,7 @@ use crate::{
         },
     },
     geometry::Tiling,
-    problem::{Hardware, HopperSupport, Problem},
+    problem::{Hardware, HopperSupport, Lengths, Problem},
     rule::Rule,
     schedule::{Pace, Workload, has_even_items},
     tile::Format,
@@ -117,7 +117,7 @@ impl ForwardTiles {
             && best.tiling().counts(problem).0.is_multiple_of(2)
             && has_ragged_rows(problem)
             && !operands.has_eight_bits();
-        best.bias = tma_bias(problem, rule).filter(|_| !best.packs_gqa);
+        best.bias = tma_bias(problem, rule);
         let choices = [(keys, best.bias), (fewer_keys, best.bias), (keys, None), (fewer_keys, None)]
             .into_iter()
             .flat_map(|(keys, bias)| {
@@ -157,10 +157,14 @@ impl BackwardTiles {
                 _ if is_tight => (128, 48),
                 _ => (64, 64),
             };
-            let whole = Self { operands, kind, rows, columns, is_split: false, bias: None };
+            let whole = Self { operands, kind, rows, columns, row_stages: 1, is_split: false, bias: None };
             let bias = tma_bias(problem, rule).filter(|_| kind.is_transposed());
             let choices = [Self { bias, ..whole }, whole, Self { rows: GROUP_ROWS, columns: 64, ..whole }];
             let whole = first_that_fits(choices, |tiles| tiles.layout().bytes, hardware.shared_memory)?;
+            // With few steps, a cube would spend much of its time waiting for the next item's keys.
+            let (staged, Lengths { queries, keys, .. }) = (Self { row_stages: 2, ..whole }, problem.typical());
+            let has_few_steps = kind.is_transposed() && queries * problem.group() <= 256 && keys > 256;
+            let whole = if has_few_steps && staged.layout().bytes <= hardware.shared_memory { staged } else { whole };
             Ok(Self { is_split: needs_splitting(problem, whole.tiling(), whole.pace(hardware)), ..whole })
         };
         BackwardKind::of_pass(is_dq_apart).iter().map(kernel).collect()

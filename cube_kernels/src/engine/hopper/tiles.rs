@@ -167,6 +167,8 @@ pub struct BackwardTiles {
     pub rows: usize,
     /// In one step.
     pub columns: usize,
+    /// Items whose rows can be in shared memory at once.
+    pub row_stages: usize,
     pub is_split: bool,
     /// Of the bias, if it is loaded as tiles.
     pub bias: Option<Format>,
@@ -242,7 +244,7 @@ impl BackwardTiles {
         // Warpgroups that do not wait for each other drift apart, and hold on to two stages.
         let stages = if self.dq_lags() { 3 } else { 2 };
         let tile = |operand, rows| panels(Operand { channels: self.width(operand), ..operand }, rows);
-        let [row_qk, row_vo] = rows.map(|operand| memory.tiles(tile(operand, self.rows), 1));
+        let [row_qk, row_vo] = rows.map(|operand| memory.tiles(tile(operand, self.rows), self.row_stages));
         let [qk, vo] = columns.map(|operand| memory.tiles(tile(operand, self.columns), stages));
         let exchanged =
             [(columns[0], self.shares_rows() || self.kind.accumulates_dq()), (columns[1], self.shares_rows())];
@@ -255,7 +257,8 @@ impl BackwardTiles {
         let bias = memory.tiles(panels(keys, self.columns), self.bias.map_or(0, |_| stages));
         let statistics =
             memory.tiles(statistics_tile(self.columns), if self.kind.is_transposed() { stages } else { 0 });
-        let (queue, barriers) = (ItemQueue::allocate(&mut memory, 1), Pipeline::allocate(&mut memory, stages));
+        let (queue, barriers) =
+            (ItemQueue::allocate(&mut memory, self.row_stages), Pipeline::allocate(&mut memory, stages));
         let (ds_barrier, bytes) = (memory.words(2, 1), memory.bytes);
         BackwardLayout {
             row_qk,

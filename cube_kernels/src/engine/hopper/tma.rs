@@ -6,7 +6,7 @@ use crate::{
     geometry::{Job, KernelParams, Pages, RowRange},
     launch::{DeviceTensor, relayed},
     problem::Problem,
-    tile::{Format, Tile, TileLayout, ptx},
+    tile::{Format, OCTET, Tile, TileLayout, ptx},
 };
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;
@@ -19,11 +19,13 @@ pub struct TmaTensor {
     delivery: ptx::Delivery,
 }
 
-/// Describes a tensor of aligned octets to TMA, with a box of one panel of `rows` rows.
+/// Describes a tensor with aligned rows to TMA, with a box of one panel of `rows` rows.
 pub fn panel_map(tensor: &DeviceTensor, rows: usize) -> TensorMapArg<Tiled> {
     let mut strides = tensor.strides.clone();
     // Any stride will do for an axis of one, but TMA still wants it aligned.
-    (0..3).filter(|&axis| tensor.shape[axis] == 1).for_each(|axis| strides[axis] = tensor.shape[3]);
+    (0..3)
+        .filter(|&axis| tensor.shape[axis] == 1)
+        .for_each(|axis| strides[axis] = tensor.shape[3].next_multiple_of(OCTET));
     // SAFETY: these are the tensor's own shape and, wherever they matter, its own strides.
     let described =
         unsafe { TensorArg::from_raw_parts(tensor.handle.clone(), strides.into(), tensor.shape.clone().into()) };

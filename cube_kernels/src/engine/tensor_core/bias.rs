@@ -1,35 +1,43 @@
 //! A bias as tiles in shared memory. Read score by score, it would cost more than the products.
 
 use super::{
-    octet::{OCTET, readable},
+    octet::{has_aligned_rows, readable},
     warp::lane,
 };
 use crate::{
     geometry::{Job, RowRange},
     launch::{DeviceTensor, Real},
-    problem::Problem,
+    problem::{Bias, Problem},
     rule::{Node, Rule},
-    tile::{Format, Fragment, Registers, Tile, ptx},
+    tile::{Format, Fragment, OCTET, Registers, Tile, ptx},
 };
 use cubecl::{ir::FloatKind, prelude::*};
 
 /// The format of the bias, if tiles of one head's queries can take it. A key limit would move them off its octets.
 pub fn bias_format(problem: &Problem, rule: &Rule) -> Option<Format> {
     let bias = problem.bias.filter(|bias| bias.dtype != ElemType::Float(FloatKind::F64) && rule.key_limit.is_none())?;
-    // A copy that pads its rows is worth it only if a batch shares it.
-    let is_worth_it = problem.keys % OCTET == 0 || (bias.is_shared && problem.batch > 1);
-    (is_worth_it).then(|| Format::of(bias.dtype))
+    Some(Format::of(bias.dtype))
 }
 
-/// Whether the bias lies in rows of its own. A plan knows no strides, and a copy of a view that is expanded along queries
-/// or keys could be larger than the device.
-pub fn has_bias_rows(Job { rule, inputs, .. }: Job<'_>) -> bool {
-    rule.pairwise_load()
-        .is_some_and(|(capture, _)| matches!(inputs.captures[capture].strides[..], [.., row, 1] if row > 0))
+/// Whether the bias lies in rows that tiles can be loaded from, or is worth a copy that does. A plan knows no strides. A
+/// copy of a view that is expanded along queries or keys could be larger than the device.
+pub fn has_bias_rows(job @ Job { problem, .. }: Job<'_>) -> bool {
+    problem.bias.is_some_and(|Bias { is_shared, .. }| {
+        let bias = matrices(job);
+        let is_worth_a_copy = problem.keys % OCTET == 0 || is_shared && problem.batch > 1;
+        matches!(bias.strides[..], [.., row, 1] if row > 0) && (has_aligned_rows(&bias) || is_worth_a_copy)
+    })
 }
 
-/// The bias as a [`readable`] tensor. An axis that all read alike has a size of one.
-pub fn readable_bias(Job { launcher, rule, inputs, .. }: Job<'_>, format: Format) -> DeviceTensor {
+/// The bias, with aligned rows. Unlike those of a [`readable`] tensor, they may end within an octet: what a load brings
+/// from past their end belongs to keys that do not exist, and so is masked.
+pub fn readable_bias(job: Job<'_>, format: Format) -> DeviceTensor {
+    let bias = matrices(job);
+    if has_aligned_rows(&bias) { bias } else { readable(job.launcher, &bias, format) }
+}
+
+/// The bias, with a size of one for an axis that all read alike.
+fn matrices(Job { rule, inputs, .. }: Job<'_>) -> DeviceTensor {
     let (capture, load) = rule.pairwise_load().expect("the problem has a bias");
     let mut bias = inputs.captures[capture].clone();
     for (axis, index) in rule.graph.node(load).operands().into_iter().take(2).enumerate() {
@@ -37,7 +45,7 @@ pub fn readable_bias(Job { launcher, rule, inputs, .. }: Job<'_>, format: Format
             bias.shape[axis] = 1;
         }
     }
-    readable(launcher, &bias, format)
+    bias
 }
 
 /// The last batch entry and the last head of a bias. Any later ones read these.

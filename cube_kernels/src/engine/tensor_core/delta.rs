@@ -1,12 +1,12 @@
 //! The statistics of a tile of queries, from what forward saved: `delta = rowsum(O * dO) - dlse` and the normalizer.
 
-use super::{octet::OCTET, plan::Operand};
+use super::plan::Operand;
 use crate::{
     algorithm::delta_for_keys,
     engine::common::BackwardTensors,
     launch::{Binding, Buffer, DeviceTensor, Real, View, real},
     problem::Problem,
-    tile::{Format, Registers, ptx},
+    tile::{Format, OCTET, Registers, ptx},
 };
 use cubecl::prelude::*;
 

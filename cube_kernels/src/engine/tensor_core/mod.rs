@@ -18,7 +18,7 @@ pub use bias::{BiasMatrices, bias_format, bias_registers, has_bias_rows, read_bi
 pub use delta::{DeltaTile, Deltas, FirstQuery};
 pub use epilogue::{Attended, Destination, FinishedRows, store_gradients, store_row};
 pub use head::{Head, clear_foreign_deltas};
-pub use octet::{OCTET, contiguous, readable};
+pub use octet::{contiguous, readable};
 pub use plan::{
     BackwardKind, Operand, Operands, WIDEST_WHOLE_HEAD, can_pair_heads, first_that_fits, gains_by_packing,
     may_pack_gqa, needs_splitting, packed_rows, statistics_tile,

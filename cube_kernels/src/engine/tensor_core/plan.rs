@@ -150,9 +150,10 @@ pub fn can_pair_heads(problem: &Problem, rule: &Rule) -> bool {
     problem.longest_queries == 1 && problem.group().is_multiple_of(2) && !has_rule
 }
 
-/// Whether the tiles of a batch or a pack may pack GQA. Such tiles skip only what the bounds of a mask rule settle.
+/// Whether the tiles of a batch or a pack may pack GQA. Such tiles skip only what the bounds of a mask rule settle, and
+/// evaluate it everywhere else.
 pub fn may_pack_gqa(problem: &Problem, rule: &Rule) -> bool {
-    rule.keep.is_none() || problem.longest_queries <= CELL
+    rule.keep.is_none() || problem.longest_queries <= CELL || rule.masks_rows_alike()
 }
 
 /// Whether tiles of `rows` are far fuller with the queries of all heads of a group, in slots of `each`.

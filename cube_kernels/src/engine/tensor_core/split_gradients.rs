@@ -1,13 +1,12 @@
 //! The gradients of a backward kernel whose tiles are split among cubes. Each split stores its own in f32, and a last
 //! launch adds them in a fixed order, so the pass stays deterministic.
 
-use super::octet::OCTET;
 use crate::{
     engine::common::{Side, SideLaunch},
     geometry::Job,
     launch::{DeviceTensor, Launcher, Real, View, real},
     schedule::Work,
-    tile::{Registers, ptx},
+    tile::{OCTET, Registers, ptx},
 };
 use cubecl::prelude::*;
 

@@ -10,13 +10,13 @@ use super::{
 };
 use crate::{
     algorithm::{FinishedRow, Output, Partials, Scale, Softmax, SplitKv},
-    engine::{hopper::PAIR_BARRIER, tensor_core::OCTET},
+    engine::hopper::PAIR_BARRIER,
     geometry::{Job, KernelParams},
     launch::{Real, real},
     problem::Lengths,
     rule::Exact,
     schedule::{MERGES_PER_MULTIPROCESSOR, Slot, Work, WorkCounter, WorkItem},
-    tile::{Fragment, Registers, ptx},
+    tile::{Fragment, OCTET, Registers, ptx},
 };
 use cubecl::prelude::*;
 use std::f64::consts::LOG2_E;

@@ -82,6 +82,16 @@ pub fn any_lane(condition: bool) -> bool {
     vote(select(condition, 1u32, 0u32)) != 0
 }
 
+/// A bit for each lane, set where `condition` holds. All lanes must ask.
+#[cube]
+pub fn ballot(condition: bool) -> u32 {
+    let flag = select(condition, 1u32, 0u32);
+    intrinsic!(|scope| {
+        let text = "{ .reg .pred p; setp.ne.u32 p, $1, 0; vote.sync.ballot.b32 $0, p, -1; }";
+        evaluate(scope, Effect::Ordered, text, &[flag.expand])
+    })
+}
+
 #[cube]
 fn vote(flag: u32) -> u32 {
     intrinsic!(|scope| {

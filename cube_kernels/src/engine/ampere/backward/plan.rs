@@ -77,9 +77,13 @@ impl WarpBackward {
         if kind == BackwardKind::OneTile {
             let strips = if rows <= SHORT { fitted(rows) / 16 } else { rows.div_ceil(16) };
             let two_strips =
-                (is_narrow && strips > 6 && !rule.has_slope()).then(|| shape(4, 2, fitted(columns).min(32), 2));
-            // Two equal steps waste less.
-            let most = if (SHORT + 1..=96).contains(&columns) { 48 } else { SHORT };
+                (is_narrow && strips > 5 && !rule.has_slope()).then(|| shape(4, 2, fitted(columns).min(32), 2));
+            // Two equal steps waste less. Five warps share out the deltas of 32 queries more evenly.
+            let most = match columns {
+                65..=96 if strips == 5 => 32,
+                65..=96 => 48,
+                _ => SHORT,
+            };
             let one_strip = small(if strips > 6 { 8 } else { strips }, most).flat_map(Self::with_more_warps);
             let one_strip = one_strip.filter(|shape| shape.fits_one_tile(problem));
             return Ok(two_strips.into_iter().chain(one_strip).collect());

@@ -1,6 +1,6 @@
 //! Choosing the tiles of the decode kernel, and how many cubes share a tile.
 
-use super::merge_tree::LEVELS;
+use super::{merge_tree::LEVELS, partial::GROUP};
 use crate::{
     engine::{
         ampere::{
@@ -8,7 +8,7 @@ use crate::{
             tiles::{DecodeTiles, Mainloop, WarpTiles, Widening},
         },
         common::Unfit,
-        tensor_core::{first_that_fits, packed_rows},
+        tensor_core::{first_that_fits, may_pack_gqa, packed_rows},
     },
     problem::{Arrangement, Hardware, Lengths, Problem},
     rule::Rule,
@@ -29,6 +29,8 @@ const MOST_WAVES: usize = MERGES_PER_MULTIPROCESSOR / LEVELS as usize;
 const LONG_CALL_BYTES: usize = 384 << 20;
 /// What the L2 cache serves a second time at little cost.
 const REREAD_BYTES: usize = 48 << 20;
+/// What a multiprocessor may read in a [small call](DecodeTiles::suit_small_call).
+const SMALL_CALL_BYTES: usize = 768 << 10;
 /// A warp has one strip, so each tile reads the keys anew for so many rows.
 const ROWS: usize = 16;
 
@@ -90,13 +92,16 @@ impl<'a> Decoding<'a> {
     pub fn splits(self) -> usize {
         let (tiles, wave) = (self.tiles, self.multiprocessors);
         let cost = |&splits: &usize| {
-            let merge = if splits > 1 { 4 * CUBE_BYTES } else { 0 };
+            let merge = if splits > 1 { 6 * CUBE_BYTES } else { 0 };
             (tiles * splits).div_ceil(wave) * (self.tile_bytes() / splits + CUBE_BYTES) + merge
         };
         if self.is_short() {
             1
-        } else if tiles <= wave && (self.tile_bytes() < ONE_WAVE_BYTES || wave % tiles <= wave / 4) {
-            wave / tiles
+        } else if tiles <= wave && (self.tile_bytes() < ONE_WAVE_BYTES || wave % tiles <= wave / 8) {
+            // More would add a level to the merge.
+            let (filling, group) = (wave / tiles, GROUP as usize);
+            let gain = (self.tile_bytes() / group).saturating_sub(self.tile_bytes() / filling);
+            if gain < 2 * CUBE_BYTES { filling.min(group) } else { filling }
         } else {
             (1..=MOST_WAVES).map(|waves| (waves * wave / tiles).max(1)).min_by_key(cost).expect("there is a wave")
         }
@@ -109,17 +114,24 @@ impl<'a> Decoding<'a> {
     /// The best number for a cube, each with these `tiles`.
     fn warps(self, tiles: WarpTiles) -> usize {
         let (keys, channels, line) = (self.keys_of_cube(), tiles.operands.widest(), tiles.operands.k.format.line());
-        // A warp that widens its keys, or whose keys are narrow, is busy for as long as its loads take. So each scheduler
-        // gets two, if there are keys enough to repay the merge.
+        // A warp that widens its keys, or whose keys are narrow or end within a line, is busy for as long as its loads
+        // take. So each scheduler gets two, if there are keys enough to repay the merge.
         let is_doubled = match tiles.widening {
             Some(Widening::InRegisters) => self.is_one_wave(),
-            _ => channels < line && keys >= 1536 || channels <= line && self.is_one_wave() && keys > 2 * SHORT,
+            _ if channels < line && keys >= 1536 => true,
+            _ => (channels <= line || channels % line != 0) && self.is_one_wave() && keys > 2 * SHORT,
         };
         // Smaller cubes leave less of a last wave idle.
         let is_halved = self.tiles > 3 * self.multiprocessors
             && keys <= 1024
+            && self.tile_bytes() <= 256 << 10
             && (!self.has_window() || self.tiles <= 4 * self.multiprocessors);
-        if is_doubled {
+        // With narrow keys, two cubes of four warps on a multiprocessor take up to a third longer than two of two.
+        let cubes = self.tiles * self.splits();
+        let is_paired = channels <= line && 2 * cubes > 3 * self.multiprocessors && cubes <= 2 * self.multiprocessors;
+        if is_paired && tiles.widening.is_none() && !self.is_short() {
+            2
+        } else if is_doubled {
             8
         } else if is_halved {
             2
@@ -162,6 +174,20 @@ impl DecodeTiles {
             _ => 8 * SHORT,
         };
         strips <= 2 && problem.keys > fewest_keys && !matches!(problem.arrangement, Arrangement::Packed(_))
+    }
+
+    /// Whether a call with more rows is so small that a strip for each cube ends sooner than a few large tiles and their
+    /// merge would, although each strip reads its keys anew.
+    pub fn suit_small_call(problem: &Problem, rule: &Rule, hardware: &Hardware) -> bool {
+        let decoding = Decoding::new(problem, slot_heads(problem, rule), hardware);
+        let most_bytes = hardware.multiprocessors * SMALL_CALL_BYTES / if problem.is_paged { 2 } else { 1 };
+        let may_pack = problem.is_cached() || problem.is_dense() && may_pack_gqa(problem, rule);
+        may_pack
+            && problem.bias.is_none()
+            && problem.keys > 2 * SHORT
+            && decoding.tiles > 2 * problem.sequences() * problem.key_heads
+            && decoding.tiles <= 2 * hardware.multiprocessors
+            && decoding.tiles * decoding.tile_bytes() <= most_bytes
     }
 
     /// Whether it would read so many keys twice that a tile of more rows is faster, even if it is mostly padding. With

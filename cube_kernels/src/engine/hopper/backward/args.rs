@@ -57,6 +57,14 @@ impl Memory {
         Memory { shared, row_qk, row_vo, queue, pipeline, ds_barrier, layout, tiles }
     }
 
+    /// With the rows of the cube's `nth` item.
+    pub fn of_item(&self, nth: u32) -> Memory {
+        let (shared, layout, tiles) = (self.shared, comptime!(self.layout), comptime!(self.tiles));
+        let (row_qk, row_vo) = (shared.staged_tile(layout.row_qk, nth), shared.staged_tile(layout.row_vo, nth));
+        let (queue, pipeline, ds_barrier) = (self.queue, self.pipeline, self.ds_barrier);
+        Memory { shared, row_qk, row_vo, queue, pipeline, ds_barrier, layout, tiles }
+    }
+
     pub fn qk(&self, iter: u32) -> Tile {
         self.shared.staged_tile(self.layout.qk, iter)
     }

@@ -125,7 +125,7 @@ pub(super) fn consume(args: &Args, memory: &Memory, group: u32) {
     let mut nth = 0u32;
     let mut iter = 0u32;
     while memory.queue.has_item(nth) {
-        iter = differentiate(args, memory, group, nth, iter);
+        iter = differentiate(args, &memory.of_item(nth), group, nth, iter);
         nth += 1;
     }
 }

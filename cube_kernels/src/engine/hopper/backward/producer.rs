@@ -74,7 +74,7 @@ pub(super) fn produce(args: &Args, memory: &Memory) {
                 load_columns(args, memory, iter, of_head, bounds, steps.at(&args.lists, index).tile);
                 iter += 1;
                 if waiting {
-                    push_item(args, memory, nth, coord, rows);
+                    push_item(args, &memory.of_item(nth), nth, coord, rows);
                     waiting = false;
                 }
             }

@@ -10,11 +10,11 @@ use crate::{
             tiles::{ForwardTiles, PANEL},
             tma::panel_map,
         },
-        tensor_core::{FinishedRows, OCTET, lane},
+        tensor_core::{FinishedRows, lane},
     },
     geometry::Job,
     launch::Real,
-    tile::{Registers, SharedMemory, Tile, ptx},
+    tile::{OCTET, Registers, SharedMemory, Tile, ptx},
 };
 use cubecl::prelude::*;
 use cubecl_cpp::cuda::ptx::tensor_map_address;

@@ -87,7 +87,7 @@ impl ForwardTiles {
             maps: (!self.widens).then(|| TmaSideLaunch { qk: map(&k, layout.k), vo: map(&v, layout.v) }).into(),
             codes: self.widens.then(|| Side::read([&k, &v])).into(),
             scales: scales.into(),
-            bias: TmaBias::bind(job, self.bias, work.tiling.rows),
+            bias: TmaBias::bind(job, self.bias, if self.packs_gqa { STRIP } else { work.tiling.rows }),
             params: job.params(),
             pages: Pages::bind(job),
             lists,

@@ -77,7 +77,7 @@ fn widen_codes(args: &Args, pipeline: Pipeline, tile: Tile, iter: u32, #[comptim
 }
 
 #[cube]
-fn load_keys(args: &Args, memory: &Memory, iter: u32, queries: RowRange, keys: RowRange) {
+fn load_keys(args: &Args, memory: &Memory, iter: u32, item: WorkItem, queries: RowRange, keys: RowRange) {
     copy_codes(args, 0usize, memory.k_pipeline, memory.k(iter), iter, keys);
     #[comptime]
     if let ComptimeOption::Some(maps) = &args.maps {
@@ -85,7 +85,22 @@ fn load_keys(args: &Args, memory: &Memory, iter: u32, queries: RowRange, keys: R
         let barrier = load_step(&maps.qk, &args.pages, memory.k_pipeline, memory.k(iter), iter, keys, more);
         #[comptime]
         if let ComptimeOption::Some(bias) = &args.bias {
-            bias.load(memory.bias(iter), queries, keys.first, barrier);
+            let (to, tiling) = (memory.bias(iter), comptime!(memory.tiles.tiling()));
+            if comptime!(tiling.packs_gqa()) {
+                let mut slot = 0u32;
+                while slot < comptime!(tiling.slots().1 as u32) {
+                    bias.load(
+                        to.down(slot, STRIP),
+                        slot_queries(&args.params, item, slot, tiling),
+                        keys.first,
+                        barrier,
+                    );
+                    // Unrolled, this would take more registers than the producer has.
+                    slot = ptx::uniform(slot + 1);
+                }
+            } else {
+                bias.load(to, queries, keys.first, barrier);
+            }
         }
         #[comptime]
         if let ComptimeOption::Some(scales) = &args.scales {
@@ -195,7 +210,7 @@ pub(super) fn produce(args: &Args, memory: &Memory) {
         // An item with no step gets keys from before the tensor, which arrive as zeros.
         let (has_keys, listed) = (steps.count > 0, first_key(args, steps, 0i32, bounds, tiles.keys));
         let mut first = select(has_keys, listed, -keys.origin - comptime!(tiles.keys as i32));
-        load_keys(args, memory, iter, queries, keys.from(first));
+        load_keys(args, memory, iter, item, queries, keys.from(first));
         widen_codes(args, memory.k_pipeline, memory.k(iter), iter, 0usize);
         // A single stage for Q is the last to become free.
         if comptime!(tiles.q_stages == 1) {
@@ -205,7 +220,7 @@ pub(super) fn produce(args: &Args, memory: &Memory) {
         }
         for index in 1..steps.count {
             let next = first_key(args, steps, index, bounds, tiles.keys);
-            load_keys(args, memory, iter + 1, queries, keys.from(next));
+            load_keys(args, memory, iter + 1, item, queries, keys.from(next));
             load_values(args, memory, iter, keys.from(first));
             widen_codes(args, memory.k_pipeline, memory.k(iter + 1), iter + 1, 1usize);
             widen_codes(args, memory.v_pipeline, memory.v(iter), iter, 0usize);

@@ -9,12 +9,12 @@ use crate::{
     algorithm::Lanes,
     engine::{
         hopper::tiles::{HEADROOM, PANEL, SCALE_WORDS, SCALED_KEYS},
-        tensor_core::{OCTET, Operands, Warp, lane, readable},
+        tensor_core::{Operands, Warp, lane, readable},
     },
     geometry::{Job, KernelParams},
     launch::{Binding, Buffer, DeviceTensor, Real, Spec, View, real},
     problem::LARGEST_E4M3,
-    tile::{Format, Registers, ptx},
+    tile::{Format, OCTET, Registers, ptx},
 };
 use cubecl::prelude::*;
 
