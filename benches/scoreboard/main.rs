@@ -15,7 +15,7 @@ mod serving;
 mod shapes;
 mod timing;
 
-use burn::tensor::{Device, DeviceType};
+use burn::tensor::{DType, Device, DeviceType, Tensor};
 use burn_flash_attention::{Attention, Engine};
 use cases::Case;
 use clap::{Parser, ValueEnum};
@@ -31,7 +31,7 @@ enum Suite {
     Random,
     /// Heads of 512 and latent caches, beside memory-efficient and unfused attention.
     Wide,
-    /// Full and causal attention, beside cuDNN and FlashAttention-2; also with the Ampere engine forced.
+    /// Full and causal attention, beside cuDNN and FlashAttention-2; on Hopper also with the Ampere engine forced.
     Dense,
     /// f32 beside PyTorch's memory-efficient attention, and dropout beside FlashAttention-2's.
     Options,
@@ -103,6 +103,12 @@ fn time_ours(cases: &[Case], sides: Ours<'_>, device: &Device, times: &mut Times
     }
 }
 
+/// Without that engine, a call that forces none takes Ampere's already.
+fn has_hopper(device: &Device) -> bool {
+    let x = Tensor::<4>::empty([1, 1, 128, 64], (device, DType::BF16));
+    Attention::new().engine(Engine::Hopper).plan(&x, &x, &x).is_ok()
+}
+
 fn time_peers(python: &str, cases: &[Line], times: &mut Times) -> Result<(), String> {
     let arguments = [times.suite].into_iter().chain(cases.iter().map(|case| case.name.as_str()));
     python::run(python, include_str!("../peers.py"), arguments, |line| times.read(line))
@@ -166,8 +172,9 @@ fn run(options: &Options) -> Result<(), String> {
     }
 
     let both = [("ours", None), ("ours-ampere", Some(Engine::Ampere))];
+    let engines = if has_hopper(&device) { 2 } else { 1 };
     let batched = [
-        (Suite::Dense, "dense", cases::dense(), &both[..], &["cudnn", "fa2"][..]),
+        (Suite::Dense, "dense", cases::dense(), &both[..engines], &["cudnn", "fa2"][..]),
         (Suite::Options, "options", cases::options(), &both[..1], &["efficient", "fa2"][..]),
         (Suite::Flex, "flex", cases::flex(), &both[..1], &["flex"][..]),
     ];
