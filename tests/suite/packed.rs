@@ -324,14 +324,20 @@ fn deterministic_gradients(target: &Target) {
 }
 
 fn hidden_tiles_are_not_read(target: &Target) {
-    let pack = Pack::of(&[37, 800]);
-    let is_hidden = |row: usize| (37 + 256..37 + 512).contains(&row);
-    let clean = pack.case([1, 1], 16, target.dtype());
-    let [k, v] = [&clean.k, &clean.v].map(|array| with_rows(array, &array.map(|_| f64::NAN), is_hidden));
-    let attention = Attention::new().mask(Mask::keep(|at| (at.kv / 256).ne(1)));
-    let results =
-        Case { k, v, ..clean.clone() }.run_packed(target, &pack.packing(&target.device), |_| attention.clone());
-    clean.assert_meets(&results, &Meaning::keeping(|at| at.kv / 256 != 1).within(&pack));
+    let by_pair = Mask::keep(|at| (at.kv / 256).ne(1) & at.kv.ne(at.q));
+    // So small a pack splits its keys under a mask of the keys alone, and splits have no lists up to 1,024 keys.
+    let by_key = Mask::keep(|at| (at.kv / 256).ne(1));
+    for (mask, length, keeps_diagonal) in [(by_pair, 800, false), (by_key, 1050, true)] {
+        let pack = Pack::of(&[37, length]);
+        let is_hidden = |row: usize| (37 + 256..37 + 512).contains(&row);
+        let clean = pack.case([1, 1], 16, target.dtype());
+        let [k, v] = [&clean.k, &clean.v].map(|array| with_rows(array, &array.map(|_| f64::NAN), is_hidden));
+        let attention = Attention::new().mask(mask);
+        let results =
+            Case { k, v, ..clean.clone() }.run_packed(target, &pack.packing(&target.device), |_| attention.clone());
+        let meaning = Meaning::keeping(|at| at.kv / 256 != 1 && (keeps_diagonal || at.kv != at.q));
+        clean.assert_meets(&results, &meaning.within(&pack));
+    }
 }
 
 /// One mask meets other offsets for as many tokens: in a new packing, and overwritten in an old one.

@@ -68,10 +68,15 @@ fn bands_need_no_table(target: &Target) {
 
 /// A tile that was visited and masked would turn its NaN values into NaN results.
 fn hidden_tiles_are_not_read(target: &Target) {
-    let mut case = Case::cross([1, 1, 70, 64], [1, 640, 64], DType::F16);
-    case.v.part_mut(&[0, 0])[256 * 64..512 * 64].fill(f64::NAN);
-    let attention = Attention::new().mask(Mask::keep(|at| (at.kv / 256).ne(1)));
-    case.verify(target, &attention, &Meaning::keeping(|at| at.kv / 256 != 1));
+    let by_pair = Mask::keep(|at| (at.kv / 256).ne(1) & at.kv.ne(at.q));
+    // So few queries split their keys under a mask of the keys alone, and splits have no lists up to 1,024 keys.
+    let by_key = Mask::keep(|at| (at.kv / 256).ne(1));
+    for (mask, keys, keeps_diagonal) in [(by_pair, 640, false), (by_key, 1100, true)] {
+        let mut case = Case::cross([1, 1, 70, 64], [1, keys, 64], DType::F16);
+        case.v.part_mut(&[0, 0])[256 * 64..512 * 64].fill(f64::NAN);
+        let meaning = Meaning::keeping(|at| at.kv / 256 != 1 && (keeps_diagonal || at.kv != at.q));
+        case.verify(target, &Attention::new().mask(mask), &meaning);
+    }
 }
 
 /// Padding on the right, on the left, nowhere and everywhere, with a hole in one head.

@@ -54,7 +54,9 @@ fn a_shard_keeps_its_share(target: &Target) {
     let (own, case) = (target.plain_device(), Case::new([1, 2, 512, 64], target.dtype()));
     let whole = 4 * case.q.values.len() * case.dtype.size() + 2 * 512 * size_of::<f32>();
     let in_use = || {
+        // The pool also holds what CubeCL keeps from earlier launches, and may free at any time.
         own.sync().unwrap();
+        own.memory_cleanup();
         own.memory_pool_usage().expect("CubeCL has a memory pool").bytes_in_use as usize
     };
     for shards in [2, 4] {
