@@ -99,7 +99,7 @@ fn many_short_sequences(target: &Target) {
     assert!(!is_crowded || plan.to_string().contains("tiles of 16 x 32"), "{plan}");
 }
 
-fn multiprocessors(target: &Target) -> usize {
+pub fn multiprocessors(target: &Target) -> usize {
     client(target).properties().hardware.num_streaming_multiprocessors.unwrap_or(1) as usize
 }
 

@@ -1,6 +1,7 @@
 //! A cache that stores its keys and values in eight bits.
 
 use crate::{
+    cached::multiprocessors,
     harness::{
         Array, Case, Meaning, Pack, Target, as_batch, as_pack, assert_equal, launched, round_to_e4m3, vector,
         write_tokens,
@@ -15,6 +16,7 @@ tests! {
         rows_out_of_range_are_nan, rotary_appends;
     Engines: one_launch_appends;
     TensorCores: long_even_weights, f32_at_a_precision_of_16_bits;
+    Ampere: four_tiles_for_each_multiprocessor;
     Host: it_takes_half_the_bytes;
 }
 
@@ -122,6 +124,14 @@ fn decoding_and_prefill(target: &Target) {
             verify_causal(target, &uneven(pack.case([8, 2], size, dtype)), pack, page_size, false);
         }
     }
+}
+
+/// Such a step gets small cubes and short steps, though its sequences are not short.
+fn four_tiles_for_each_multiprocessor(target: &Target) {
+    let sequences = multiprocessors(target);
+    let lengths: Vec<_> = (0..sequences).map(|sequence| 1030 + sequence % 40).collect();
+    let pack = Pack::cross(&vec![1; sequences], &lengths);
+    verify_causal(target, &uneven(pack.case([8, 4], 32, DType::BF16)), &pack, 16, false);
 }
 
 fn head_sizes(target: &Target) {

@@ -111,6 +111,15 @@ impl<'a> Decoding<'a> {
         self.problem.reached_keys() / self.splits()
     }
 
+    /// A multiprocessor has registers for eight warps that widen their keys. As four cubes they start and merge half as
+    /// often as two, which pays if the tiles are not long and fill the last wave.
+    fn widens_in_waves_of_four(self, tiles: WarpTiles) -> bool {
+        tiles.widening == Some(Widening::InRegisters)
+            && self.tiles.div_ceil(self.multiprocessors).is_multiple_of(4)
+            && self.tile_bytes() < ONE_WAVE_BYTES
+            && self.splits() == 1
+    }
+
     /// The best number for a cube, each with these `tiles`.
     fn warps(self, tiles: WarpTiles) -> usize {
         let (keys, channels, line) = (self.keys_of_cube(), tiles.operands.widest(), tiles.operands.k.format.line());
@@ -133,7 +142,7 @@ impl<'a> Decoding<'a> {
             2
         } else if is_doubled {
             8
-        } else if is_halved {
+        } else if is_halved || self.widens_in_waves_of_four(tiles) {
             2
         } else {
             4
@@ -154,7 +163,8 @@ impl<'a> Decoding<'a> {
             (false, true) => keys / 8,
             (false, false) => keys / 4,
         };
-        by_keys.min(bytes / (tiles.operands.widest() * tiles.held(tiles.operands.k).format.size()))
+        let most = by_keys.min(bytes / (tiles.operands.widest() * tiles.held(tiles.operands.k).format.size()));
+        if self.widens_in_waves_of_four(tiles) { most.min((most / 2).max(32)) } else { most }
     }
 }
 
