@@ -11,6 +11,9 @@ use burn_flash_attention::{
 };
 use libtest_mimic::Trial;
 
+/// The tokens of a prefill that is too large for the decode kernel, so that it compiles a second one.
+const CHUNK: usize = 1100;
+
 pub const ALL_RESULTS: &str = "out lse dq dk dv";
 /// What may stand before the name of a variant.
 const FORMS: [&str; 3] = ["packed", "split", "short"];
@@ -114,14 +117,14 @@ pub fn run_cached(name: &str, [size, value_size]: [usize; 2]) {
     let attend = |tokens: usize| {
         variant(name, 1024, &device).forward_cached(Tensor::empty([tokens, 4, size], (&device, dtype)), &keys)
     };
-    println!("{}", [1, 500].map(attend).into_iter().all(|out| out.try_into_data().is_ok()));
+    println!("{}", [1, CHUNK].map(attend).into_iter().all(|out| out.try_into_data().is_ok()));
     let _ = device.sync();
 }
 
 /// The same as [`run_cached`], on an FP8 cache.
 pub fn run_fp8_cached([size, value_size]: [usize; 2]) {
     let device = Device::default();
-    let config = KvCacheConfig::new(1, 1, size, 64).with_values_in_keys((value_size < size).then_some(value_size));
+    let config = KvCacheConfig::new(1, 1, size, 128).with_values_in_keys((value_size < size).then_some(value_size));
     let mut cache = config.with_page_size(16).with_dtype(DType::BF16).with_fp8(Some(true)).init(&device).unwrap();
     let sequence = cache.open();
     let empty = |shape: [usize; 3]| Tensor::empty(shape, (&device, DType::BF16));
@@ -130,7 +133,7 @@ pub fn run_fp8_cached([size, value_size]: [usize; 2]) {
         step.write(0, empty([tokens, 1, size]), empty([tokens, 1, value_size])).unwrap();
         Attention::new().mask(Mask::causal()).forward_cached(empty([tokens, 4, size]), &step.keys(0).unwrap())
     };
-    println!("{}", [500, 1].map(attend).into_iter().all(|out| out.try_into_data().is_ok()));
+    println!("{}", [CHUNK, 1].map(attend).into_iter().all(|out| out.try_into_data().is_ok()));
     let _ = device.sync();
 }
 
