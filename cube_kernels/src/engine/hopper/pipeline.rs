@@ -92,6 +92,8 @@ impl Pipeline {
 
     /// Every consumer warp must do this once in each iteration, when it has finished reading.
     pub fn consumer_release_if(&self, condition: bool, iter: u32) {
+        // One lane arrives for the warp, and an arrival orders only that lane's own reads.
+        ptx::warp_sync();
         if comptime!(self.cubes == 1) {
             ptx::mbarrier_arrive_if(condition && lane() == 0, self.empty(iter));
         } else {
