@@ -1,6 +1,6 @@
 //! Attention with no rule but a causal mask: known answers, and the oracle over shapes and types.
 
-use crate::harness::{Array, Case, Meaning, Results, Target, assert_equal, assert_rounds_to};
+use crate::harness::{Array, Case, Meaning, Pack, Results, Target, assert_equal, assert_rounds_to, vector};
 use burn::tensor::{
     DType::{self, BF16, F16},
     Distribution, Int, Tensor,
@@ -14,7 +14,7 @@ tests! {
         gradient_of_the_lse, every_dtype, lengths_around_tile_edges, grouped_and_multi_query_heads,
         zero_and_negative_scales, huge_scores, empty_tensors, nan_in_a_query_shows_in_its_row_only,
         key_with_a_score_of_minus_infinity;
-    Engines: grid_limit;
+    Engines: grid_limit, only_key_has_no_gradient;
     Gpu: more_tiles_than_multiprocessors, a_million_keys_or_queries, offsets_past_32_bits;
     Portable: double_precision, gradient_of_the_lse_keeps_its_digits;
     Host: planted_faults_break_the_bound;
@@ -27,6 +27,39 @@ fn causal() -> Attention {
 /// Each of `rows`, once for every channel.
 pub fn spread(rows: impl IntoIterator<Item = f64>, channels: usize) -> impl Iterator<Item = f64> {
     rows.into_iter().flat_map(move |row| repeat_n(row, channels))
+}
+
+/// The key is alone in a batch, under `key_lengths`, and in a pack. Rounding would add up over the many queries.
+fn only_key_has_no_gradient(target: &Target) {
+    let (queries, device) = (target.size(70, 2300), target.plain_device());
+    let (sizes, dtype) = (target.size(&[24][..], &[128, 320]), target.dtype());
+    let is_zero = |values: &[f64]| values.iter().all(|&value| value == 0.0);
+    for &size in sizes {
+        let case = Case::cross([1, 2, queries, size], [2, 1, size], dtype);
+        let results = case.run(target, &Attention::new());
+        case.assert_meets(&results, &Meaning::full());
+        assert!(is_zero(&results.k.values));
+
+        // A sink, or a gradient of the log-sum-exp, does give it one.
+        let with_sinks = case.clone().learning_random(&[2]);
+        with_sinks.verify_learned(
+            target,
+            |learned| Attention::new().sinks(learned.get(0)),
+            &Meaning::full().with_sinks(0),
+        );
+        case.with_lse_gradient().verify(target, &Attention::new(), &Meaning::full());
+
+        let case = Case::cross([2, 1, queries, size], [1, 150, size], dtype);
+        let results = case.run(target, &Attention::new().mask(Mask::key_lengths(vector([1, 2], DType::I32, &device))));
+        case.assert_meets(&results, &Meaning::keeping(|at| at.kv <= at.batch));
+        assert!(is_zero(results.k.part(&[0])));
+
+        let pack = Pack::cross(&[queries, 30], &[1, 2]);
+        let case = pack.case([1, 1], size, dtype);
+        let results = case.run_packed(target, &pack.packing(&device), |_| Attention::new());
+        case.assert_meets(&results, &Meaning::full().within(&pack));
+        assert!(is_zero(results.k.part(&[0, 0, 0])));
+    }
 }
 
 fn ragged_tile(target: &Target) {

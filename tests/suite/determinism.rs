@@ -10,7 +10,7 @@ use burn_flash_attention::{Attention, Mask, Score, lookup};
 
 tests! {
     Engines: gradients_are_right, nan_past_key_lengths, many_runs, captured_gradients, captured_gradient_that_is_not_finite;
-    Portable: capture_too_large_to_sum_exactly;
+    Portable: capture_too_large_to_sum_exactly, small_capture_is_summed_exactly_in_f32;
 }
 
 fn causal() -> Attention {
@@ -79,6 +79,18 @@ fn captured_gradient_that_is_not_finite(target: &Target) {
     case.out_gradient.part_mut(&[0, 1, 33])[0] = f64::NAN;
     let results = case.run_learned(target, |learned| causal().score(Score::alibi(learned.get(0))));
     assert!(matches!(results.learned[0].values[..], [first, second] if first.is_finite() && second.is_nan()));
+}
+
+/// Without being asked to. Hundreds of rounded adds would give other bits.
+fn small_capture_is_summed_exactly_in_f32(target: &Target) {
+    let case = Case::cross([2, 72, 2, 16], [24, 5, 16], DType::F32).learning_random(&[4]);
+    let [unasked, asked] = [false, true].map(|is_deterministic| {
+        case.run_learned(target, |learned| {
+            let table = lookup(learned.get::<1>(0));
+            causal().deterministic(is_deterministic).score(Score::from_fn(|score, at| score + table.at(at.distance)))
+        })
+    });
+    unasked.assert_equal(&asked);
 }
 
 fn capture_too_large_to_sum_exactly(target: &Target) {

@@ -11,7 +11,7 @@ use std::ops::Range;
 tests! {
     All: bands, rules_see_the_whole_sequence, tensors_of_the_whole_sequence, backward_without_a_graph,
         backward_under_an_additive_mask, backward_under_checkpointing, backward_of_nothing, calls_that_are_refused;
-    Engines: offsets_keep_the_loop_bounds;
+    Engines: offsets_keep_the_loop_bounds, shard_of_one_key_has_a_gradient;
 }
 
 const LENGTH: usize = 200;
@@ -105,6 +105,22 @@ fn offsets_keep_the_loop_bounds(target: &Target) {
     assert!(matches!(kernels[..], [only] | [only, "attention_combine"] if only.ends_with("_forward")), "{kernels:?}");
     assert!(Array::of(out).values.iter().all(|value| (value - 1.0).abs() < 1e-2));
     assert_eq!(distinct_kernels(target, || [0, 1, 77, 1 << 20].map(attend)), kernels.len());
+}
+
+/// Unlike the only key of a whole sequence.
+fn shard_of_one_key_has_a_gradient(target: &Target) {
+    let (case, device) = (Case::cross([1, 2, 70, 16], [2, 2, 16], target.dtype()), target.plain_device());
+    let [q, k, v, incoming] =
+        [&case.q, &case.k, &case.v, &case.out_gradient].map(|x| x.tensor::<4>(&device, case.dtype));
+    let attention = target.forced(Attention::new());
+    let merged = attention.forward_with_lse(q.clone(), k.clone(), v.clone());
+    let parts = [0..1, 1..2].map(|keys| {
+        let (k, v) = (rows(&k, &keys), rows(&v, &keys));
+        let [_, dk, _] = attention.backward_shard(q.clone(), k, v, merged.clone(), incoming.clone()).unwrap();
+        dk
+    });
+    let results = Results { k: Array::of(Tensor::cat(parts.into(), 2)), ..case.run(target, &Attention::new()) };
+    case.assert_meets(&results, &Meaning::full());
 }
 
 /// Some rows have no key at all. The merged output has the other memory order than the kernels would give it.

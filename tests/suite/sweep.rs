@@ -204,12 +204,14 @@ fn chosen_seeds() -> impl Iterator<Item = u64> {
     (first..end).step_by(step as usize)
 }
 
-/// These have f32 gradients over a few keys or queries, and break the accuracy rule if dot products are summed plainly.
+/// These have f32 gradients over a few keys or queries. They break the accuracy rule if dot products are summed plainly,
+/// or the last if the table's gradient takes its deltas from the output.
 fn gradients_that_nearly_cancel(target: &Target) {
     let cases = [
         (200, [16, 8], Pack::cross(&[3; 2], &[1; 2]), 30),
         (200, [48, 48], Pack::cross(&[1], &[33]), 5000),
         (64, [72, 24], Pack::of(&[2]), 30),
+        (64, [16, 8], Pack::cross(&[3; 2], &[1; 2]), 30),
     ];
     for (size, heads, pack, reach) in cases {
         let (call, rule, dtype) = (Call::Batch, Rule::TableAndSinks, DType::F32);

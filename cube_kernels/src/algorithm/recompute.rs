@@ -220,6 +220,20 @@ impl Weights {
         }
     }
 
+    /// Adds `P * dP` to the sum of each query. Over all keys, that comes to `rowsum(O * dO)`.
+    pub fn add_means(&self, sums: &mut Array<Real>, gradients: &Array<Real>) {
+        let fragment = comptime!(self.fragment);
+        #[unroll]
+        for r in 0..fragment.rows {
+            #[unroll]
+            for c in 0..fragment.columns {
+                let i = comptime!(fragment.index(r, c));
+                let (weight, to_weight) = self.before_dropout(i, gradients[i]);
+                sums[comptime!(fragment.query(r, c))] += weighted(weight, to_weight);
+            }
+        }
+    }
+
     /// Turns dP into dS, in place, and adds to the gradients of the rule's captures.
     ///
     /// Unless `to_lse` is empty, it holds each query's dlse and `deltas` lack that term. That is more accurate: where a

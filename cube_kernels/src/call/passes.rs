@@ -65,8 +65,8 @@ impl Call {
         // Without keys, the captures of these expressions may have no element to read.
         let without_pairs = || Arc::new(Rule { score: None, keep: None, retain: None, ..Rule::clone(&self.rule) });
         let rule = &if self.problem.keys > 0 { self.rule.clone() } else { without_pairs() };
-        let tier = Tier::Long(0);
-        let job = Job { launcher, problem: &self.problem, rule, rule_params: &self.params, inputs, gradients, tier };
+        let (problem, rule_params, tier) = (&self.problem, &self.params, Tier::Long(0));
+        let job = Job { launcher, problem, rule, rule_params, inputs, gradients, tier, has_closed_softmax: false };
         body(Pass {
             job,
             tables: Some(&self.tables),
@@ -173,7 +173,8 @@ pub(super) fn differentiate(
     let mut exact = Vec::new();
     for (&capture, gradient) in learned.iter().zip(&gradients.captures) {
         let sums = by_capture[capture].insert(gradient.clone());
-        if Summation::of(problem, &call.rule, &launcher.hardware, capture, &gradient.shape) == Ok(Summation::Exact) {
+        let (engine, hardware) = (call.plan.engine(), &launcher.hardware);
+        if Summation::on(engine, problem, &call.rule, hardware, capture, &gradient.shape) == Summation::Exact {
             *sums = launcher.exact_zeros(gradient);
             exact.push((sums.clone(), gradient));
         }
@@ -190,7 +191,9 @@ pub(super) fn differentiate(
         // A foreign output is of more keys than this call has.
         let is_by_score = has_learned_sink && may_sum_sink_by_score(problem, &call.rule) && !call.is_output_foreign;
         let rule = is_by_score.then(|| Arc::new(Rule { sums_sink_by_score: true, ..Rule::clone(pass.job.rule) }));
-        let pass = Pass { job: Job { rule: rule.as_ref().unwrap_or(pass.job.rule), ..pass.job }, ..pass };
+        let has_closed_softmax = call.rule.sink.is_none() && incoming.lse.is_none() && !call.is_output_foreign;
+        let job = Job { rule: rule.as_ref().unwrap_or(pass.job.rule), has_closed_softmax, ..pass.job };
+        let pass = Pass { job, ..pass };
         match &call.plan.shapes {
             Shapes::TensorCores(kernels) => kernels.backward(pass, &tensors),
             Shapes::Portable(plan) => plan.backward(pass, &tensors),

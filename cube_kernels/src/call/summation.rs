@@ -1,12 +1,16 @@
 //! How the gradient of a captured tensor is summed.
 
+use super::plan::Engine;
 use crate::{
     problem::{Hardware, Problem},
     rule::{Leaf, Node, Rule},
 };
+use cubecl::ir::{ElemType, FloatKind};
 
 /// An exact sum takes 80 bytes, which makes this 320 MiB.
 const MOST_EXACT_SUMS: usize = 1 << 22;
+/// The same where nobody asked for them. It is small tensors whose elements get many terms.
+const MOST_UNASKED_SUMS: usize = 1 << 16;
 
 /// How cubes add to the gradient of a capture.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -51,6 +55,22 @@ impl Summation {
         } else {
             Ok(Self::Exact)
         }
+    }
+
+    /// The same on `engine`. Where products round no operand of f32, the rounding of the adds would be the largest
+    /// error, so a small capture is summed exactly if it can be.
+    pub(super) fn on(
+        engine: Engine,
+        problem: &Problem,
+        rule: &Rule,
+        hardware: &Hardware,
+        capture: usize,
+        shape: &[usize],
+    ) -> Self {
+        let is_unrounded = engine == Engine::Portable && problem.dtype == ElemType::Float(FloatKind::F32);
+        let is_wanted = is_unrounded && shape.iter().product::<usize>() <= MOST_UNASKED_SUMS;
+        let problem = Problem { is_deterministic: problem.is_deterministic || is_wanted, ..*problem };
+        Self::of(&problem, rule, hardware, capture, shape).unwrap_or(Self::Rounded)
     }
 }
 

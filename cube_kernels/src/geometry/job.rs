@@ -30,6 +30,9 @@ pub struct Job<'a> {
     /// By capture number, where a capture's gradient is summed; empty if none is.
     pub gradients: &'a [Option<DeviceTensor>],
     pub tier: Tier,
+    /// Whether a score's gradient comes from its row's weights alone: there is no sink, no gradient of the log-sum-exp,
+    /// and no other shard of the keys.
+    pub has_closed_softmax: bool,
 }
 
 impl Job<'_> {
@@ -76,6 +79,7 @@ impl Job<'_> {
             ceiling,
             scale,
             survivor_scale,
+            lone_keys: self.has_closed_softmax.into(),
             rule,
             source,
             aligns_keys: problem.is_batch_invariant || problem.precision == Precision::Fp8,

@@ -19,6 +19,8 @@ pub struct KernelParams {
     pub ceiling: i32,
     pub scale: InputScalar,
     pub survivor_scale: InputScalar,
+    /// In a sequence of at most so many keys, no score has a gradient: 1 or 0.
+    pub lone_keys: i32,
     pub rule: RuleArgs,
     #[cube(comptime)]
     pub source: KeySource,

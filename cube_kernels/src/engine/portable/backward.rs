@@ -6,8 +6,12 @@
 //!     S = K Q^T;  dP = V dO^T;  P and dS from the saved statistics
 //!     dK += dS Q;  dV += P dO
 //! ```
+//!
+//! A learned element sums dS over many queries, and with it the rounding by which dP and `rowsum(O * dO)` differ. So
+//! where there is one, the first launch also sums `P * dP`, and the second takes that for delta.
 
 use super::{
+    dots::{Dots, zeros},
     grid::{Grid, Place},
     plan::{PortablePlan, Shape},
     preprocess::preprocess,
@@ -17,7 +21,7 @@ use crate::{
     algorithm::{CaptureGradients, Columns, Rows, Statistics, Weights},
     engine::common::{BackwardTensors, Pass, Side, oriented},
     geometry::{CELL, Job, KernelParams, Pages},
-    launch::{Real, real},
+    launch::{Binding, Buffer, Real, real},
     rule::Exact,
     schedule::{BlockLists, Steps},
 };
@@ -38,6 +42,8 @@ struct Args {
     statistics: Statistics,
     /// With dlse in place of the deltas, if there is any.
     to_lse: Statistics,
+    /// Where each query's sum of `P * dP` goes, if it is wanted.
+    means: Buffer,
 }
 
 /// Adds what query head `head` gives to the gradients of the unit's rows.
@@ -62,6 +68,7 @@ fn add_head(
     let mut shared = SharedTile::new(shape);
     // Every part of the channels finds the same dS, so only the first adds to the captures' gradients.
     let captures = CaptureGradients::new(&site, place.channel == 0);
+    let mut means = Dots::new(plan.rows);
     let mut ones = Array::<Real>::new(plan.rows);
     #[unroll]
     for r in 0..plan.rows {
@@ -91,6 +98,11 @@ fn add_head(
             } else {
                 Sequence::<Real>::new()
             };
+            if args.means.is_bound() {
+                let mut run = zeros(plan.rows);
+                weights.add_means(&mut run, &gradients);
+                means.add(&run);
+            }
             weights.differentiate::<Exact>(&mut gradients, &deltas, &to_lse, &captures);
             shared.accumulate(d_qk, &ones, &gradients, &args.columns.qk, pages, other, place.channel);
             if comptime!(shape.transposed) {
@@ -99,6 +111,15 @@ fn add_head(
         }
     }
     captures.flush::<Exact>(&site);
+    if args.means.is_bound() {
+        #[unroll]
+        for r in 0..plan.rows {
+            let query = place.row + comptime!(r as i32);
+            if place.channel == 0 && query < segment.queries {
+                args.means.store::<Real>(params.row_index(segment, head, query), means.totals[r]);
+            }
+        }
+    }
 }
 
 #[cube]
@@ -135,6 +156,10 @@ impl PortablePlan {
         let Job { launcher, problem, inputs, .. } = pass.job;
         let [means, to_lse] = preprocess(pass.job, tensors);
         let statistics = |deltas| Statistics::bind(&tensors.saved.normalizer, deltas);
+        let of_output = means.as_ref().unwrap_or(tensors.deltas);
+        // Nothing is learned in a shard, whose sums would lack the other keys.
+        let is_learning = pass.job.gradients.iter().any(Option::is_some);
+        let of_scores = is_learning.then(|| launcher.empty(&of_output.shape, of_output.dtype));
         for (transposed, name, size) in [
             (false, "attention_portable_backward_q", [problem.queries, problem.head_size]),
             (true, "attention_portable_backward_kv", [problem.keys, problem.widest_head()]),
@@ -152,8 +177,9 @@ impl PortablePlan {
                 rows,
                 columns,
                 gradients: Side::write(tensors.results(transposed)),
-                statistics: statistics(means.as_ref().unwrap_or(tensors.deltas)),
+                statistics: statistics(of_scores.as_ref().filter(|_| transposed).unwrap_or(of_output)),
                 to_lse: to_lse.as_ref().map_or_else(Statistics::absent, statistics),
+                means: of_scores.as_ref().filter(|_| !transposed).map_or_else(Binding::absent, Binding::write),
             };
             launcher.launch::<Args, Shape>(spec, kernel::expand, args, shape);
         }

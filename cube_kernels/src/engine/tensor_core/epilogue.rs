@@ -7,7 +7,7 @@ use super::{
 use crate::{
     algorithm::{Output, Partials, Scale, Softmax},
     engine::common::Side,
-    geometry::{KernelParams, Segment, Tiling},
+    geometry::{Bounds, KernelParams, Segment, Tiling},
     launch::{Real, View, real},
     rule::Site,
     schedule::{Slot, WorkItem},
@@ -205,10 +205,21 @@ impl FinishedRows {
     }
 }
 
+/// What the sums of dQ, or if `transposed` of dK, are multiplied by.
+///
+/// The only key of a sequence has no gradient, since dP equals delta. Tensor cores round dP otherwise than preprocess
+/// rounds delta, and dK would sum that difference over all the queries.
+#[cube]
+pub fn gradient_scale(params: &KernelParams, bounds: Bounds, #[comptime] transposed: bool) -> Real {
+    let scale = params.scale.get::<Real>();
+    if transposed { select(bounds.end_row <= params.lone_keys, real(0.0), scale) } else { scale }
+}
+
 /// Stores the unit's row `r` of dK and dV, or of dQ. Its dV starts at `dv_channel`.
 #[cube]
 pub fn store_gradients(
     params: &KernelParams,
+    bounds: Bounds,
     gradients: &Side,
     to: Destination,
     dv_channel: u32,
@@ -216,7 +227,8 @@ pub fn store_gradients(
     #[comptime] fragment: Fragment,
     #[comptime] r: usize,
 ) {
-    store_row(&gradients.qk, to, products.d_qk.result, fragment, r, params.scale.get::<Real>());
+    let scale = gradient_scale(params, bounds, comptime!(fragment.transposed));
+    store_row(&gradients.qk, to, products.d_qk.result, fragment, r, scale);
     if comptime!(fragment.transposed) {
         let to = Destination { batch: to.batch, head: to.head, row: to.row, exists: to.exists, channel: dv_channel };
         store_row(&gradients.vo, to, products.dv.result, fragment, r, params.survivor_scale.get::<Real>());

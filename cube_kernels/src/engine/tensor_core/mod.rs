@@ -16,7 +16,7 @@ mod widening;
 
 pub use bias::{BiasMatrices, bias_format, bias_registers, has_bias_rows, read_bias, readable_bias};
 pub use delta::{DeltaTile, Deltas, FirstQuery};
-pub use epilogue::{Attended, Destination, FinishedRows, store_gradients, store_row};
+pub use epilogue::{Attended, Destination, FinishedRows, gradient_scale, store_gradients, store_row};
 pub use head::{Head, clear_foreign_deltas};
 pub use octet::{contiguous, readable};
 pub use plan::{

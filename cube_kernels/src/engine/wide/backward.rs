@@ -17,7 +17,9 @@ use super::{
 };
 use crate::{
     algorithm::{Columns, Statistics},
-    engine::tensor_core::{Destination, Head, Warp, first_column, first_row, lane, store_row, warp_in_group},
+    engine::tensor_core::{
+        Destination, Head, Warp, first_column, first_row, gradient_scale, lane, store_row, warp_in_group,
+    },
     geometry::Bounds,
     launch::{Real, View},
     schedule::{Steps, WorkItem},
@@ -108,7 +110,7 @@ pub(super) fn differentiate_wide(args: &WideArgs, results: &WideGradient, ring: 
     let factor = if comptime!(tiles.kind == WideKind::Dv) {
         params.survivor_scale.get::<Real>()
     } else {
-        params.scale.get::<Real>()
+        gradient_scale(params, bounds, tiling.transposed)
     };
     #[unroll]
     for r in 0..fragment.rows {

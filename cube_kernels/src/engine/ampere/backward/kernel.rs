@@ -202,7 +202,7 @@ fn differentiate(args: &Args, memory: &Memory, number: u32) {
         let row = bounds.first_row + first_row(memory.strip) + comptime!(fragment.row_offset(r));
         let to = Destination::new(item, row, memory.across * comptime!(products.d_qk.columns() as u32), tiling);
         let dv_channel = memory.across * comptime!(products.dv.columns() as u32);
-        store_gradients(params, &args.gradients, to, dv_channel, products, fragment, r);
+        store_gradients(params, bounds, &args.gradients, to, dv_channel, products, fragment, r);
     }
     // The next item loads its rows at once. With no step to take, this one's may even be on their way still.
     ptx::cp_async_wait_all();

@@ -115,7 +115,7 @@ fn differentiate(args: &Args, memory: &Memory, group: u32, nth: u32, first_iter:
         let row = select(loaded < bounds.first_row, loaded + comptime!(tiles.rows as i32), loaded);
         let to = Destination::new(item, row, other_half * comptime!(products.d_qk.columns() as u32), tiling);
         let dv_channel = other_half * comptime!(products.dv.columns() as u32);
-        store_gradients(params, &args.gradients, to, dv_channel, products, fragment, r);
+        store_gradients(params, bounds, &args.gradients, to, dv_channel, products, fragment, r);
     }
     iter
 }
