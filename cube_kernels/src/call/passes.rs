@@ -183,15 +183,15 @@ pub(super) fn differentiate(
     let must_align = call.is_output_foreign && call.plan.engine() != Engine::Portable;
     let out = if must_align { readable(launcher, &saved.out, Format::of(problem.dtype)) } else { saved.out.clone() };
     let saved = &Outputs { out, ..saved.clone() };
-    let tensors = BackwardTensors { saved, incoming, gradients: &gradients, deltas: &deltas };
+    let is_shard = call.is_output_foreign;
+    let tensors = BackwardTensors { saved, incoming, gradients: &gradients, deltas: &deltas, is_shard };
     let has_learned_sink = call.rule.sink.is_some_and(
         |sink| matches!(call.rule.graph.node(sink), Node::Load { capture, .. } if learned.contains(capture)),
     );
     call.pass(launcher, inputs, &by_capture, |pass| {
-        // A foreign output is of more keys than this call has.
-        let is_by_score = has_learned_sink && may_sum_sink_by_score(problem, &call.rule) && !call.is_output_foreign;
+        let is_by_score = has_learned_sink && may_sum_sink_by_score(problem, &call.rule) && !is_shard;
         let rule = is_by_score.then(|| Arc::new(Rule { sums_sink_by_score: true, ..Rule::clone(pass.job.rule) }));
-        let has_closed_softmax = call.rule.sink.is_none() && incoming.lse.is_none() && !call.is_output_foreign;
+        let has_closed_softmax = call.rule.sink.is_none() && incoming.lse.is_none() && !is_shard;
         let job = Job { rule: rule.as_ref().unwrap_or(pass.job.rule), has_closed_softmax, ..pass.job };
         let pass = Pass { job, ..pass };
         match &call.plan.shapes {

@@ -13,6 +13,8 @@ pub struct BackwardTensors<'a> {
     pub gradients: &'a Gradients<DeviceTensor>,
     /// Where the engine leaves each query's `rowsum(O * dO) - dlse`.
     pub deltas: &'a DeviceTensor,
+    /// Whether the saved output is of more keys than this call has.
+    pub is_shard: bool,
 }
 
 impl BackwardTensors<'_> {

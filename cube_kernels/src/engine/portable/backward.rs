@@ -8,7 +8,7 @@
 //! ```
 //!
 //! A learned element sums dS over many queries, and with it the rounding by which dP and `rowsum(O * dO)` differ. So
-//! where there is one, the first launch also sums `P * dP`, and the second takes that for delta.
+//! under a score rule, the first launch also sums `P * dP`, and the second takes that for delta.
 
 use super::{
     dots::{Dots, zeros},
@@ -157,9 +157,9 @@ impl PortablePlan {
         let [means, to_lse] = preprocess(pass.job, tensors);
         let statistics = |deltas| Statistics::bind(&tensors.saved.normalizer, deltas);
         let of_output = means.as_ref().unwrap_or(tensors.deltas);
-        // Nothing is learned in a shard, whose sums would lack the other keys.
-        let is_learning = pass.job.gradients.iter().any(Option::is_some);
-        let of_scores = is_learning.then(|| launcher.empty(&of_output.shape, of_output.dtype));
+        // Whether or not anything is learned, so that freezing a tensor changes no bit of dK.
+        let sums_means = pass.job.rule.score.is_some() && !tensors.is_shard;
+        let of_scores = sums_means.then(|| launcher.empty(&of_output.shape, of_output.dtype));
         for (transposed, name, size) in [
             (false, "attention_portable_backward_q", [problem.queries, problem.head_size]),
             (true, "attention_portable_backward_kv", [problem.keys, problem.widest_head()]),
