@@ -220,8 +220,8 @@ impl Weights {
         }
     }
 
-    /// Adds `P * dP` to the sum of each query. Over all keys, that comes to `rowsum(O * dO)`.
-    pub fn add_means(&self, sums: &mut Array<Real>, gradients: &Array<Real>) {
+    /// Adds `P * (dP - centre)` to the sum of each query.
+    pub fn add_means(&self, sums: &mut Array<Real>, gradients: &Array<Real>, centres: &Sequence<Real>) {
         let fragment = comptime!(self.fragment);
         #[unroll]
         for r in 0..fragment.rows {
@@ -229,7 +229,8 @@ impl Weights {
             for c in 0..fragment.columns {
                 let i = comptime!(fragment.index(r, c));
                 let (weight, to_weight) = self.before_dropout(i, gradients[i]);
-                sums[comptime!(fragment.query(r, c))] += weighted(weight, to_weight);
+                let query = comptime!(fragment.query(r, c));
+                sums[query] += weighted(weight, to_weight - centres[query]);
             }
         }
     }

@@ -68,6 +68,16 @@ fn add_head(
     let mut shared = SharedTile::new(shape);
     // Every part of the channels finds the same dS, so only the first adds to the captures' gradients.
     let captures = CaptureGradients::new(&site, place.channel == 0);
+    // A row's weights share the rounding of its log-sum. Summed around the output's delta, that cancels. With a sink
+    // they do not add up to one, so the centre must be zero.
+    let mut centres = Sequence::<Real>::new();
+    if args.means.is_bound() {
+        let deltas = args.statistics.load(params, segment, head, place.row, fragment).1;
+        #[unroll]
+        for r in 0..plan.rows {
+            centres.push(if site.has_sink() { real(0.0) } else { deltas[r] });
+        }
+    }
     let mut means = Dots::new(plan.rows);
     let mut ones = Array::<Real>::new(plan.rows);
     #[unroll]
@@ -100,7 +110,7 @@ fn add_head(
             };
             if args.means.is_bound() {
                 let mut run = zeros(plan.rows);
-                weights.add_means(&mut run, &gradients);
+                weights.add_means(&mut run, &gradients, &centres);
                 means.add(&run);
             }
             weights.differentiate::<Exact>(&mut gradients, &deltas, &to_lse, &captures);
@@ -116,7 +126,7 @@ fn add_head(
         for r in 0..plan.rows {
             let query = place.row + comptime!(r as i32);
             if place.channel == 0 && query < segment.queries {
-                args.means.store::<Real>(params.row_index(segment, head, query), means.totals[r]);
+                args.means.store::<Real>(params.row_index(segment, head, query), centres[r] + means.totals[r]);
             }
         }
     }
