@@ -206,22 +206,14 @@ impl Weights {
         (weight, if comptime!(has_dropout) { self.if_retained(i, gradient * self.survivor_scale) } else { gradient })
     }
 
-    /// Adds the gradients of the score rule's results to `sums`, given dP.
-    pub fn add_to(&self, sums: &mut Array<Real>, gradients: &Array<Real>, deltas: &Sequence<Real>) {
-        let fragment = comptime!(self.fragment);
-        #[unroll]
-        for r in 0..fragment.rows {
-            #[unroll]
-            for c in 0..fragment.columns {
-                let i = comptime!(fragment.index(r, c));
-                let (weight, to_weight) = self.before_dropout(i, gradients[i]);
-                sums[i] += weighted(weight, to_weight - deltas[comptime!(fragment.query(r, c))]);
-            }
-        }
-    }
-
-    /// Adds `P * (dP - centre)` to the sum of each query.
-    pub fn add_means(&self, sums: &mut Array<Real>, gradients: &Array<Real>, centres: &Sequence<Real>) {
+    /// Adds the gradients of the score rule's results to `sums`, given dP. There is a sum for each score, or `by_query`.
+    pub fn add_to(
+        &self,
+        sums: &mut Array<Real>,
+        gradients: &Array<Real>,
+        deltas: &Sequence<Real>,
+        #[comptime] by_query: bool,
+    ) {
         let fragment = comptime!(self.fragment);
         #[unroll]
         for r in 0..fragment.rows {
@@ -230,7 +222,7 @@ impl Weights {
                 let i = comptime!(fragment.index(r, c));
                 let (weight, to_weight) = self.before_dropout(i, gradients[i]);
                 let query = comptime!(fragment.query(r, c));
-                sums[query] += weighted(weight, to_weight - centres[query]);
+                sums[comptime!(if by_query { query } else { i })] += weighted(weight, to_weight - deltas[query]);
             }
         }
     }

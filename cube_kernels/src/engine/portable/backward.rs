@@ -110,7 +110,7 @@ fn add_head(
             };
             if args.means.is_bound() {
                 let mut run = zeros(plan.rows);
-                weights.add_means(&mut run, &gradients, &centres);
+                weights.add_to(&mut run, &gradients, &centres, true);
                 means.add(&run);
             }
             weights.differentiate::<Exact>(&mut gradients, &deltas, &to_lse, &captures);

@@ -192,7 +192,7 @@ fn sum_over_batch(args: &Args, place: &Place, first: i32) {
         let step = Steps::every(bounds, &args.lists, tiling).in_band(place.across);
         let columns = Columns { own: key, first: first_key, step };
         let weights = Weights::recompute::<Warp>(&rows, columns, &place.multiply(batch, 0usize), &bias, &saved);
-        weights.add_to(&mut sums, &place.multiply(batch, 1usize), &deltas);
+        weights.add_to(&mut sums, &place.multiply(batch, 1usize), &deltas, false);
     }
     #[unroll]
     for i in 0..comptime!(fragment.len()) {
