@@ -12,7 +12,7 @@ mod tiles;
 mod tma;
 mod warpgroups;
 
-pub use pipeline::Pipeline;
+pub use pipeline::{Pipeline, Release};
 pub use plan::hopper_operands;
 pub use tiles::{BackwardTiles, ForwardTiles};
 pub use tma::{Pieces, TmaSide, TmaSideLaunch, TmaTensor, clear_foreign_rows, finish_clearing};

@@ -7,6 +7,33 @@ use crate::{
 };
 use cubecl::prelude::*;
 
+/// Who arrives to release a stage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Release {
+    /// One lane of each warp, in so many cubes of the cluster. Their producers all write to each one's stage, so *empty*
+    /// counts the consumers of all.
+    ByWarp { cubes: usize },
+    /// Every lane, which costs up to 2% in a mainloop. It is for stages where `racecheck` reports the lanes' own reads: it
+    /// does not take a warp's sync to order them before one lane's arrival.
+    ByLane,
+}
+
+impl Release {
+    fn cubes(self) -> usize {
+        match self {
+            Self::ByWarp { cubes } => cubes,
+            Self::ByLane => 1,
+        }
+    }
+
+    fn arrivals_of_a_warp(self) -> usize {
+        match self {
+            Self::ByWarp { cubes } => cubes,
+            Self::ByLane => 32,
+        }
+    }
+}
+
 /// The mbarriers of a circular buffer. Both sides count their iterations from 0, and the count gives stage and phase.
 ///
 /// Each stage has two. *Full* completes when the producer's copies have landed, and keeps consumers from reading too
@@ -17,9 +44,8 @@ pub struct Pipeline {
     shared: SharedMemory,
     #[cube(comptime)]
     barriers: Region,
-    /// Those of the cluster, whose producers all write to each one's stage. So *empty* counts the consumers of all.
     #[cube(comptime)]
-    cubes: usize,
+    release: Release,
 }
 
 impl Pipeline {
@@ -30,8 +56,8 @@ impl Pipeline {
 
 #[cube]
 impl Pipeline {
-    pub fn new(shared: SharedMemory, #[comptime] barriers: Region, #[comptime] cubes: usize) -> Pipeline {
-        Pipeline { shared, barriers, cubes }
+    pub fn new(shared: SharedMemory, #[comptime] barriers: Region, #[comptime] release: Release) -> Pipeline {
+        Pipeline { shared, barriers, release }
     }
 
     fn full(&self, iter: u32) -> u32 {
@@ -56,7 +82,7 @@ impl Pipeline {
         #[unroll]
         for stage in 0..comptime!(self.barriers.count as u32) {
             ptx::mbarrier_init(self.full(stage), warps);
-            ptx::mbarrier_init(self.empty(stage), comptime!(self.cubes * groups * 4));
+            ptx::mbarrier_init(self.empty(stage), comptime!(self.release.arrivals_of_a_warp() * groups * 4));
         }
     }
 
@@ -68,7 +94,7 @@ impl Pipeline {
     /// After so many `iterations`, keeps the cube alive until no other can still arrive at its barriers.
     pub fn producer_tail(&self, iterations: u32) {
         #[unroll]
-        for stage in 0..comptime!(if self.cubes > 1 { self.barriers.count as u32 } else { 0 }) {
+        for stage in 0..comptime!(if self.release.cubes() > 1 { self.barriers.count as u32 } else { 0 }) {
             self.producer_acquire(iterations + stage);
         }
     }
@@ -92,16 +118,17 @@ impl Pipeline {
 
     /// Every consumer warp must do this once in each iteration, when it has finished reading.
     pub fn consumer_release_if(&self, condition: bool, iter: u32) {
-        // One lane arrives for the warp, and an arrival orders only that lane's own reads.
-        ptx::warp_sync();
-        if comptime!(self.cubes == 1) {
-            ptx::mbarrier_arrive_if(condition && lane() == 0, self.empty(iter));
+        let cubes = comptime!(self.release.cubes() as u32);
+        if comptime!(self.release == Release::ByLane) {
+            ptx::mbarrier_arrive_if(condition, self.empty(iter));
         } else {
-            ptx::mbarrier_arrive_in_cluster_if(
-                condition && lane() < comptime!(self.cubes as u32),
-                self.empty(iter),
-                lane() % comptime!(self.cubes as u32),
-            );
+            // An arrival orders only that lane's own reads.
+            ptx::warp_sync();
+            if comptime!(cubes == 1) {
+                ptx::mbarrier_arrive_if(condition && lane() == 0, self.empty(iter));
+            } else {
+                ptx::mbarrier_arrive_in_cluster_if(condition && lane() < cubes, self.empty(iter), lane() % cubes);
+            }
         }
     }
 
@@ -141,7 +168,10 @@ impl ItemQueue {
 #[cube]
 impl ItemQueue {
     pub fn new(shared: SharedMemory, #[comptime] layout: QueueLayout) -> ItemQueue {
-        ItemQueue { pipeline: Pipeline::new(shared, comptime!(layout[0]), 1usize), coords: comptime!(layout[1]) }
+        ItemQueue {
+            pipeline: Pipeline::new(shared, comptime!(layout[0]), comptime!(Release::ByLane)),
+            coords: comptime!(layout[1]),
+        }
     }
 
     /// Waits until the stage is free, and gives the barrier for the `bytes` of the item's tiles.

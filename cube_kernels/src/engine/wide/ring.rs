@@ -12,7 +12,7 @@ use super::{
 };
 use crate::{
     engine::{
-        hopper::{PAIR_BARRIER, Pipeline, clear_foreign_rows, finish_clearing},
+        hopper::{PAIR_BARRIER, Pipeline, Release, clear_foreign_rows, finish_clearing},
         tensor_core::{Fp8Rows, Sharing, lane, warp_in_group, widen_tile},
     },
     geometry::{Bounds, RowRange},
@@ -82,7 +82,7 @@ impl Ring {
         Ring {
             shared,
             exchange: Exchange { shared, tiles },
-            pipeline: Pipeline::new(shared, layout.barriers, 1usize),
+            pipeline: Pipeline::new(shared, layout.barriers, comptime!(Release::ByWarp { cubes: 1 })),
             iter: 0u32,
             group: ptx::uniform(UNIT_POS_X / 128),
             tiles,

@@ -5,7 +5,7 @@ use crate::{
     engine::{
         common::Side,
         hopper::{
-            pipeline::{ItemQueue, Pipeline},
+            pipeline::{ItemQueue, Pipeline, Release},
             tiles::{BackwardLayout, BackwardTiles},
             tma::{TmaBias, TmaSide, key_window},
         },
@@ -52,7 +52,9 @@ impl Memory {
         let layout = comptime!(tiles.layout());
         let shared = SharedMemory::new(layout.bytes);
         let (row_qk, row_vo) = (shared.tile(layout.row_qk, 0u32), shared.tile(layout.row_vo, 0u32));
-        let (queue, pipeline) = (ItemQueue::new(shared, layout.queue), Pipeline::new(shared, layout.barriers, 1usize));
+        let by_lane = comptime!(tiles.kind.is_transposed() && !tiles.dq_lags());
+        let release = comptime!(if by_lane { Release::ByLane } else { Release::ByWarp { cubes: 1 } });
+        let (queue, pipeline) = (ItemQueue::new(shared, layout.queue), Pipeline::new(shared, layout.barriers, release));
         let ds_barrier = shared.piece(layout.ds_barrier, 0u32).word(0u32);
         Memory { shared, row_qk, row_vo, queue, pipeline, ds_barrier, layout, tiles }
     }

@@ -5,7 +5,7 @@ use crate::{
     engine::{
         common::Side,
         hopper::{
-            pipeline::{ItemQueue, Pipeline},
+            pipeline::{ItemQueue, Pipeline, Release},
             tiles::{ForwardLayout, ForwardTiles, GROUP_ROWS},
             tma::{TmaBias, TmaSide, TmaTensor, key_window},
         },
@@ -49,8 +49,9 @@ impl Memory {
     pub fn new(#[comptime] tiles: ForwardTiles) -> Memory {
         let layout = comptime!(tiles.layout());
         let shared = SharedMemory::new(layout.bytes);
-        let k_pipeline = Pipeline::new(shared, layout.k_barriers, comptime!(tiles.cubes()));
-        let v_pipeline = Pipeline::new(shared, layout.v_barriers, comptime!(tiles.cubes()));
+        let release = comptime!(Release::ByWarp { cubes: tiles.cubes() });
+        let k_pipeline = Pipeline::new(shared, layout.k_barriers, release);
+        let v_pipeline = Pipeline::new(shared, layout.v_barriers, release);
         Memory { shared, k_pipeline, v_pipeline, layout, tiles }
     }
 

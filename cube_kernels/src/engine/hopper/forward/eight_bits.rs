@@ -255,8 +255,6 @@ pub(super) fn weigh_sums(
     }
     if !is_plain {
         let mut scores = scaled_products(memory, iter, &scales.of_queries);
-        // All lanes must have read the scales before one releases them.
-        ptx::warp_sync();
         memory.k_pipeline.consumer_release(iter);
         softmax.step::<Warp>(rows, columns, &mut scores, bias);
         write_rounded(comptime!(tiles.next_weights()), &scores);
