@@ -52,8 +52,8 @@ impl Memory {
         let layout = comptime!(tiles.layout());
         let shared = SharedMemory::new(layout.bytes);
         let (row_qk, row_vo) = (shared.tile(layout.row_qk, 0u32), shared.tile(layout.row_vo, 0u32));
-        let by_lane = comptime!(tiles.kind.is_transposed() && !tiles.dq_lags());
-        let release = comptime!(if by_lane { Release::ByLane } else { Release::ByWarp { cubes: 1 } });
+        let has_statistics = comptime!(tiles.kind.is_transposed());
+        let release = comptime!(if has_statistics { Release::ByLane } else { Release::ByWarp { cubes: 1 } });
         let (queue, pipeline) = (ItemQueue::new(shared, layout.queue), Pipeline::new(shared, layout.barriers, release));
         let ds_barrier = shared.piece(layout.ds_barrier, 0u32).word(0u32);
         Memory { shared, row_qk, row_vo, queue, pipeline, ds_barrier, layout, tiles }
